@@ -1,0 +1,40 @@
+"""The Ascend chips that generated kernels run on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    cores: int  # Vector cores; cube cores run only matmul, which stays torch_npu's.
+    buffer_bytes: int  # The Unified Buffer of one core, in which a kernel's tiles live.
+
+    @property
+    def is_950(self) -> bool:
+        return self.name.startswith("Ascend950")
+
+
+# Whole names, because a prefix misleads: plain "Ascend910B" is the first generation.
+_910 = {
+    48: ("B1", "B2", "B2C", "_9381", "_9382", "_9391", "_9392"),
+    40: ("B3", "B4", "B4-1", "_9362", "_9372"),
+}
+_CHIPS = {
+    f"Ascend910{model}": Chip(f"Ascend910{model}", cores, 196_608)
+    for cores, models in _910.items()
+    for model in models
+}
+_950_CORES = {
+    f"Ascend950{line}_{series}": cores
+    for line in ("PR", "DT")
+    for series, cores in (("957", 56), ("958", 64), ("959", 72))
+}
+
+
+def find_chip(soc_name: str) -> Chip | None:
+    """The chip of that SoC name, or None if it is older or unknown."""
+    if cores := _950_CORES.get(soc_name[:-1]):
+        return Chip(soc_name, cores, 253_952)
+    return _CHIPS.get(soc_name)

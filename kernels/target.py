@@ -1,0 +1,50 @@
+"""What the fuser and the runtime need to know of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from .ir import Kernel
+
+# Takes a kernel's tensors, sizes and scalars, in that order, and runs it.
+Launcher = Callable[..., None]
+
+
+class BuildError(RuntimeError):
+    """A kernel could not be turned into code that runs."""
+
+
+class Target(Protocol):
+    """Plain data that can be pickled, and whose `repr` tells it from every other target."""
+
+    @property
+    def name(self) -> str:
+        """The language of its kernels: "c" or "triton"."""
+
+    @property
+    def cores(self) -> int:
+        """How many parallel pieces of work it takes to keep the device busy."""
+
+    @property
+    def launch_bytes(self) -> int:
+        """The memory traffic that takes as long as one launch."""
+
+    @property
+    def stages_are_launches(self) -> bool:
+        """Whether a kernel's second stage costs a second launch."""
+
+    def workers(self, rows: int) -> int:
+        """How many partial results to keep when accumulating over about `rows` points."""
+
+    def unavailable(self) -> str | None:
+        """Why no kernel can be built here, and what to do about it."""
+
+    def declines(self, kernel: Kernel) -> str | None:
+        """Why this kernel would be wrong or slow here. Asked often, so it must be quick."""
+
+    def source(self, kernel: Kernel) -> str:
+        """The kernel's text, for people to read."""
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
+        """Build the kernels, or take them from the cache. A launcher may raise BuildError too."""
