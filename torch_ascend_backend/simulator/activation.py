@@ -1,0 +1,49 @@
+"""Turns a freshly imported torch_npu into the simulator."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch_ascend_backend.simulator.errors import SimulatorError
+
+
+@contextmanager
+def loading_torch_npu(init_file: str) -> Iterator[None]:
+    """Surrounds the execution of torch_npu's `__init__.py`."""
+    with _task_queue_off():
+        yield
+        # The setting is read once, on first use. Use it now, and the script cannot change it.
+        library = ctypes.CDLL(str(Path(init_file).parent / "lib" / "libtorch_npu.so"))
+        library["_Z23OpApiGetTaskQueueEnablev"]()
+    _activate()
+
+
+@contextmanager
+def _task_queue_off() -> Iterator[None]:
+    """An operator's launches must happen on its own thread, before it returns."""
+    wanted = os.environ.get("TASK_QUEUE_ENABLE")
+    os.environ["TASK_QUEUE_ENABLE"] = "0"
+    try:
+        yield
+    finally:
+        del os.environ["TASK_QUEUE_ENABLE"]
+        if wanted is not None:
+            os.environ["TASK_QUEUE_ENABLE"] = wanted
+
+
+def _activate() -> None:
+    import torch
+
+    if not hasattr(torch.library, "get_kernel"):
+        raise SimulatorError(f"the simulator needs torch 2.9 or later, not {torch.__version__}")
+
+    from torch_ascend_backend.simulator import graphs, operators, timeline
+
+    runtime = ctypes.CDLL("libascendcl.so")
+    operators.install(runtime)
+    graphs.install()
+    timeline.attach_clock(ctypes.c_double.in_dll(runtime, "sim_clock_us"))

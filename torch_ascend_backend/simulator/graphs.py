@@ -1,0 +1,134 @@
+"""Where device work goes: it runs at once, or is kept for the `NPUGraph` being captured."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ascend_backend.simulator import timeline
+from torch_ascend_backend.simulator.memory import footprint, plain_cpu
+
+REPLAY_LAUNCH = "aclmdlRIExecuteAsync"
+
+
+@dataclass
+class _Recording:
+    steps: list[Callable[[], object]] = field(default_factory=list)
+    bytes_read: int = 0
+    bytes_written: int = 0
+    # The generator's state when the current replay began.
+    random_state: tuple[int, ...] = ()
+    draws: int = 0
+
+
+_open: _Recording | None = None
+
+
+def _recording() -> _Recording | None:
+    capturing = _open is not None and torch.get_device_module("npu").is_current_stream_capturing()
+    return _open if capturing else None
+
+
+def is_capturing() -> bool:
+    return _recording() is not None
+
+
+def submit(step: Callable[[], object]) -> None:
+    """Run a step on the host, now or at each replay."""
+    if recording := _recording():
+        recording.steps.append(step)
+    else:
+        with plain_cpu():
+            step()
+
+
+def account(
+    names: Sequence[str],
+    reads: Iterable[Tensor] = (),
+    writes: Iterable[Tensor] = (),
+    generated: bool = False,
+) -> None:
+    """Count launches. Captured ones only add their bytes to the replay's."""
+    if recording := _recording():
+        recording.bytes_read += footprint(reads)
+        recording.bytes_written += footprint(writes)
+    else:
+        timeline.account(names, footprint(reads), footprint(writes), generated)
+
+
+def launch_generated(
+    name: str, reads: Iterable[Tensor], writes: Iterable[Tensor], run: Callable[[], object]
+) -> None:
+    """Launch a generated kernel on the current stream.
+
+    `run` computes on `host_view`s taken beforehand. A captured graph keeps it and calls it at each
+    replay, so it must not hold the device tensors themselves.
+    """
+    submit(run)
+    account([name], reads, writes, generated=True)
+
+
+def next_seed(generator: torch.Generator | None, device: torch.device) -> Callable[[], int]:
+    """The seed of the next random operator, to be asked for when its step runs."""
+    if recording := _recording():
+        recording.draws += 1
+        draw = recording.draws
+        return lambda: _mix(*recording.random_state, draw)
+    seed = _mix(*_state(generator or _default_generator(device.index)))
+    return lambda: seed
+
+
+def _mix(*numbers: int) -> int:
+    return hash(numbers) % 2**63
+
+
+def _state(generator: torch.Generator) -> tuple[int, int]:
+    return generator.initial_seed(), generator.get_offset()
+
+
+def _default_generator(index: int | None = None) -> torch.Generator:
+    npu = torch.get_device_module("npu")
+    npu.init()
+    return npu.default_generators[npu.current_device() if index is None else index]
+
+
+def install() -> None:
+    """Extend torch_npu's `NPUGraph`, whose own methods still check streams and manage memory."""
+    graph_class = torch.get_device_module("npu").NPUGraph
+    for extension in (_capture_begin, _capture_end, _replay):
+        name = extension.__name__.lstrip("_")
+        setattr(graph_class, name, functools.partialmethod(extension, getattr(graph_class, name)))
+
+
+def _capture_begin(graph: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    global _open
+    # torch_npu would refuse by itself, had the simulator not turned its queue off.
+    if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+        raise RuntimeError("NPU graph capture is refused under TASK_QUEUE_ENABLE = 2: use 1 or 0")
+    original(graph, *args, **kwargs)
+    _open = graph._simulated_work = _Recording()
+
+
+def _capture_end(graph: Any, original: Callable[..., None]) -> None:
+    global _open
+    try:
+        original(graph)
+    finally:
+        _open = None
+
+
+def _replay(graph: Any, original: Callable[..., None]) -> None:
+    random_state = _state(_default_generator())
+    original(graph)
+    recording: _Recording = graph._simulated_work
+    recording.random_state = random_state
+    with plain_cpu():
+        for step in recording.steps:
+            step()
+    timeline.account([REPLAY_LAUNCH], recording.bytes_read, recording.bytes_written)

@@ -1,0 +1,66 @@
+"""Simulated device memory is host memory, so CPU operators can work on it in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def plain_cpu() -> Iterator[None]:
+    """Hide work from the script's autograd, autocast, default device and dispatch modes."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def is_on_device(value: object) -> bool:
+    return isinstance(value, Tensor) and value.device.type == "npu"
+
+
+def host_view(tensor: Tensor) -> Tensor:
+    """A CPU tensor over the same bytes. Like a captured kernel, it does not keep them alive."""
+    if not is_on_device(tensor):
+        return tensor
+    with plain_cpu():
+        view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+        if tensor.numel() == 0:
+            return view.new_empty(tensor.shape)
+        storage = tensor.untyped_storage()
+        shared = torch._C._construct_storage_from_data_pointer(
+            storage.data_ptr(), _CPU, storage.nbytes()
+        )
+        view.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
+        torch._C._set_conj(view, tensor.is_conj())
+        torch._C._set_neg(view, tensor.is_neg())
+        view.requires_grad = tensor.requires_grad  # some operators skip gradients by this
+        return view
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in nested lists and tuples."""
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def footprint(tensors: Iterable[Tensor]) -> int:
+    """Bytes of device memory touched, counting a repeated or broadcast operand once."""
+    distinct = {(t.data_ptr(), t.shape, t.stride()): t for t in tensors if is_on_device(t)}
+    return sum(
+        tensor.element_size() * math.prod(n for n, step in zip(shape, strides) if step or not n)
+        for (_, shape, strides), tensor in distinct.items()
+    )

@@ -1,0 +1,182 @@
+"""Gives values to torch_npu's operators.
+
+torch_npu's own C++ runs first, as a rehearsal: it checks its arguments, allocates its outputs and
+names its launches, which compute nothing. If it launched anything itself, a CPU reference then
+fills the outputs. If it only called other operators, their values are already right.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import warnings
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from torch_ascend_backend.simulator import graphs, references
+from torch_ascend_backend.simulator.memory import host_view, is_on_device, plain_cpu, tensors_in
+from torch_ascend_backend.simulator.references.evaluation import Evaluation
+
+# These launch nothing. Were one to, the stand-in runtime would refuse the launch.
+_METADATA_ONLY = """
+    empty empty_like empty_strided empty_with_format empty_with_swapped_memory new_empty
+    new_empty_strided unsafe_empty_with_format resize_ resize_as_ set_ as_strided_ _unsafe_view
+    _local_scalar_dense is_pinned _pin_memory is_set_to record_stream get_npu_format
+    get_storage_size _has_compatible_shallow_copy_type _fused_sdp_choice
+"""
+_OVERWRITE_SELF = (
+    "copy_ fill_ zero_ normal_ uniform_ random_ bernoulli_ _foreach_copy_ _foreach_zero_"
+)
+_SKIPPED_COPY = "-"
+
+
+@dataclass
+class _Call:
+    """An operator whose rehearsal is under way."""
+
+    updated_in_place: list[Tensor]
+    # An enclosing call has launched already, so this one's inputs may be meaningless.
+    discarded: bool
+    needs_reference: bool = False
+    launched: bool = False
+    # Operands that inner operators changed, each with its values from before.
+    backups: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def collect_launches(self) -> None:
+        log = _runtime.sim_take_launches().decode().split()
+        self.needs_reference |= bool(log)
+        if names := [name for name in log if name != _SKIPPED_COPY]:
+            self.launched = True
+            graphs.account(names)
+
+    def back_up(self, about_to_change: list[Tensor]) -> None:
+        """Keep what the reference will need, should this call turn out to need one."""
+        changing = {_address(tensor) for tensor in about_to_change}
+        for tensor in [t for t in self.updated_in_place if _address(t) in changing]:
+            self.updated_in_place = [t for t in self.updated_in_place if t is not tensor]
+            self._keep(host_view(tensor))
+
+    def _keep(self, view: Tensor) -> None:
+        with plain_cpu():
+            saved = torch.empty_like(view)
+        graphs.submit(lambda: saved.copy_(view))
+        self.backups.append((view, saved))
+
+    def restore(self) -> None:
+        if backups := self.backups:
+            graphs.submit(lambda: [view.copy_(saved) for view, saved in reversed(backups)])
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+
+
+_thread = _Thread()
+_runtime: ctypes.CDLL
+_registrations: list[torch.library.Library] = []
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class _Operator:
+    def __init__(self, op: OpOverload) -> None:
+        self.op = op
+        self.real = torch.library.get_kernel(op, "PrivateUse1")
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return Evaluation(self.op, references.find(self.op))
+
+    def run(self, keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        evaluation, calls = self.evaluation, _thread.calls
+        given = dict(zip(evaluation.names, args)) | kwargs
+        written = tensors_in([given.get(name) for name in evaluation.written])
+        unread = evaluation.outs | ({"self"} if self._overwrites_self else set())
+        read = tensors_in([value for name, value in given.items() if name not in unread])
+
+        if calls:
+            calls[-1].collect_launches()
+        discarded = bool(calls) and (calls[-1].discarded or calls[-1].needs_reference)
+        if written and not discarded:
+            for enclosing in calls:
+                enclosing.back_up(written)
+        seed = None
+        if evaluation.is_random and not discarded:
+            seed = graphs.next_seed(given.get("generator"), _device_of(given))
+
+        addresses_read = {_address(tensor) for tensor in read} if written else set()
+        call = _Call([t for t in written if _address(t) in addresses_read], discarded)
+        outputs = self._rehearse(call, keys, self._with_tensor_operands(args), kwargs)
+        if call.needs_reference and not discarded:
+            call.restore()
+            evaluation.fill(given, outputs, seed)
+            _runtime.sim_take_launches()  # resizing an output may have asked for a copy
+        if call.launched:
+            graphs.account([], read, written + tensors_in(outputs))
+        return outputs
+
+    @cached_property
+    def _overwrites_self(self) -> bool:
+        return self.op._opname in _OVERWRITE_SELF.split()
+
+    def _rehearse(self, call: _Call, keys: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        _thread.calls.append(call)
+        _runtime.sim_rehearse(True)
+        try:
+            return self.real.call_boxed(keys, *args, **kwargs)
+        finally:
+            _thread.calls.pop()
+            _runtime.sim_rehearse(bool(_thread.calls))
+            call.collect_launches()
+
+    def _with_tensor_operands(self, args: tuple[Any, ...]) -> list[Any]:
+        """The 2 of `x * 2` is a tensor in C++, but reaches a Python kernel as a number."""
+        operands = list(args)
+        for position in self.evaluation.tensor_positions:
+            if position < len(args) and isinstance(number := args[position], (int, float, complex)):
+                with plain_cpu():
+                    partner = next(iter(tensors_in(args)), number)
+                    exact = torch.float64 if isinstance(number, float) else None
+                    wrapped = torch.tensor(number, dtype=exact, device="cpu")
+                    operands[position] = wrapped.to(torch.result_type(partner, number))
+        return operands
+
+
+def _device_of(given: dict[str, Any]) -> torch.device:
+    devices = [t.device for t in tensors_in(list(given.values())) if is_on_device(t)]
+    return devices[0] if devices else given.get("device") or torch.device("npu")
+
+
+def install(runtime: ctypes.CDLL) -> None:
+    """Put a Python kernel in front of each of torch_npu's."""
+    global _runtime
+    _runtime = runtime
+    runtime.sim_take_launches.restype = ctypes.c_char_p
+    libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
+    _registrations.extend(libraries.values())
+    skipped = set(_METADATA_ONLY.split())
+    # Kernels are called from compiled regions too, where Dynamo must not trace into them.
+    run = torch._disable_dynamo(_Operator.run)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that kernels are being replaced
+        for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
+            namespace, _, rest = qualified.partition("::")
+            name, _, overload = rest.partition(".")
+            if namespace not in libraries or name in skipped:
+                continue
+            packet = getattr(getattr(torch.ops, namespace), name, None)
+            op = getattr(packet, overload or "default", None)
+            if op is None or op.is_view or torch.Tag.inplace_view in op.tags:
+                continue
+            kernel = run.__get__(_Operator(op))
+            libraries[namespace].impl(
+                op, kernel, "PrivateUse1", with_keyset=True, allow_override=True
+            )

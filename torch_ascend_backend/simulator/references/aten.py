@@ -1,0 +1,93 @@
+"""ATen operators that the CPU lacks, or for which torch_npu has conventions of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ascend_backend.simulator.references.evaluation import widened
+from torch_ascend_backend.simulator.references.table import reference
+
+aten = torch.ops.aten
+
+
+@reference("aten::_copy_from", "aten::_copy_from_and_resize", ignored="non_blocking")
+def copy_from(self: Tensor, dst: Tensor) -> Tensor:
+    return dst.copy_(self)
+
+
+@reference("npu::_npu_dtype_cast", "npu::npu_dtype_cast", ignored="dtype")
+def dtype_cast(self: Tensor) -> Tensor:
+    return self  # storing converts it
+
+
+@reference("npu::_npu_dtype_cast_backward", "npu::npu_dtype_cast_backward", ignored="dtype")
+def dtype_cast_backward(grad: Tensor) -> Tensor:
+    return grad
+
+
+@reference("aten::matmul_backward", ignored="mask")
+def matmul_backward(grad: Tensor, self: Tensor, other: Tensor, outputs: Any) -> list[Tensor | None]:
+    grad, left, right = widened(grad), widened(self), widened(other)
+    if right.dim() == 1:
+        right, grad = right.unsqueeze(-1), grad.unsqueeze(-1)
+    if left.dim() == 1:
+        left, grad = left.unsqueeze(0), grad.unsqueeze(-2)
+    return [
+        None if output is None else _batched_product(a, b, output)
+        for output, (a, b) in zip(outputs, [(grad, right.mT), (left.mT, grad)])
+    ]
+
+
+def _batched_product(left: Tensor, right: Tensor, output: Tensor) -> Tensor:
+    """torch_npu sums over the batch for a plain matrix, and otherwise leaves that to autograd."""
+    if output.numel() == left.shape[-2] * right.shape[-1]:
+        return torch.einsum("...ik,...kj->ij", left, right)
+    return left @ right
+
+
+@reference("aten::_softmax", ignored="half_to_float")
+def softmax(self: Tensor, dim: int) -> Tensor:
+    return widened(self).softmax(dim)
+
+
+@reference("aten::_log_softmax", ignored="half_to_float")
+def log_softmax(self: Tensor, dim: int) -> Tensor:
+    return widened(self).log_softmax(dim)
+
+
+@reference("aten::_softmax_backward_data", ignored="input_dtype")
+def softmax_backward(grad_output: Tensor, output: Tensor, dim: int) -> Tensor:
+    output = widened(output)
+    return aten._softmax_backward_data(widened(grad_output), output, dim, output.dtype)
+
+
+@reference("aten::_log_softmax_backward_data", ignored="input_dtype")
+def log_softmax_backward(grad_output: Tensor, output: Tensor, dim: int) -> Tensor:
+    output = widened(output)
+    return aten._log_softmax_backward_data(widened(grad_output), output, dim, output.dtype)
+
+
+# The NPU keeps a norm's statistics in fp32 whatever the input's type.
+@reference("aten::native_layer_norm")
+def layer_norm(
+    input: Tensor, normalized_shape: list[int], weight: Tensor, bias: Tensor, eps: float
+) -> Any:
+    return aten.native_layer_norm(*map(widened, (input, normalized_shape, weight, bias, eps)))
+
+
+@reference("aten::native_layer_norm_backward")
+def layer_norm_backward(
+    grad_out: Tensor,
+    input: Tensor,
+    normalized_shape: list[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    output_mask: list[bool],
+) -> Any:
+    operands = (grad_out, input, normalized_shape, mean, rstd, weight, bias, output_mask)
+    return aten.native_layer_norm_backward(*map(widened, operands))

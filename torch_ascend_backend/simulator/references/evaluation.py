@@ -1,0 +1,147 @@
+"""Runs one operator's reference on host views, and writes the results into its real outputs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from torch_ascend_backend.simulator import graphs
+from torch_ascend_backend.simulator.errors import SimulatorError
+from torch_ascend_backend.simulator.memory import host_view, plain_cpu, tensors_in
+from torch_ascend_backend.simulator.references.table import Reference
+
+_HALVES = (torch.float16, torch.bfloat16)
+# Most CPUs are very slow at these in half types. The NPU accumulates them in fp32 too.
+_MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear")
+_SIZED_BY_DATA = "nonzero masked_select _unique _unique2 unique_dim unique_consecutive bincount"
+
+_cpu_generator_lock = threading.Lock()
+
+
+class Evaluation:
+    """What one operator's schema says about computing it."""
+
+    def __init__(self, op: OpOverload, reference: Reference | None) -> None:
+        arguments = op._schema.arguments
+        self.op, self.reference = op, reference
+        self.names = [a.name for a in arguments]
+        self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+        self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        self.outs = {a.name for a in arguments if a.is_out}
+        self.tensor_positions = [i for i, a in enumerate(arguments) if str(a.type) == "Tensor"]
+        self.is_sized_by_data = op._opname in _SIZED_BY_DATA.split()
+        tagged_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.is_random = reference.is_random if reference else tagged_random
+
+    def fill(self, given: dict[str, Any], outputs: Any, seed: Callable[[], int] | None) -> None:
+        self._refuse_what_is_not_modelled(given)
+        bake_scalars = graphs.is_capturing() and self.op._opname != "copy_"
+        with plain_cpu():
+            operands = {name: _to_host(value, bake_scalars) for name, value in given.items()}
+        if "pin_memory" in operands:
+            operands["pin_memory"] = False
+        if self.is_sized_by_data:
+            self._resize_and_fill(operands, outputs)
+            return
+        targets = _to_host(outputs)
+
+        def step() -> None:
+            with _seeded(seed):
+                results = self._compute(operands, targets)
+            self._store(targets, results)
+
+        graphs.submit(step)
+
+    def _refuse_what_is_not_modelled(self, given: dict[str, Any]) -> None:
+        if self.reference is None:
+            if self.op.namespace != "aten":
+                raise SimulatorError(f"the simulator has no reference for {self.op.name()}")
+            return
+        for name in given.keys() - self.reference.parameters - self.reference.ignored:
+            value = given[name]
+            unset = value is None or (isinstance(value, list) and not value)
+            if not unset and (isinstance(value, Tensor) or value != self.defaults.get(name)):
+                raise SimulatorError(f"the simulator's {self.op.name()} does not model `{name}`")
+
+    def _resize_and_fill(self, operands: dict[str, Any], outputs: Any) -> None:
+        """Never captured: torch_npu waits for the stream to learn these sizes."""
+        with plain_cpu():
+            results = self.op(
+                **operands | {name: operands[name].new_empty(0) for name in self.outs}
+            )
+            for output, result in zip(tensors_in(outputs), tensors_in(results)):
+                host_view(output.resize_(result.shape)).copy_(result)
+
+    def _compute(self, operands: dict[str, Any], targets: Any) -> Any:
+        if self.reference:
+            offered = self.defaults | operands | {"outputs": targets}
+            return self.reference.compute(**{p: offered.get(p) for p in self.reference.parameters})
+        dtypes = {tensor.dtype for tensor in tensors_in(list(operands.values()))}
+        if self.op._opname in _MATRIX_PRODUCTS and len(dtypes) == 1 and not self.written:
+            return self._compute_in_fp32(operands)
+        try:
+            return self.op(**operands)
+        except NotImplementedError:
+            if self.written or dtypes.isdisjoint(_HALVES):
+                raise
+            return self._compute_in_fp32(operands)
+
+    def _compute_in_fp32(self, operands: dict[str, Any]) -> Any:
+        return self.op(**{name: widened(value) for name, value in operands.items()})
+
+    def _store(self, target: Any, result: Any) -> None:
+        if isinstance(target, (list, tuple)):
+            for pair in zip(target, result, strict=True):
+                self._store(*pair)
+        elif not isinstance(target, Tensor):
+            if isinstance(result, (bool, int, float)) and result != target:
+                raise SimulatorError(f"the simulator cannot give the result of {self.op.name()}")
+        elif result is target or target.numel() == 0:
+            return
+        elif result is None or result.numel() == 0:
+            # Scratch for the gradient, which the reference of the gradient does not read.
+            target.zero_()
+        elif result.numel() == target.numel():
+            target.copy_(result.reshape(target.shape))
+        else:
+            raise SimulatorError(
+                f"the simulator cannot give the result of {self.op.name()}: torch_npu allocates "
+                f"{list(target.shape)} where the CPU gives {list(result.shape)}"
+            )
+
+
+def widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
+
+
+def _to_host(value: Any, bake_scalars: bool = False) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_to_host(item, bake_scalars) for item in value]
+    if isinstance(value, Tensor):
+        # A CPU scalar is a launch argument, so a graph replays the value that it was captured with.
+        is_baked = bake_scalars and value.is_cpu and value.dim() == 0
+        return value.clone() if is_baked else host_view(value)
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return None if isinstance(value, torch.Generator) else value
+
+
+@contextmanager
+def _seeded(seed: Callable[[], int] | None) -> Iterator[None]:
+    """Lend the CPU's generator to an operator, leaving the script's own CPU draws undisturbed."""
+    if seed is None:
+        yield
+        return
+    with _cpu_generator_lock:
+        state = torch.default_generator.get_state()
+        torch.default_generator.manual_seed(seed())
+        try:
+            yield
+        finally:
+            torch.default_generator.set_state(state)

@@ -1,0 +1,115 @@
+"""torch_npu's fused norm, activation and rotary operators, within CANN's documented limits."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ascend_backend.simulator.errors import SimulatorError
+from torch_ascend_backend.simulator.references.table import FLOATS, reference, require
+
+
+def _normalised_axes(name: str, x: Tensor, gamma: Tensor) -> list[int]:
+    require(2 <= x.dim() <= 8, name, "an input of 2 to 8 dimensions")
+    require(x.dtype in FLOATS, name, "float32, float16 or bfloat16")
+    require(gamma.dtype in (x.dtype, torch.float32), name, "gamma in the input's type or float32")
+    require(x.shape[-gamma.dim() :] == gamma.shape, name, "gamma shaped as the input's last axes")
+    return list(range(-gamma.dim(), 0))
+
+
+@reference("npu::npu_rms_norm")
+def rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    axes = _normalised_axes("npu_rms_norm", self, gamma)
+    x = self.float()
+    rstd = (x.square().mean(axes, keepdim=True) + epsilon).rsqrt()
+    return x * rstd * gamma, rstd
+
+
+@reference("npu::npu_rms_norm_backward")
+def rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, ...]:
+    name = "npu_rms_norm_backward"
+    axes = _normalised_axes(name, self, gamma)
+    require(rstd.dtype == torch.float32, name, "rstd in float32")
+    require((dy.shape, dy.dtype) == (self.shape, self.dtype), name, "a gradient like the input")
+    rstd = rstd.reshape(*self.shape[: -len(axes)], *[1] * len(axes))
+    unit, scaled = self * rstd, dy.float() * gamma
+    along_unit = (scaled * unit).mean(axes, keepdim=True)
+    return (scaled - unit * along_unit) * rstd, (dy * unit).sum_to_size(gamma.shape)
+
+
+@reference("npu::npu_add_rms_norm")
+def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    require(x1.numel() > 0, "npu_add_rms_norm", "a non-empty input")
+    require((x1.shape, x1.dtype) == (x2.shape, x2.dtype), "npu_add_rms_norm", "matching inputs")
+    total = x1 + x2
+    return *rms_norm(total, gamma, epsilon), total
+
+
+def _gate_and_up(name: str, packed: Tensor, dim: int) -> tuple[Tensor, ...]:
+    require(1 <= packed.dim() <= 8, name, "an input of 1 to 8 dimensions")
+    require(packed.dtype in FLOATS, name, "float32, float16 or bfloat16")
+    require(packed.numel() > 0 and packed.is_contiguous(), name, "a contiguous, non-empty input")
+    require(packed.shape[dim] % 2 == 0, name, "an even extent along `dim`")
+    return packed.float().chunk(2, dim)
+
+
+@reference("npu::npu_swiglu")
+def swiglu(self: Tensor, dim: int) -> Tensor:
+    gate, up = _gate_and_up("npu_swiglu", self, dim)
+    return F.silu(gate) * up
+
+
+@reference("npu::npu_swiglu_backward")
+def swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
+    gate, up = _gate_and_up("npu_swiglu_backward", self, dim)
+    gate_grad = torch.ops.aten.silu_backward(grad_output * up, gate)
+    return torch.cat((gate_grad, grad_output * F.silu(gate)), dim)
+
+
+def _check_rotary(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
+    if mode not in ("half", "interleave"):
+        raise SimulatorError(f"the simulator's {name} does not model the mode {mode!r}")
+    require(x.dim() in (3, 4) and cos.dim() == x.dim(), name, "operands all of 3 or 4 dimensions")
+    require({x.dtype, cos.dtype, sin.dtype} <= set(FLOATS), name, "float32, float16 or bfloat16")
+    width = x.shape[-1]
+    require(width < 896 and width % 2 == 0, name, "an even last extent below 896")
+    require(
+        cos.shape == sin.shape and cos.shape[-1] == width, name, "cos and sin of equal, full width"
+    )
+    require(all(c in (1, n) for c, n in zip(cos.shape, x.shape)), name, "cos and sin to broadcast")
+    # The layout is not stated, but axes that cos and sin share must be batch or heads.
+    shared = [n for c, n in zip(cos.shape, x.shape) if c != n]
+    require(all(n < 1000 for n in shared), name, "batch and head counts below 1000")
+    if mode == "interleave":
+        varying = sum(extent > 1 for extent in cos.shape[:-1])
+        require(varying <= 1, name, "interleaved cos and sin that vary only along the sequence")
+        require(x.numel() < 1000 * max(cos.numel(), 1), name, "batch times heads below 1000")
+
+
+def _quarter_turn(x: Tensor, mode: str) -> Tensor:
+    if mode == "half":
+        first, second = x.chunk(2, -1)
+        return torch.cat((-second, first), -1)
+    return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+
+
+@reference("npu::npu_rotary_mul")
+def rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Tensor:
+    _check_rotary("npu_rotary_mul", self, r1, r2, rotary_mode)
+    x = self.float()
+    return x * r1 + _quarter_turn(x, rotary_mode) * r2
+
+
+@reference("npu::npu_rotary_mul_backward")
+def rotary_mul_backward(
+    grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
+) -> tuple[Tensor, ...]:
+    _check_rotary("npu_rotary_mul_backward", self, r1, r2, rotary_mode)
+    grad, x = grad.float(), self.float()
+    x_grad = grad * r1 - _quarter_turn(grad * r2, rotary_mode)
+    if not (r1.requires_grad or r2.requires_grad):
+        # torch_npu leaves these unwritten. NaN shows up whoever reads them.
+        return x_grad, torch.full_like(r1, torch.nan), torch.full_like(r2, torch.nan)
+    cos_grad, sin_grad = grad * x, grad * _quarter_turn(x, rotary_mode)
+    return x_grad, cos_grad.sum_to_size(r1.shape), sin_grad.sum_to_size(r2.shape)

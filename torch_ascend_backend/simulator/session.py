@@ -1,0 +1,80 @@
+"""Starts a script under the simulator, and tells the script's process how it was started."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch_ascend_backend.kernels.chips import find_chip
+from torch_ascend_backend.simulator import installation
+
+DEFAULT_SOC = "Ascend910B2"
+
+# How the command reaches its child, `stand_in.c` and `sitecustomize.py`. Not settings for users.
+_PREFIX = "_TORCH_ASCEND_SIMULATED_"
+
+
+def soc() -> str:
+    return os.environ.get(f"{_PREFIX}SOC", DEFAULT_SOC)
+
+
+def wants_interpreter() -> bool:
+    """Whether this process runs under `simulate --interpret`."""
+    return bool(os.environ.get(f"{_PREFIX}INTERPRET"))
+
+
+def check_folder() -> Path | None:
+    """Where to leave kernels, if this process runs under `simulate --check`."""
+    folder = os.environ.get(f"{_PREFIX}CHECK")
+    return Path(folder) if folder else None
+
+
+def environment(
+    soc_name: str = DEFAULT_SOC, interpret: bool = False, check_in: Path | None = None
+) -> dict[str, str]:
+    """The environment in which any Python process is simulated."""
+    installation.require_set_up()
+    chip = find_chip(soc_name)
+    settings = {
+        "SOC": soc_name,
+        "CORES": chip.cores if chip else 48,
+        "INTERPRET": "1" if interpret else "",
+        "CHECK": check_in or "",
+        "SUPPORT": installation.support_site(),
+    }
+    packages = [Path(__file__).with_name("startup"), installation.torch_npu_site()]
+    packages.append(installation.compiler_site())
+    if interpret:
+        packages.append(installation.support_site())  # its numpy must win over the user's
+    # A real CANN's variables would lead torch_npu to real libraries.
+    cann = ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "ASCEND_CUSTOM_OPP_PATH")
+    return {
+        **{name: value for name, value in os.environ.items() if name not in cann},
+        **{_PREFIX + name: str(value) for name, value in settings.items()},
+        "PYTHONPATH": _prepended("PYTHONPATH", packages),
+        "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", [installation.libraries()]),
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+    }
+
+
+def _prepended(variable: str, folders: Sequence[Path]) -> str:
+    entries = [*map(str, folders), *os.environ.get(variable, "").split(os.pathsep)]
+    return os.pathsep.join(dict.fromkeys(filter(None, entries)))
+
+
+def run(python_arguments: Sequence[str], simulated: dict[str, str]) -> int:
+    """Run Python to its end, and give its exit status as a shell would."""
+    child = subprocess.Popen([sys.executable, *python_arguments], env=simulated)
+    # The terminal sends Ctrl-C to the child as well, which decides what it means.
+    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    terminate = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    try:
+        status = child.wait()
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
+    return status if status >= 0 else 128 - status

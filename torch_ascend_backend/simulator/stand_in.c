@@ -1,0 +1,225 @@
+/* The part of CANN's runtime that torch_npu calls, over host memory.
+ *
+ * Everything completes at once, and kernels only log their names: Python supplies the values.
+ * Nothing here calls back into Python, because torch_npu holds its own locks around these calls.
+ * Parameters that are not needed are left off the end of a signature. */
+#define _POSIX_C_SOURCE 200809L
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { OK = 0, NO_DEVICE = 107001, NO_CONTEXT = 107002, CAPTURING = 107027 };
+enum { UNSUPPORTED = 200006, FEATURE_MISSING = 207000, OUT_OF_MEMORY = 207001 };
+enum { DEVICE_COUNT = 2, DEVICE_TO_DEVICE = 3, LOG_BYTES = 1 << 18 };
+#define DEVICE_BYTES ((size_t)32 << 30)
+
+typedef struct { int id; } Context;
+typedef struct { intptr_t capture; } Stream;
+typedef struct { double recorded_us; intptr_t capture; } Event;
+
+static Context contexts[DEVICE_COUNT] = {{0}, {1}};
+static intptr_t captures_begun, open_capture;
+static _Thread_local Context *context;
+static _Thread_local char message[512];
+static _Thread_local char launch_log[LOG_BYTES];
+static _Thread_local size_t log_length;
+static _Thread_local int rehearsing;
+
+static int fail(int code, const char *format, const char *detail) {
+    snprintf(message, sizeof message, format, detail);
+    return code;
+}
+
+static int is_captured(const Stream *stream) {
+    return stream && open_capture && stream->capture == open_capture;
+}
+
+/* ---- Called by the simulator ---- */
+
+double sim_clock_us;
+
+/* While rehearsing, torch_npu's operator runs for its checks and launches, not for its values. */
+void sim_rehearse(int on) { rehearsing = on; }
+
+/* This thread's launches since the last call, separated by spaces. */
+const char *sim_take_launches(void) {
+    launch_log[log_length] = '\0';
+    log_length = 0;
+    return launch_log;
+}
+
+/* A launch outside a rehearsal would leave its outputs unwritten, so it fails. */
+int sim_launch(const char *name) {
+    size_t length = strlen(name);
+    if (!rehearsing)
+        return fail(UNSUPPORTED, "The simulator has no reference for %s.", name);
+    if (log_length + length + 2 > LOG_BYTES)
+        return fail(UNSUPPORTED, "The simulator's log of one operator overflowed at %s.", name);
+    log_length += sprintf(launch_log + log_length, "%s ", name);
+    return OK;
+}
+
+int sim_unsupported(const char *name) {
+    return fail(UNSUPPORTED, "The simulator does not implement %s.", name);
+}
+
+/* ---- Devices ---- */
+
+const char *aclGetRecentErrMsg(void) {
+    static _Thread_local char taken[sizeof message];
+    strcpy(taken, message);
+    message[0] = '\0';
+    return taken;
+}
+
+const char *aclrtGetSocName(void) {
+    const char *name = getenv("_TORCH_ASCEND_SIMULATED_SOC");
+    return name ? name : "Ascend910B2";
+}
+
+int aclsysGetVersionStr(const char *package, char *version) {
+    strcpy(version, "8.5.0");
+    return OK;
+}
+
+int aclrtGetDeviceCount(uint32_t *count) { *count = DEVICE_COUNT; return OK; }
+
+int aclrtSetDevice(int id) {
+    if (id < 0 || id >= DEVICE_COUNT)
+        return fail(NO_DEVICE, "The simulator has %s.", "devices 0 and 1 only");
+    context = &contexts[id];
+    return OK;
+}
+
+int aclrtGetDevice(int *id) {
+    if (!context) return NO_CONTEXT;
+    *id = context->id;
+    return OK;
+}
+
+int aclrtGetCurrentContext(Context **current) { *current = context; return context ? OK : NO_CONTEXT; }
+int aclrtSetCurrentContext(Context *current) { context = current; return OK; }
+int aclrtDeviceCanAccessPeer(int *can) { *can = 1; return OK; }
+int aclrtGetSysParamOpt(int option, int64_t *value) { *value = 0; return OK; }
+size_t aclGetCompileoptSize(void) { return sizeof "disable"; }
+int aclGetCompileopt(int option, char *value, size_t size) { snprintf(value, size, "disable"); return OK; }
+
+int aclGetDeviceCapability(uint32_t device, int kind, int64_t *value) {
+    enum { CUBE_CORES, VECTOR_CORES };
+    const char *given = getenv("_TORCH_ASCEND_SIMULATED_CORES");
+    int64_t cores = given ? atoi(given) : 48;
+    *value = kind == CUBE_CORES ? cores / 2 : kind == VECTOR_CORES ? cores : 0;
+    return OK;
+}
+
+/* ---- Memory ---- */
+
+int aclrtGetMemInfo(int kind, size_t *available, size_t *total) {
+    *available = *total = DEVICE_BYTES;
+    return OK;
+}
+
+int aclrtMalloc(void **block, size_t size) {
+    return size > DEVICE_BYTES || posix_memalign(block, 512, size + 1) ? OUT_OF_MEMORY : OK;
+}
+
+int aclrtMallocAlign32(void **block, size_t size) { return aclrtMalloc(block, size); }
+int aclrtMallocHost(void **block, size_t size) { return aclrtMalloc(block, size); }
+int aclrtFree(void *block) { free(block); return OK; }
+int aclrtFreeHost(void *block) { free(block); return OK; }
+
+/* torch_npu answers this code by turning expandable segments off. */
+int aclrtReserveMemAddress(void) { return FEATURE_MISSING; }
+
+/* Logged as "-": not a launch, but the operator's values must now come from its reference. */
+static int leave_to_reference(void) { return sim_launch("-"); }
+
+/* A rehearsal's device data is meaningless, and must not land in an operand updated in place. */
+int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int kind) {
+    if (rehearsing && kind == DEVICE_TO_DEVICE) return leave_to_reference();
+    memmove(to, from, size);
+    return OK;
+}
+
+int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, int kind, Stream *on) {
+    if (!is_captured(on)) return aclrtMemcpy(to, room, from, size, kind);
+    return rehearsing ? leave_to_reference() : sim_unsupported("capturing a raw copy");
+}
+
+int aclrtMemset(void *to, size_t room, int value, size_t size) {
+    if (rehearsing) return leave_to_reference();
+    memset(to, value, size);
+    return OK;
+}
+
+/* ---- Streams and events ---- */
+
+int aclrtCreateStream(Stream **made) { return (*made = calloc(1, sizeof **made)) ? OK : OUT_OF_MEMORY; }
+int aclrtCreateStreamWithConfig(Stream **made) { return aclrtCreateStream(made); }
+int aclrtStreamQuery(Stream *stream, int *status) { *status = 0; /* complete */ return OK; }
+
+int aclrtSynchronizeStream(Stream *stream) {
+    return is_captured(stream) ? fail(CAPTURING, "%s", "Cannot wait for a stream being captured.") : OK;
+}
+
+int aclrtSynchronizeStreamWithTimeout(Stream *stream) { return aclrtSynchronizeStream(stream); }
+
+int aclrtSynchronizeDevice(void) {
+    return open_capture ? fail(CAPTURING, "%s", "Cannot wait for the device during a capture.") : OK;
+}
+
+int aclrtSynchronizeDeviceWithTimeout(void) { return aclrtSynchronizeDevice(); }
+int aclrtCreateEventWithFlag(Event **made) { return (*made = calloc(1, sizeof **made)) ? OK : OUT_OF_MEMORY; }
+int aclrtCreateEventExWithFlag(Event **made) { return aclrtCreateEventWithFlag(made); }
+int aclrtDestroyEvent(Event *event) { free(event); return OK; }
+int aclrtQueryEventStatus(Event *event, int *status) { *status = 1; /* complete */ return OK; }
+
+int aclrtRecordEvent(Event *event, Stream *on) {
+    *event = (Event){sim_clock_us, is_captured(on) ? open_capture : 0};
+    return OK;
+}
+
+/* A stream joins a capture by waiting for one of its events. */
+int aclrtStreamWaitEvent(Stream *stream, Event *event) {
+    if (stream && event->capture && event->capture == open_capture) stream->capture = open_capture;
+    return OK;
+}
+
+int aclrtEventElapsedTime(float *milliseconds, Event *start, Event *end) {
+    *milliseconds = (float)((end->recorded_us - start->recorded_us) / 1000);
+    return OK;
+}
+
+/* ---- Graph capture: only its state is here; Python keeps the captured work ---- */
+
+int aclmdlRICaptureBegin(Stream *stream) {
+    if (open_capture) return sim_unsupported("two captures at once");
+    stream->capture = open_capture = ++captures_begun;
+    return OK;
+}
+
+int aclmdlRICaptureGetInfo(Stream *stream, int *active, intptr_t *graph) {
+    *active = is_captured(stream);
+    if (graph) *graph = *active ? open_capture : 0;
+    return OK;
+}
+
+int aclmdlRICaptureEnd(Stream *stream, intptr_t *graph) {
+    *graph = open_capture;
+    open_capture = 0;
+    return OK;
+}
+
+int aclmdlRIGetId(intptr_t graph, uint32_t *id) { *id = (uint32_t)graph; return OK; }
+
+/* ---- Operators ---- */
+
+int aclopCompileAndExecute(const char *name) { return sim_launch(name); }
+int aclopCompileAndExecuteV2(const char *name) { return sim_launch(name); }
+
+/* Asked after a launch whose output size depends on data. The simulator resizes it afterwards. */
+int aclGetViewShape(const void *tensor, int64_t **extents, uint64_t *rank) {
+    *rank = 1;
+    return (*extents = calloc(1, sizeof **extents)) ? OK : OUT_OF_MEMORY;
+}
