@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 import importlib.metadata
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
@@ -29,6 +30,8 @@ _SUPPORT_WHEELS = ("numpy<2.4", "pybind11", "pyyaml", "setuptools")
 
 def folder() -> Path:
     """One for each Python version and processor, since home directories are often shared."""
+    if inherited := os.environ.get("_TORCH_ASCEND_SIMULATED_FOLDER"):
+        return Path(inherited)  # a simulated script may move its kernel cache
     return cache_root() / "simulator" / f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
 
 

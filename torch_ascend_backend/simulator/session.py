@@ -18,6 +18,11 @@ DEFAULT_SOC = "Ascend910B2"
 _PREFIX = "_TORCH_ASCEND_SIMULATED_"
 
 
+def is_simulated() -> bool:
+    """Whether `simulate` started this process, or one of its ancestors."""
+    return f"{_PREFIX}SOC" in os.environ
+
+
 def soc() -> str:
     return os.environ.get(f"{_PREFIX}SOC", DEFAULT_SOC)
 
@@ -44,19 +49,21 @@ def environment(
         "CORES": chip.cores if chip else 48,
         "INTERPRET": "1" if interpret else "",
         "CHECK": check_in or "",
+        "FOLDER": installation.folder(),
         "SUPPORT": installation.support_site(),
     }
     packages = [Path(__file__).with_name("startup"), installation.torch_npu_site()]
     packages.append(installation.compiler_site())
     if interpret:
         packages.append(installation.support_site())  # its numpy must win over the user's
-    # A real CANN's variables would lead torch_npu to real libraries.
-    cann = ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "ASCEND_CUSTOM_OPP_PATH")
+    toolkit = installation.libraries()
     return {
-        **{name: value for name, value in os.environ.items() if name not in cann},
+        # A real CANN's variables would lead torch_npu to real libraries.
+        **{name: value for name, value in os.environ.items() if name != "ASCEND_CUSTOM_OPP_PATH"},
+        **dict.fromkeys(("ASCEND_HOME_PATH", "ASCEND_OPP_PATH"), str(toolkit)),
         **{_PREFIX + name: str(value) for name, value in settings.items()},
         "PYTHONPATH": _prepended("PYTHONPATH", packages),
-        "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", [installation.libraries()]),
+        "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", [toolkit]),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
     }
 

@@ -38,6 +38,8 @@ def fingerprint() -> str:
 
 def build(torch_npu: Path, into: Path) -> None:
     """Build the libraries for the torch_npu package at `torch_npu`."""
+    for name in ("runtime", "compiler"):
+        (into / name).mkdir()  # torch_npu looks for these in a toolkit
     written = _SOURCE.read_text()
     defined = set(re.findall(r"^\w[\w *]*?(\w+)\(", written, re.MULTILINE))
     generated = [text for name, text in _placeholders(torch_npu).items() if name not in defined]

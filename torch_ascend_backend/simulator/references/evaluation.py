@@ -31,8 +31,11 @@ class Evaluation:
         arguments = op._schema.arguments
         self.op, self.reference = op, reference
         self.names = [a.name for a in arguments]
+        if op.namespace == "npu":  # the wheel spells it `input`, and its sources `self`
+            self.names = ["self" if name == "input" else name for name in self.names]
         self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
-        self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        aliases = zip(self.names, (a.alias_info for a in arguments))
+        self.written = [name for name, alias in aliases if alias and alias.is_write]
         self.outs = {a.name for a in arguments if a.is_out}
         self.tensor_positions = [i for i, a in enumerate(arguments) if str(a.type) == "Tensor"]
         self.is_sized_by_data = op._opname in _SIZED_BY_DATA.split()
