@@ -10,6 +10,8 @@ from __future__ import annotations
 import ctypes
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -32,6 +34,10 @@ _METADATA_ONLY = """
 _OVERWRITE_SELF = (
     "copy_ fill_ zero_ normal_ uniform_ random_ bernoulli_ _foreach_copy_ _foreach_zero_"
 )
+# These have no gradient, and launch straight from their autograd kernel.
+_LAUNCH_EARLY = ("one_hot", "argsort")
+_INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
+_MASK_TYPES = (torch.bool, torch.uint8)
 _SKIPPED_COPY = "-"
 
 
@@ -87,9 +93,9 @@ def _address(tensor: Tensor) -> int:
 
 
 class _Operator:
-    def __init__(self, op: OpOverload) -> None:
+    def __init__(self, op: OpOverload, key: str) -> None:
         self.op = op
-        self.real = torch.library.get_kernel(op, "PrivateUse1")
+        self.real = torch.library.get_kernel(op, key)
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -114,10 +120,11 @@ class _Operator:
 
         addresses_read = {_address(tensor) for tensor in read} if written else set()
         call = _Call([t for t in written if _address(t) in addresses_read], discarded)
-        outputs = self._rehearse(call, keys, self._with_tensor_operands(args), kwargs)
+        with self._steered_by_data(given):
+            outputs = self._rehearse(call, keys, self._with_tensor_operands(args), kwargs)
         if call.needs_reference and not discarded:
             call.restore()
-            evaluation.fill(given, outputs, seed)
+            outputs = evaluation.fill(given, outputs, seed)
             _runtime.sim_take_launches()  # resizing an output may have asked for a copy
         if call.launched:
             graphs.account([], read, written + tensors_in(outputs))
@@ -126,6 +133,25 @@ class _Operator:
     @cached_property
     def _overwrites_self(self) -> bool:
         return self.op._opname in _OVERWRITE_SELF.split()
+
+    @contextmanager
+    def _steered_by_data(self, given: dict[str, Any]) -> Iterator[None]:
+        """Prepare answers for the operators that ask what their own launches found."""
+        masks = [t for t in tensors_in(given.get("indices")) if t.dtype in _MASK_TYPES]
+        masks = masks if self.op._opname in _INDEXING else []
+        if not (masks or self.evaluation.is_sized_by_data):
+            yield
+            return
+        with plain_cpu():
+            extents = [n for t in masks for n in (t.dim(), int(host_view(t).count_nonzero()))]
+        shapes = (ctypes.c_int64 * len(extents))(*extents)
+        _runtime.sim_expect_masks(shapes, ctypes.c_size_t(len(masks)))
+        _runtime.sim_read_zeros(not masks)
+        try:
+            yield
+        finally:
+            _runtime.sim_expect_masks(None, ctypes.c_size_t(0))
+            _runtime.sim_read_zeros(False)
 
     def _rehearse(self, call: _Call, keys: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         _thread.calls.append(call)
@@ -162,21 +188,26 @@ def install(runtime: ctypes.CDLL) -> None:
     runtime.sim_take_launches.restype = ctypes.c_char_p
     libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
     _registrations.extend(libraries.values())
-    skipped = set(_METADATA_ONLY.split())
     # Kernels are called from compiled regions too, where Dynamo must not trace into them.
     run = torch._disable_dynamo(_Operator.run)
+    wrapped = [(op, "PrivateUse1") for op in _registered("PrivateUse1")]
+    autograd = "AutogradPrivateUse1"
+    wrapped += [(op, autograd) for op in _registered(autograd) if op._opname in _LAUNCH_EARLY]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that kernels are being replaced
-        for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
-            namespace, _, rest = qualified.partition("::")
-            name, _, overload = rest.partition(".")
-            if namespace not in libraries or name in skipped:
-                continue
+        for op, key in wrapped:
+            kernel = run.__get__(_Operator(op, key))
+            libraries[op.namespace].impl(op, kernel, key, with_keyset=True, allow_override=True)
+
+
+def _registered(key: str) -> Iterator[OpOverload]:
+    """The operators that torch_npu has a kernel for, and that may launch."""
+    skipped = set(_METADATA_ONLY.split())
+    for qualified in torch._C._dispatch_get_registrations_for_dispatch_key(key):
+        namespace, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace in ("aten", "npu") and name not in skipped:
             packet = getattr(getattr(torch.ops, namespace), name, None)
             op = getattr(packet, overload or "default", None)
-            if op is None or op.is_view or torch.Tag.inplace_view in op.tags:
-                continue
-            kernel = run.__get__(_Operator(op))
-            libraries[namespace].impl(
-                op, kernel, "PrivateUse1", with_keyset=True, allow_override=True
-            )
+            if op is not None and not op.is_view and torch.Tag.inplace_view not in op.tags:
+                yield op

@@ -11,7 +11,7 @@
 
 enum { OK = 0, NO_DEVICE = 107001, NO_CONTEXT = 107002, CAPTURING = 107027 };
 enum { UNSUPPORTED = 200006, FEATURE_MISSING = 207000, OUT_OF_MEMORY = 207001 };
-enum { DEVICE_COUNT = 2, DEVICE_TO_DEVICE = 3, LOG_BYTES = 1 << 18 };
+enum { DEVICE_COUNT = 2, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, LOG_BYTES = 1 << 18 };
 #define DEVICE_BYTES ((size_t)32 << 30)
 
 typedef struct { int id; } Context;
@@ -24,7 +24,9 @@ static _Thread_local Context *context;
 static _Thread_local char message[512];
 static _Thread_local char launch_log[LOG_BYTES];
 static _Thread_local size_t log_length;
-static _Thread_local int rehearsing;
+static _Thread_local int rehearsing, reading_zeros;
+static _Thread_local const int64_t *mask_shapes;
+static _Thread_local size_t mask_count, masks_asked;
 
 static int fail(int code, const char *format, const char *detail) {
     snprintf(message, sizeof message, format, detail);
@@ -41,6 +43,16 @@ double sim_clock_us;
 
 /* While rehearsing, torch_npu's operator runs for its checks and launches, not for its values. */
 void sim_rehearse(int on) { rehearsing = on; }
+
+/* For operators that read a launch's result to size their output, which is resized afterwards. */
+void sim_read_zeros(int on) { reading_zeros = on; }
+
+/* For indexing: the rank and the number of true cells of each boolean mask, in order. */
+void sim_expect_masks(const int64_t *shapes, size_t count) {
+    mask_shapes = shapes;
+    mask_count = count;
+    masks_asked = 0;
+}
 
 /* This thread's launches since the last call, separated by spaces. */
 const char *sim_take_launches(void) {
@@ -138,7 +150,8 @@ static int leave_to_reference(void) { return sim_launch("-"); }
 /* A rehearsal's device data is meaningless, and must not land in an operand updated in place. */
 int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int kind) {
     if (rehearsing && kind == DEVICE_TO_DEVICE) return leave_to_reference();
-    memmove(to, from, size);
+    if (reading_zeros && kind == DEVICE_TO_HOST) memset(to, 0, size);
+    else memmove(to, from, size);
     return OK;
 }
 
@@ -218,8 +231,11 @@ int aclmdlRIGetId(intptr_t graph, uint32_t *id) { *id = (uint32_t)graph; return 
 int aclopCompileAndExecute(const char *name) { return sim_launch(name); }
 int aclopCompileAndExecuteV2(const char *name) { return sim_launch(name); }
 
-/* Asked after a launch whose output size depends on data. The simulator resizes it afterwards. */
+/* Asked after a launch whose output size depends on data. Unless it is a mask's, the answer is
+ * "empty", and the simulator resizes the output afterwards. */
 int aclGetViewShape(const void *tensor, int64_t **extents, uint64_t *rank) {
-    *rank = 1;
-    return (*extents = calloc(1, sizeof **extents)) ? OK : OUT_OF_MEMORY;
+    *rank = mask_count ? 2 : 1;
+    if (!(*extents = calloc(2, sizeof **extents))) return OUT_OF_MEMORY;
+    if (mask_count) memcpy(*extents, mask_shapes + 2 * (masks_asked++ % mask_count), 2 * sizeof **extents);
+    return OK;
 }

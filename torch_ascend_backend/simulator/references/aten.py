@@ -28,6 +28,56 @@ def dtype_cast_backward(grad: Tensor) -> Tensor:
     return grad
 
 
+@reference("npu::npu_reshape", "npu::npu_reshape.out", ignored="shape can_refresh out")
+def reshape(self: Tensor) -> Tensor:
+    return self
+
+
+@reference("npu::repeat_interleave_backward_tensor", "npu::repeat_interleave_backward_int")
+def repeat_interleave_backward(
+    grad: Tensor, self: Tensor, repeats: Tensor | int, dim: int | None
+) -> Tensor:
+    total = torch.zeros_like(self.flatten() if dim is None else self)
+    sources = torch.arange(total.shape[dim or 0]).repeat_interleave(repeats)
+    return total.index_add_(dim or 0, sources, grad)
+
+
+@reference("aten::log_sigmoid_backward", ignored="buffer")
+def log_sigmoid_backward(grad_output: Tensor, self: Tensor) -> Tensor:
+    return grad_output * (-widened(self)).sigmoid()
+
+
+@reference("aten::max_pool2d_with_indices")
+def max_pool2d(
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+    outputs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    window = (kernel_size, stride, padding, dilation, ceil_mode)
+    values, indices = aten.max_pool2d_with_indices(self, *window)
+    # Before the 950, the second output is a mask in a private format, and not indices.
+    return values, None if outputs[1].dtype == torch.int8 else indices
+
+
+@reference("aten::max_pool2d_with_indices_backward", ignored="indices")
+def max_pool2d_backward(
+    grad_output: Tensor,
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Tensor:
+    window = (kernel_size, stride, padding, dilation, ceil_mode)
+    _, indices = aten.max_pool2d_with_indices(self, *window)
+    return aten.max_pool2d_with_indices_backward(grad_output, self, *window, indices)
+
+
 @reference("aten::matmul_backward", ignored="mask")
 def matmul_backward(grad: Tensor, self: Tensor, other: Tensor, outputs: Any) -> list[Tensor | None]:
     grad, left, right = widened(grad), widened(self), widened(other)

@@ -42,7 +42,8 @@ class Evaluation:
         tagged_random = torch.Tag.nondeterministic_seeded in op.tags
         self.is_random = reference.is_random if reference else tagged_random
 
-    def fill(self, given: dict[str, Any], outputs: Any, seed: Callable[[], int] | None) -> None:
+    def fill(self, given: dict[str, Any], outputs: Any, seed: Callable[[], int] | None) -> Any:
+        """Give `outputs` their values, and return them."""
         self._refuse_what_is_not_modelled(given)
         bake_scalars = graphs.is_capturing() and self.op._opname != "copy_"
         with plain_cpu():
@@ -51,7 +52,10 @@ class Evaluation:
             operands["pin_memory"] = False
         if self.is_sized_by_data:
             self._resize_and_fill(operands, outputs)
-            return
+            return outputs
+        if isinstance(outputs, (bool, int, float)):  # such as `equal`, which waits for the device
+            with plain_cpu():
+                return self._compute(operands, outputs)
         targets = _to_host(outputs)
 
         def step() -> None:
@@ -60,6 +64,7 @@ class Evaluation:
             self._store(targets, results)
 
         graphs.submit(step)
+        return outputs
 
     def _refuse_what_is_not_modelled(self, given: dict[str, Any]) -> None:
         if self.reference is None:
