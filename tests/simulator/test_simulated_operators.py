@@ -97,6 +97,13 @@ ONE_INPUT = {
     "topk": lambda x: x.topk(2).values,
     "logsigmoid": F.logsigmoid,
     "max_pool2d": lambda x: F.max_pool2d(x[None, None], 2),
+    "max_pool3d": lambda x: F.max_pool3d(x.view(1, 1, 2, 4, 6), 2),
+    "prelu": lambda x: F.prelu(x, x[0].exp()),
+    "l1_loss": lambda x: F.l1_loss(x[:3], x[3:]),
+    "kl_div": lambda x: F.kl_div(x[:3], x[3:].detach().softmax(-1), reduction="sum"),
+    "binary cross-entropy": lambda x: F.binary_cross_entropy_with_logits(
+        x, (x.flip(0) > 0).float(), pos_weight=x[0].detach().exp()
+    ),
     "empty": lambda x: x[:0].exp().sum(0),
 }
 
@@ -111,6 +118,11 @@ def test_convolution_and_batch_norm():
         return F.batch_norm(F.conv2d(x, weight, padding=1), None, None, gain, gain, training=True)
 
     agree(block, (2, 3, 6, 6), (4, 3, 3, 3), (4,), tolerance=1e-3)
+
+
+def test_transformer_layer():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0)
+    agree(lambda x: copy.deepcopy(layer).to(x.device)(x), (5, 2, 16))
 
 
 def test_printing():

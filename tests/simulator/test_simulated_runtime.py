@@ -99,6 +99,8 @@ def test_graph_keeps_the_cpu_scalar_that_it_captured():
     "drop", [F.dropout, lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)]
 )
 def test_dropout_draws_anew_at_each_replay(drop):
+    if drop is not F.dropout and "950" in torch.npu.get_device_name():
+        pytest.skip("on the 950, torch_npu refuses to capture attention with dropout")
     x = torch.randn(1, 1, 16, 16, device="npu")
     graph, y = captured(lambda: drop(x))
     draws = []

@@ -65,6 +65,7 @@ def environment(
         "PYTHONPATH": _prepended("PYTHONPATH", packages),
         "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", [toolkit]),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+        **({"TRITON_INTERPRET": "1"} if interpret else {}),
     }
 
 

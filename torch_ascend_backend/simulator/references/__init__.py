@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator.references import aten, attention, dropout, fused  # noqa: F401
+from torch_ascend_backend.simulator.references import (  # noqa: F401
+    aten,
+    attention,
+    dropout,
+    fused,
+    losses,
+)
 from torch_ascend_backend.simulator.references.table import REFERENCES, Reference
 
 

@@ -47,6 +47,12 @@ def log_sigmoid_backward(grad_output: Tensor, self: Tensor) -> Tensor:
     return grad_output * (-widened(self)).sigmoid()
 
 
+@reference("aten::_prelu_kernel_backward")
+def prelu_backward(grad_output: Tensor, self: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    input_grad, weight_grad = aten._prelu_kernel_backward(grad_output, self, weight)
+    return input_grad, weight_grad.sum_to_size(weight.shape)
+
+
 @reference("aten::max_pool2d_with_indices")
 def max_pool2d(
     self: Tensor,

@@ -93,6 +93,13 @@ class Evaluation:
         dtypes = {tensor.dtype for tensor in tensors_in(list(operands.values()))}
         if self.op._opname in _MATRIX_PRODUCTS and len(dtypes) == 1 and not self.written:
             return self._compute_in_fp32(operands)
+        if self.op._opname.endswith("_backward") and not self.written:
+            # The NPU saves statistics in fp32 and indices in int32, whatever the CPU would.
+            indices = operands.get("indices")
+            if isinstance(indices, Tensor) and indices.dtype == torch.int32:
+                operands = operands | {"indices": indices.long()}
+            if torch.float32 in dtypes and "norm" in self.op._opname:
+                return self._compute_in_fp32(operands)
         try:
             return self.op(**operands)
         except NotImplementedError:

@@ -1,0 +1,92 @@
+"""Runs generated kernels on the simulated device: as C, or as Triton in its interpreter."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torch_ascend_backend.kernels.chips import Chip
+from torch_ascend_backend.kernels.host import HostTarget
+from torch_ascend_backend.kernels.ir import Apply, Constant, Kernel, Load, Nest
+from torch_ascend_backend.kernels.npu import NpuTarget
+from torch_ascend_backend.kernels.npu_launch import programs_for, with_plain_scalars
+from torch_ascend_backend.kernels.target import BuildError, Launcher
+from torch_ascend_backend.kernels.triton_emitter import Program, stage_name
+from torch_ascend_backend.simulator import check, graphs, interpreter, session
+from torch_ascend_backend.simulator.memory import host_view, plain_cpu
+
+
+def install() -> None:
+    """Take the place of the last compiler stage and the launch, which need CANN."""
+    NpuTarget.load = _load  # type: ignore[method-assign, assignment]
+
+
+def _load(target: NpuTarget, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
+    if session.wants_interpreter():
+        return [_SimulatedLauncher(kernel, target.chip, None) for kernel in kernels]
+    built = HostTarget().load([_without_faults(kernel) for kernel in kernels])
+    return [
+        host if isinstance(host, BuildError) else _SimulatedLauncher(kernel, target.chip, host)
+        for kernel, host in zip(kernels, built)
+    ]
+
+
+class _SimulatedLauncher:
+    """Tiles as a real launch does, so it refuses the same sizes and counts the same launches."""
+
+    def __init__(self, kernel: Kernel, chip: Chip, host: Launcher | None) -> None:
+        self._kernel, self._host = kernel, host
+        self._programs = functools.lru_cache(lambda sizes: programs_for(kernel, sizes, chip))
+        self._uses = {
+            stage_name(kernel, position): _reads_and_writes(kernel, stage)
+            for position, stage in enumerate(kernel.stages)
+        }
+
+    def __call__(self, *arguments: Any) -> None:
+        kernel, count = self._kernel, len(self._kernel.buffers)
+        tensors: Sequence[Tensor] = arguments[:count]
+        numbers = with_plain_scalars(kernel, arguments)[count:]
+        programs = self._programs(numbers[: len(kernel.sizes)])
+        with plain_cpu():
+            on_host = (*map(host_view, tensors), *numbers)
+        for program in programs:
+            check.note_kernel(program.name, program.source, program.signature, program.constants)
+            reads, writes = ([tensors[n] for n in own] for own in self._uses[program.name])
+            step = self._step(program, program is programs[-1], on_host)
+            graphs.launch_generated(program.name, reads, writes, step)
+
+    def _step(
+        self, program: Program, is_last: bool, on_host: tuple[Any, ...]
+    ) -> Callable[[], None]:
+        if self._host is None:
+            return functools.partial(interpreter.run, program, on_host)
+        # One call of the C function does all the stages.
+        return functools.partial(self._host, *on_host) if is_last else lambda: None
+
+
+def _reads_and_writes(kernel: Kernel, stage: list[Nest]) -> tuple[list[int], list[int]]:
+    """The positions among the kernel's arguments of the buffers that a stage reads, and writes."""
+    reads: list[int] = []
+    writes: list[int] = []
+    for access in (access for nest in stage for access in nest.accesses()):
+        (reads if isinstance(access, Load) else writes).append(kernel.buffers.index(access.buffer))
+    return reads, writes
+
+
+def _without_faults(kernel: Kernel) -> Kernel:
+    """A copy in which a bad label gives NaN, as on the device, where the host's C would raise."""
+    kernel = copy.deepcopy(kernel)
+    for nest in kernel.nests():
+        not_a_number = Constant("float32", frozenset(), (), math.nan)
+        for value in nest.all_values():
+            if isinstance(value, Apply) and value.op == "valid_label":
+                loss, is_valid = value.operands
+                value.op, value.operands = "where", (is_valid, loss, not_a_number)
+                if not_a_number not in nest.body:
+                    nest.body.insert(0, not_a_number)
+    return kernel

@@ -1,0 +1,59 @@
+"""Runs a generated program in Triton's interpreter, on host tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torch_ascend_backend.kernels.npu_driver import define
+from torch_ascend_backend.kernels.triton_emitter import Program
+
+_functions: dict[tuple[object, ...], Any] = {}
+
+
+def run(program: Program, arguments: tuple[Any, ...]) -> None:
+    import numpy
+
+    _mend_interpreter()
+    if program.key not in _functions:
+        _functions[program.key] = define(program)
+    # The interpreter copies each tensor onto itself afterwards. It needs only the address.
+    pointers = [_first_element(x) if isinstance(x, torch.Tensor) else x for x in arguments]
+    with numpy.errstate(all="ignore"):  # Lanes past the end hold anything.
+        _functions[program.key][(program.grid,)](*pointers, **program.constants)
+
+
+def _first_element(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided((min(1, tensor.numel()),), (1,))
+
+
+@functools.cache
+def _mend_interpreter() -> None:
+    from triton.runtime import interpreter
+
+    interpreter._convert_float = _convert_float
+    interpreter.ReduceOps.generic_reduce = _reduce_by_halves
+
+
+def _convert_float(array: Any, source: Any, result: Any, _rounding: object) -> Any:
+    """Round to nearest even, as the device does. The interpreter's own bfloat16 cast truncates."""
+    types = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+    bits = {32: torch.int32, 16: torch.int16}
+    signed = array.copy().reshape(-1).view(f"int{source.primitive_bitwidth}")
+    converted = torch.from_numpy(signed).view(types[source.name]).to(types[result.name])
+    return converted.view(bits[result.primitive_bitwidth]).numpy().reshape(array.shape)
+
+
+def _reduce_by_halves(reduction: Any, operands: tuple[Any, ...]) -> Any:
+    """The interpreter would call the combining function once for each element."""
+    import numpy
+
+    (operand,) = operands
+    array = operand.handle.data
+    while array.shape[reduction.axis] > 1:  # A power of two.
+        halves = numpy.split(array, 2, reduction.axis)
+        pair = [reduction.to_tensor(half, operand.dtype) for half in halves]
+        array = reduction.combine_fn.fn(*pair).handle.data
+    return reduction.to_tensor(array.squeeze(reduction.axis)[()], operand.dtype)
