@@ -100,7 +100,7 @@ ONE_INPUT = {
     "max_pool3d": lambda x: F.max_pool3d(x.view(1, 1, 2, 4, 6), 2),
     "prelu": lambda x: F.prelu(x, x[0].exp()),
     "l1_loss": lambda x: F.l1_loss(x[:3], x[3:]),
-    "kl_div": lambda x: F.kl_div(x[:3], x[3:].detach().softmax(-1), reduction="sum"),
+    "kl_div": lambda x: F.kl_div(x[:3], x[3:].softmax(-1), reduction="sum"),
     "binary cross-entropy": lambda x: F.binary_cross_entropy_with_logits(
         x, (x.flip(0) > 0).float(), pos_weight=x[0].detach().exp()
     ),

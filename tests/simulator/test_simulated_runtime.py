@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_events_read_the_clock_model():
         doubled(x)
         marks[2].record()
     marks[2].synchronize()
-    assert [a.elapsed_time(b) for a, b in zip(marks, marks[1:])] == pytest.approx([3, 7])
+    assert [a.elapsed_time(b) for a, b in pairwise(marks)] == pytest.approx([3, 7])
 
 
 def test_side_stream_and_pinned_copy():

@@ -95,6 +95,9 @@ int aclsysGetVersionStr(const char *package, char *version) {
     return OK;
 }
 
+/* The structure that this fills begins with the text. */
+int aclsysGetCANNVersion(int package, char *version) { return aclsysGetVersionStr("", version); }
+
 int aclrtGetDeviceCount(uint32_t *count) { *count = DEVICE_COUNT; return OK; }
 
 int aclrtSetDevice(int id) {

@@ -24,7 +24,7 @@ _SUCCEED = """
     aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamFailureMode
     aclrtSetStreamOverflowSwitch aclrtDestroyStream aclrtDestroyStreamForce aclrtResetEvent
     aclrtSynchronizeEvent aclrtDeviceEnablePeerAccess aclmdlRICaptureThreadExchangeMode
-    aclmdlRIDestroy aclmdlRIExecuteAsync
+    aclmdlRIDestroy aclmdlRIExecuteAsync aclrtSetStreamAttribute HcclSetConfig
 """
 _DESCRIBES_OPERANDS = re.compile(r"Msprof|aclop(Set|Destroy)Attr|acl(Set|Get|Destroy)(Tensor|Data)")
 _OPERAND_KINDS = "Tensor TensorList Scalar ScalarList IntArray FloatArray BoolArray"

@@ -41,3 +41,12 @@ def binary_cross_entropy_with_logits_backward(
     slope = (positive + 1 - target) * self.float().sigmoid() - positive
     weighted = slope if weight_opt is None else slope * weight_opt
     return _per_element(grad_output, self, reduction) * weighted
+
+
+@reference("npu::kl_div_target_backward")
+def kl_div_target_backward(
+    grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool
+) -> Tensor:
+    target = target.float()
+    slope = target.exp() * (target + 1 - self) if log_target else target.log() + 1 - self
+    return _per_element(grad_output, slope, reduction) * slope
