@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .chips import Chip
-from .ir import Apply, Kernel
-from .ops import OPS
+from .ir import Kernel, comment_text
+from .npu_launch import KernelLauncher
+from .npu_limits import objection
 from .target import BuildError, Launcher
+from .triton_emitter import emit, module_text
+
+_SHOWN_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,22 @@ class NpuTarget:
         return None
 
     def declines(self, kernel: Kernel) -> str | None:
-        for nest in kernel.nests():
-            for value in nest.all_values():
-                if isinstance(value, Apply) and OPS[value.op].triton is None:
-                    return f"Ascend has no fast and exact form of {value.op}"
-        return None
+        return objection(kernel, self.chip)
 
     def source(self, kernel: Kernel) -> str:
-        return f"# {kernel.name}: the Triton emitter is not written yet\n"
+        notes = [comment_text(line) for line in kernel.comments]
+        if kernel.sizes:
+            notes.append(f"Tiles are chosen at launch. These are for sizes of {_SHOWN_SIZE}.")
+        programs = emit(kernel, dict.fromkeys(kernel.sizes, _SHOWN_SIZE), self.chip)
+        for program in programs:
+            blocks = "".join(f", {name}={size}" for name, size in program.constants.items())
+            notes.append(f"Launched as {program.name}[({program.grid},)](...{blocks})")
+        comments = "".join(f"# {note}\n" for note in notes)
+        return comments + module_text([program.function for program in programs])
 
     def load(self, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
-        return [BuildError("the Triton emitter is not written yet") for _ in kernels]
+        """Each is compiled at its first launch, when its device and its sizes are known."""
+        try:
+            return [KernelLauncher(kernel, self.chip) for kernel in kernels]
+        except BuildError as error:
+            return [error] * len(kernels)

@@ -52,7 +52,7 @@ OPS = {
     "le": _infix("<=", gives_bool=True),
     "gt": _infix(">", gives_bool=True),
     "ge": _infix(">=", gives_bool=True),
-    "neg": Op("-{0}", "-{0}"),
+    "neg": Op("-{0}", "{0} * -1"),  # Triton's `-x` is `0 - x`, which loses the sign of 0.
     "not": Op("{0} ^ 1", "~{0}"),  # Of a bool.
     "where": Op("{0} ? {1} : {2}", "tl.where({0}, {1}, {2})"),
     "maximum": Op("MAXIMUM({0}, {1})", "maximum({0}, {1})", 2),  # NaN wins.
@@ -66,7 +66,7 @@ OPS = {
     "floor": Op("__builtin_floorf({0})", "tl.floor({0})"),
     "ceil": Op("__builtin_ceilf({0})", "tl.ceil({0})"),
     "trunc": Op("__builtin_truncf({0})", "tl.where({0} < 0, tl.ceil({0}), tl.floor({0}))"),
-    "round": Op("__builtin_rintf({0})", None),
+    "round": Op("__builtin_rintf({0})", "round_to_even({0})"),
     "sqrt": Op("__builtin_sqrtf({0})", "tl.sqrt({0})", 6),
     "rsqrt": Op("1.0f / __builtin_sqrtf({0})", "tl.rsqrt({0})", 10),
     "exp": Op("exp_f({0})", "tl.exp({0})", 16),

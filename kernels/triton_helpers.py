@@ -1,0 +1,63 @@
+"""Triton functions that the operator table calls, as text. A module gets those that it uses."""
+
+from __future__ import annotations
+
+import re
+
+_TEXT = """
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+def multiply(a, b):
+    return a * b
+
+def largest(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, maximum)
+
+def smallest(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, minimum)
+
+def product(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, multiply)
+
+def round_to_even(x):
+    below = tl.floor(x)
+    excess = x - below
+    is_odd = tl.floor(below * 0.5) * 2.0 != below
+    return tl.where((excess > 0.5) | ((excess == 0.5) & is_odd), tl.ceil(x), below)
+
+def tanh(x):
+    # A continued fraction near 0, where the quotient of exponentials cancels.
+    square = x * x
+    near = x * ((square + 105.0) * square + 945.0) / ((15.0 * square + 420.0) * square + 945.0)
+    grown = tl.exp(2.0 * minimum(x, 10.0))
+    return tl.where(square < 0.390625, near, (grown - 1.0) / (grown + 1.0))
+
+def expm1(x):
+    # Taylor's series near 0, where subtracting 1 cancels.
+    series = ((x * (1.0 / 5040) + 1.0 / 720) * x + 1.0 / 120) * x + 1.0 / 24
+    series = (((series * x + 1.0 / 6) * x + 0.5) * x + 1.0) * x
+    return tl.where(tl.abs(x) < 0.35, series, tl.exp(x) - 1.0)
+
+def log1p(x):
+    # 2 atanh(x / (2 + x)) near 0, where adding 1 loses digits.
+    ratio = x / (2.0 + x)
+    square = ratio * ratio
+    series = (((square * (2.0 / 7) + 0.4) * square + 2.0 / 3) * square + 2.0) * ratio
+    return tl.where(tl.abs(x) < 0.25, series, tl.log(1.0 + x))
+"""
+
+# Each comes after those that it calls.
+_HELPERS = {text[len("def ") : text.index("(")]: text for text in _TEXT.strip().split("\n\n")}
+
+
+def helpers_for(code: str) -> list[str]:
+    """The definitions that `code` needs, directly or not."""
+    needed: list[str] = []
+    for name, definition in reversed(_HELPERS.items()):
+        if re.search(rf"(?<![.\w]){name}[()]", "\n".join([code, *needed])):
+            needed.insert(0, f"@triton.jit\n{definition}")
+    return needed
