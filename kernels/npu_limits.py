@@ -45,9 +45,12 @@ def _arithmetic_objections(nest: Nest, chip: Chip, integers: Integers) -> Iterat
             yield "Huawei's compiler cannot reduce integers by multiplying"
         if not chip.is_950 and integers.needs_int64_arithmetic(value):
             yield scalar
-    for write in nest.all_writes():
-        if isinstance(write, Accumulate) and not chip.is_950:
-            yield from [scalar] * (integers.accumulated_type(write) == "int64")
+    for access in () if chip.is_950 else nest.accesses():
+        if isinstance(access, Accumulate) and integers.accumulated_type(access) == "int64":
+            yield scalar
+        strides = [stride for _, stride in access.at.terms]
+        if access.buffer.dtype == "int64" and strides and 1 not in strides:
+            yield f"{chip.name} moves strided int64 one element at a time"
 
 
 def _address_objections(nest: Nest, sizes: Sizes) -> Iterator[str]:

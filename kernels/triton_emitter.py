@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 import re
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,10 +27,11 @@ from .ir import (
     Value,
 )
 from .ops import OPS, REDUCTIONS, identity
-from .tiling import Dims, choose_tiling
+from .tiling import choose_tiling
+from .triton_constants import bare_constant, literal, typed_constant
 from .triton_helpers import helpers_for
 from .triton_integers import Integers, Sizes, number, points
-from .triton_tile import TYPES, Term, Tile, product
+from .triton_tile import TYPES, Dims, Term, Tile, product
 
 _POINTERS = {
     "bool": "*i1",
@@ -43,7 +43,6 @@ _POINTERS = {
 }
 _SCALARS = {"bool": "i32", "int32": "i32", "int64": "i64", "float32": "fp32"}
 _LONGEST_NAME = 49  # Ascend keeps only that many of the last characters.
-_SMALLEST_NORMAL = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -132,8 +131,11 @@ class _Code:
     def add(self, *lines: str) -> None:
         self._lines += ["    " * self._depth + line for line in lines]
 
+    def name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
     def define(self, text: str, dtype: str, dims: Dims, prefix: str = "v") -> Term:
-        name = f"{prefix}{next(self._numbers)}"
+        name = self.name(prefix)
         self.add(f"{name} = {text}")
         return Term(name, dtype, dims)
 
@@ -151,6 +153,9 @@ class _NestEmitter:
         self._tiling = tile.tiling
         self._terms: dict[Value, Term] = {}
         self._partials: dict[Accumulate, Term] = {}  # Those that stay in the buffer.
+        written = {write.buffer for write in nest.all_writes()}
+        loads = [value for value in nest.all_values() if isinstance(value, Load)]
+        self._steady = [load for load in loads if load.buffer not in written]  # Can be done early.
 
     def emit(self) -> None:
         nest, tile = self._nest, self._tile
@@ -234,12 +239,10 @@ class _NestEmitter:
 
     def _load_invariants(self) -> None:
         """Load once what every tile would load alike, such as a norm's weight."""
-        written = {write.buffer for write in self._nest.all_writes()}
-        if any(not self._tiling.spans(axis) for axis in self._nest.axes):
-            for load in self._nest.accesses():
-                if isinstance(load, Load) and load.axes and load.buffer not in written:
-                    if all(map(self._tiling.spans, load.axes)):
-                        self._compute(load)
+        if not all(map(self._tiling.spans, self._nest.axes)):
+            for load in self._steady:
+                if load.axes and all(map(self._tiling.spans, load.axes)):
+                    self._compute(load)
 
     # Values
 
@@ -248,6 +251,8 @@ class _NestEmitter:
             return
         dtype, dims = self._integers.held_type(value), self._tiling.dims(value.axes)
         if isinstance(value, Load):
+            if value in self._steady and (strands := self._tiling.strands(value, self._steady)):
+                return self._load_strands(strands)
             text = self._load(value.buffer.name, value.buffer.dtype, value.at, dtype)
         elif isinstance(value, Index):
             offset = f"tl.full((), {value.at.offset}, {TYPES[dtype]})"
@@ -263,7 +268,7 @@ class _NestEmitter:
 
     def _term(self, value: Value, dtype: str) -> Term:
         if isinstance(value, Constant):
-            return Term(_typed_constant(value.number, dtype), dtype)
+            return Term(typed_constant(value.number, dtype), dtype)
         return self._terms[value].to(dtype)
 
     def _apply(self, value: Apply, dtype: str, dims: Dims) -> str:
@@ -280,7 +285,7 @@ class _NestEmitter:
             for operand, own in zip(value.operands, types)
         )
         texts = [
-            (has_variable and own == common and _bare_constant(operand, own))
+            (has_variable and own == common and bare_constant(operand, own))
             or self._term(operand, own).within(dims)
             for operand, own in zip(value.operands, types)
         ]
@@ -292,7 +297,7 @@ class _NestEmitter:
     # Reductions
 
     def _neutral(self, op: str, dtype: str, dims: Dims) -> Term:
-        text = f"tl.full({self._tile.shape(dims)}, {_literal(identity(op, dtype))}, {TYPES[dtype]})"
+        text = f"tl.full({self._tile.shape(dims)}, {literal(identity(op, dtype))}, {TYPES[dtype]})"
         return self._code.define(text, dtype, dims, "total")
 
     def _reduced_operand(self, total: Reduce) -> Term:
@@ -305,9 +310,7 @@ class _NestEmitter:
         text = self._spread(term, dims)
         if mask := self._tile.mask(over, dims):
             neutral = identity(op, term.dtype)
-            filler = (
-                _typed_constant(neutral, "int64") if term.dtype == "int64" else _literal(neutral)
-            )
+            filler = typed_constant(neutral, "int64") if term.dtype == "int64" else literal(neutral)
             text = f"tl.where({mask}, {text}, {filler})"
         return Term(text, term.dtype, dims)
 
@@ -369,10 +372,12 @@ class _NestEmitter:
     def _load(self, base: str, stored_type: str, at: Affine, dtype: str) -> str:
         dims = self._tiling.memory_dims(at)
         pointers, mask = self._tile.place(base, at, dims)
-        loaded = Term(f"tl.load({pointers}{mask})", stored_type, dims)
-        text = loaded.within(self._tiling.dims(dims))
+        return self._widened(Term(f"tl.load({pointers}{mask})", stored_type, dims), dtype)
+
+    def _widened(self, loaded: Term, dtype: str) -> str:
+        text = loaded.within(self._tiling.dims(loaded.dims))
         # triton-ascend loads a bool as an int8.
-        return f"{text} != 0" if dtype == "bool" else Term(text, stored_type).to(dtype).text
+        return f"{text} != 0" if dtype == "bool" else Term(text, loaded.dtype).to(dtype).text
 
     def _store(self, base: str, at: Affine, term: Term) -> None:
         dims = self._tiling.memory_dims(at)
@@ -380,93 +385,46 @@ class _NestEmitter:
         self._code.add(f"tl.store({pointers}, {term.within(dims)}{mask})")
 
     def _stored(self, store: Store) -> Term:
-        held = self._term(store.value, self._integers.held_type(store.value))
-        # Bools are turned as bytes.
-        return held.to(store.buffer.dtype)
+        return self._term(store.value, self._integers.held_type(store.value)).to(store.buffer.dtype)
 
     def _write(self, writes: Sequence[Store | Accumulate]) -> None:
-        stores = [write for write in writes if isinstance(write, Store)]
-        while stores:
-            woven = self._woven_with(stores[0], stores)
-            if woven:
-                self._store_woven(woven)
-            else:
-                self._store(stores[0].buffer.name, stores[0].at, self._stored(stores[0]))
-            stores = [store for store in stores[1:] if store not in woven]
         for write in writes:
             if isinstance(write, Accumulate):
                 self._accumulate(write)
+            elif not (strands := self._tiling.strands(write, writes)):
+                self._store(write.buffer.name, write.at, self._stored(write))
+            elif write is strands[0]:
+                self._store_strands(strands)
 
-    def _woven_with(self, store: Store, stores: Sequence[Store]) -> list[Store]:
-        """The two or four stores, in order, that between them fill a dense run; or none."""
-        dims = self._tiling.memory_dims(store.at)
-        width = store.at.stride(dims[-1]) if dims else 1
-        alike = [
-            other
-            for other in stores
-            if other.buffer is store.buffer
-            and dict(other.at.terms) == dict(store.at.terms)
-            and isinstance(other.at.offset, int)
-        ]
-        if width not in (2, 4) or store not in alike:
-            return []
-        by_offset = {other.at.offset: other for other in alike}
-        for first in range(store.at.offset - width + 1, store.at.offset + 1):
-            if all(first + step in by_offset for step in range(width)):
-                return [by_offset[first + step] for step in range(width)]
-        return []
+    def _place_run(self, strands: Sequence[Load | Store]) -> tuple[Dims, str, str]:
+        first = strands[0]
+        dims = self._tiling.memory_dims(first.at)
+        run = self._code.define(self._tile.run(dims[-1], len(strands)), "int32", dims[-1:], "run")
+        return dims, *self._tile.place_run(first.buffer.name, first.at, dims, run)
 
-    def _store_woven(self, stores: Sequence[Store]) -> None:
-        tile, at, width = self._tile, stores[0].at, len(stores)
-        dims = self._tiling.memory_dims(at)
-        lane = dims[-1]
-        texts = [self._spread(self._stored(store), dims) for store in stores]
+    def _store_strands(self, strands: Sequence[Store]) -> None:
+        dims, pointers, mask = self._place_run(strands)
+        texts = [self._spread(self._stored(store), dims) for store in strands]
         while half := len(texts) // 2:
             texts = [f"tl.interleave({a}, {b})" for a, b in zip(texts[:half], texts[half:])]
-        start = f"{tile.start(lane)} * {width} + " if tile.start(lane) else ""
-        text = f"{start}tl.arange(0, {tile.block(lane)} * {width})"
-        run = self._code.define(text, "int32", (lane,), "run")
-        rest = Affine(at.offset, tuple(term for term in at.terms if term[0] is not lane))
-        pointers = filter(None, (stores[0].buffer.name, tile.affine(rest, dims), run.within(dims)))
-        masks = [tile.mask(dims[:-1], dims)]
-        if self._tiling.has_tail(lane):
-            masks.append(
-                Term(f"({run.text} < {lane.size} * {width})", "bool", (lane,)).within(dims)
-            )
-        mask = " & ".join(filter(None, masks))
-        self._code.add(f"tl.store({' + '.join(pointers)}, {texts[0]}{mask and f', mask={mask}'})")
+        self._code.add(f"tl.store({pointers}, {texts[0]}{mask})")
+
+    def _load_strands(self, strands: Sequence[Load]) -> None:
+        dims, pointers, mask = self._place_run(strands)
+        stored_type, blocks = strands[0].buffer.dtype, [self._tile.block(axis) for axis in dims]
+        texts = [f"tl.load({pointers}{mask})"]
+        while len(texts) < len(strands):
+            width = len(strands) // len(texts) // 2
+            shape = ", ".join([*blocks[:-1], product([blocks[-1], width]), "2"])
+            pairs = [(self._code.name("even"), self._code.name("odd")) for _ in texts]
+            for (even, odd), text in zip(pairs, texts):
+                self._code.add(f"{even}, {odd} = tl.split(tl.reshape({text}, ({shape})))")
+            texts = [name for names in zip(*pairs) for name in names]
+        for load, text in zip(strands, texts):
+            text = self._widened(Term(text, stored_type, dims), load.dtype)
+            self._terms[load] = self._code.define(text, load.dtype, self._tiling.dims(dims))
 
 
 def _own_row(write: Accumulate) -> str:
     step = "" if write.worker_stride == 1 else f" * {write.worker_stride}"
     return f"{write.buffer.name} + tl.program_id(0){step}"
-
-
-def _literal(constant: float) -> str:
-    return repr(constant) if math.isfinite(constant) else f'float("{constant}")'
-
-
-def _as_float32(constant: float) -> float:
-    try:
-        return float(constant) if struct.pack("f", constant) else 0.0
-    except OverflowError:
-        return math.copysign(math.inf, constant)
-
-
-def _typed_constant(constant: float, dtype: str) -> str:
-    if dtype != "float32":
-        return f"tl.full((), {int(constant)}, {TYPES[dtype]})"
-    if constant == 0 and math.copysign(1, constant) < 0:
-        return "(tl.full((), 0.0, tl.float32) * -1)"  # Triton drops the sign of a zero.
-    return f"tl.full((), {_literal(_as_float32(constant))}, tl.float32)"
-
-
-def _bare_constant(value: Value, dtype: str) -> str | None:
-    """The value as a Python number, if it is one that Triton gives no wider a type."""
-    if not isinstance(value, Constant):
-        return None
-    if dtype != "float32":
-        return str(int(value.number)) if abs(value.number) < 2**31 else None
-    constant = float(value.number)
-    is_plain = _SMALLEST_NORMAL <= abs(constant) < 3.4e38 or repr(constant) == "0.0"
-    return _literal(constant) if is_plain or not math.isfinite(constant) else None

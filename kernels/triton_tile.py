@@ -1,12 +1,17 @@
-"""How positions, shapes, masks and addresses within one tiled nest are spelled in Triton."""
+"""The shape of a nest's tile, and how its positions, masks and addresses are spelled in Triton."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
-from .ir import Affine, Axis, Size
-from .tiling import Dims, Tiling
+from .ir import Accumulate, Affine, Axis, Load, Size, Store, Sweep
+
+Dims = tuple[Axis, ...]
+Access = Load | Store | Accumulate
+A = TypeVar("A", bound=Access)
 
 TYPES = {
     "bool": "tl.int1",
@@ -16,6 +21,63 @@ TYPES = {
     "bfloat16": "tl.bfloat16",
     "float32": "tl.float32",
 }
+# Huawei's compiler takes any constant last stride of 2 for half of an interleaved pair: it then
+# reads past the end, or aborts. It cannot see that this is 2.
+_OPAQUE_TWO = "tl.minimum(2 * tl.num_programs(0), 2)"
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """An axis with a block above 1 is a dimension of the tile. Along the others it is a scalar."""
+
+    blocks: dict[Axis, int]  # Powers of two, in the order of the tile's dimensions.
+    extents: dict[Axis, int]  # Sizes; a symbolic one is rounded up, so that few variants exist.
+
+    def dims(self, axes: Collection[Axis]) -> Dims:
+        return tuple(axis for axis, block in self.blocks.items() if block > 1 and axis in axes)
+
+    def memory_dims(self, at: Affine) -> Dims:
+        """The dimensions of an access, swapped if that makes it run along dense memory."""
+        dims = self.dims(at.axes)
+        is_transposed = len(dims) == 2 and at.stride(dims[0]) == 1 and at.stride(dims[1]) != 1
+        return dims[::-1] if is_transposed else dims
+
+    def cells(self, axes: Iterable[Axis]) -> int:
+        return math.prod(self.blocks[axis] for axis in axes)
+
+    def count(self, axes: Iterable[Axis]) -> int:
+        """How many tiles cover these axes."""
+        return math.prod(-(-self.extents[axis] // self.blocks[axis]) for axis in axes)
+
+    def spans(self, axis: Axis) -> bool:
+        return self.blocks[axis] >= max(2, self.extents[axis])
+
+    def holds(self, sweep: Sweep) -> bool:
+        """Whether the sweep needs no loop, so that its values stay in the buffer for later ones."""
+        return all(map(self.spans, sweep.axes))
+
+    def has_tail(self, axis: Axis) -> bool:
+        block = self.blocks[axis]
+        return block > 1 and not (
+            isinstance(axis.size, int) and axis.size and axis.size % block == 0
+        )
+
+    def strands(self, access: A, others: Iterable[Access]) -> list[A]:
+        """The two or four accesses, in order, that fill a dense run between them; or none."""
+        dims = self.memory_dims(access.at)
+        width, offset = access.at.stride(dims[-1]) if dims else 1, access.at.offset
+        if width not in (2, 4) or not isinstance(offset, int) or access.buffer.dtype == "int64":
+            return []
+        by_offset = {
+            other.at.offset: other
+            for other in others
+            if isinstance(other, type(access))
+            and other.buffer is access.buffer
+            and set(other.at.terms) == set(access.at.terms)
+        }
+        first = offset - (offset - min(n for n in by_offset if isinstance(n, int))) % width
+        run = range(first, first + width)
+        return [by_offset[n] for n in run] if all(n in by_offset for n in run) else []
 
 
 class Term(NamedTuple):
@@ -73,8 +135,7 @@ class Tile:
     def lanes(self, axis: Axis) -> list[str]:
         """Statements that define a blocked axis's positions and mask, once its start is known."""
         position = self.position(axis).text
-        parts = filter(None, (self.start(axis), f"tl.arange(0, {self.block(axis)})"))
-        lines = [f"{position} = {' + '.join(parts)}"]
+        lines = [f"{position} = " + _sum(self.start(axis), f"tl.arange(0, {self.block(axis)})")]
         if self.tiling.has_tail(axis):
             lines.append(f"inside{self.numbers[axis]} = {position} < {axis.size}")
         return lines
@@ -98,14 +159,37 @@ class Tile:
 
     def place(self, base: str, at: Affine, dims: Dims) -> tuple[str, str]:
         """The pointers of an access, and its mask argument with the comma before it."""
-        mask = self.mask(dims, dims)
-        pointers = " + ".join(filter(None, (base, self.affine(at, dims))))
-        return pointers, f", mask={mask}" if mask else ""
+        if dims and at.stride(dims[-1]) == 2:
+            terms = [(axis, _OPAQUE_TWO if axis is dims[-1] else step) for axis, step in at.terms]
+            at = Affine(at.offset, tuple(terms))
+        return _sum(base, self.affine(at, dims)), _mask_argument(self.mask(dims, dims))
+
+    def run(self, axis: Axis, width: int) -> str:
+        """The positions of the `width` interleaved strands of a block, as one dense run."""
+        start = self.start(axis)
+        return _sum(start and f"{start} * {width}", f"tl.arange(0, {self.block(axis)} * {width})")
+
+    def place_run(self, base: str, at: Affine, dims: Dims, run: Term) -> tuple[str, str]:
+        """As `place`, for the dense run whose first strand is `at`."""
+        lane = dims[-1]
+        rest = Affine(at.offset, tuple(term for term in at.terms if term[0] is not lane))
+        masks = [self.mask(dims[:-1], dims)]
+        if self.tiling.has_tail(lane):
+            inside = f"({run.text} < {product([lane.size, at.stride(lane)])})"
+            masks.append(Term(inside, "bool", (lane,)).within(dims))
+        pointers = _sum(base, self.affine(rest, dims), run.within(dims))
+        return pointers, _mask_argument(" & ".join(filter(None, masks)))
+
+
+def _sum(*parts: str | None) -> str:
+    return " + ".join(filter(None, parts))
+
+
+def _mask_argument(mask: str) -> str:
+    return f", mask={mask}" if mask else ""
 
 
 def product(factors: Sequence[Size]) -> str:
-    constant = 1
-    for factor in factors:
-        constant *= factor if isinstance(factor, int) else 1
+    constant = math.prod(factor for factor in factors if isinstance(factor, int))
     symbolic = [str(factor) for factor in factors if not isinstance(factor, int)]
     return " * ".join(symbolic if symbolic and constant == 1 else [*symbolic, str(constant)])
