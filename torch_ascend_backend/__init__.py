@@ -1,1 +1,29 @@
-"""`torch.compile(model, backend="ascend")`."""
+"""`torch.compile(model, backend="ascend")`, and what goes with it.
+
+Only the names in `__all__` are public. They load on first use, so that the command line starts even
+where `import torch` fails.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._explain import explain
+
+_MODULES = {"explain": "_explain"}
+__all__ = ["explain"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+    return globals()[name]
+
+
+# After `import torch`, importing this package is enough to register `torch.ops.ascend`.
+if "torch" in sys.modules:
+    importlib.import_module(".fx_passes.softmax_grad_op", __name__)

@@ -1,0 +1,127 @@
+"""Activations and their gradients: the common ones by formula, the rest as torch decomposes them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from ... import _torch_private as private
+from ...kernels import expr as ex
+from ...kernels.expr import Expr, apply, where
+from ...kernels.ir import value_type
+from .pointwise import discontinuous, elementwise, formula
+from .rules import ELEMENTWISE, Call, Unsupported, as_value, is_listed, rule_for, type_name
+
+aten = torch.ops.aten
+
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + apply("exp", -x))
+
+
+def _silu_backward(grad: Expr, x: Expr) -> Expr:
+    gate = sigmoid(x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+formula(sigmoid, aten.sigmoid)
+formula(lambda grad, y: grad * (1 - y) * y, aten.sigmoid_backward)
+formula(lambda grad, y: grad * (1 - y * y), aten.tanh_backward)
+formula(lambda x: where(x < 0, 0, x), aten.relu)
+formula(lambda grad, x, limit: where(x <= limit, 0, grad), aten.threshold_backward)
+formula(lambda x: x * sigmoid(x), aten.silu)
+formula(_silu_backward, aten.silu_backward)
+
+
+def _normal_cdf(x: Expr, approximate: str) -> Expr:
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper.
+        return sigmoid(x * (2 * _GELU_SLOPE + (2 * _GELU_SLOPE * _GELU_CUBIC) * (x * x)))
+    return 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
+
+
+@elementwise(aten.gelu)
+def _gelu(call: Call, x: Expr, approximate: str = "none") -> Expr:
+    return x * _normal_cdf(x, approximate)
+
+
+@elementwise(aten.gelu_backward)
+def _gelu_backward(call: Call, grad: Expr, x: Expr, approximate: str = "none") -> Expr:
+    cdf = _normal_cdf(x, approximate)
+    if approximate == "tanh":
+        density = cdf * (1 - cdf) * (2 * _GELU_SLOPE + (6 * _GELU_SLOPE * _GELU_CUBIC) * (x * x))
+    else:
+        density = apply("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return grad * (cdf + x * density)
+
+
+class _Expansion(private.TorchDispatchMode):
+    """Follows a decomposition as it runs on one-element stand-ins, so that it adds no guard."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.call = Call(None, call.shapes)
+        self.expressions: dict[torch.Tensor, Expr] = {}  # Tensors hash by identity.
+
+    def stand_in(self, x: Expr, like: torch.Tensor) -> torch.Tensor:
+        tensor = torch.ones([1] * min(like.dim(), 1), dtype=like.dtype, device="cpu")
+        self.expressions[tensor], self.call.traced[x] = x, tensor
+        return tensor
+
+    def expression(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value not in self.expressions:
+            # Made from no operand, so it is a constant.
+            constant = as_value(value.item(), value_type(type_name(value.dtype)))
+            self.expressions[value], self.call.traced[constant] = constant, value
+        return self.expressions[value] if isinstance(value, torch.Tensor) else value
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        name = op.overloadpacket.__name__
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if not tensors or name.endswith("_like") or name.startswith(("new_", "lift_fresh")):
+            return result
+        operands, options = tree_map(self.expression, (args, kwargs or {}))
+        if op in (aten.expand.default, aten.detach.default, aten.alias.default):
+            x = operands[0]
+        elif is_listed(op, ELEMENTWISE) and not op._schema.is_mutable:
+            self.call.result = result
+            x = rule_for(op)(self.call, *operands, **options)  # type: ignore[misc]
+            x = ex.cast(x, value_type(type_name(result.dtype)))
+        else:
+            raise Unsupported(f"it is made of {op.overloadpacket}, which has no lowering")
+        x = ex.View(x.shape, x.dtype, x, tuple(map(ex.Walk, range(len(x.shape)))))  # A new key.
+        self.expressions[result], self.call.traced[x] = x, result
+        return result
+
+
+def _decomposed(op: Any, call: Call, *args: Any, **kwargs: Any) -> Expr:
+    expansion = _Expansion(call)
+
+    def stand_in(x: Any) -> Any:
+        if isinstance(x, Expr) and isinstance(call.traced[x], torch.Tensor):
+            return expansion.stand_in(x, call.traced[x])
+        if not isinstance(x, bool | int | float | str | None):
+            raise Unsupported("one of its coefficients changes from call to call")
+        return x
+
+    with private.real_tensors():
+        args, kwargs = tree_map(stand_in, (args, kwargs))
+        with expansion:
+            result = private.decomposition_of(op)(*args, **kwargs)
+        return expansion.expression(result)
+
+
+_SMOOTH = "celu elu elu_backward hardsigmoid hardswish mish mish_backward softplus logit frac"
+_SMOOTH += " softplus_backward leaky_relu hardtanh softshrink deg2rad rad2deg _prelu_kernel"
+_JUMPING = "hardsigmoid_backward hardswish_backward leaky_relu_backward hardtanh_backward"
+_JUMPING += " threshold hardshrink nan_to_num heaviside isposinf isneginf"
+for _names, _register in ((_SMOOTH, elementwise), (_JUMPING, discontinuous)):
+    for _op in (getattr(aten, name).default for name in _names.split()):
+        if private.decomposition_of(_op):
+            _register(_op)(functools.partial(_decomposed, _op))

@@ -1,0 +1,278 @@
+"""Lowers the nodes of one graph, each once, into the units that the fuser groups."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from ...kernels import expr as ex
+from ...kernels.indexing import Output
+from ...kernels.ir import HALF_TYPES, value_type
+from ...kernels.sizes import product, tidy
+from ...kernels.target import Target
+from .. import nodes
+from ..context import EAGER_REASON, Context
+from ..nodes import is_tensor, offset_of, shape_of, strides_of, traced
+from ..symbols import exposed_by, symbols_in, symbols_of
+from . import rules
+from .rules import Call, Unsupported, is_listed, rule_for, type_name
+
+aten = torch.ops.aten
+
+_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+_SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+_LIBRARY_WORDS = ("mm", "matmul", "linear", "conv", "attention", "dot")
+
+
+@dataclass(eq=False)
+class Unit:
+    """An operator that a kernel can compute."""
+
+    node: Node
+    outputs: dict[Node, Output]  # By the node itself, or by each `getitem` of it.
+    reads: list[Node]  # Tensors and numbers, looking through views and size arithmetic.
+    device: torch.device
+    target: Target
+
+    @property
+    def updates(self) -> Node | None:
+        """The input that it overwrites."""
+        return self.node.args[0] if self.node.target is aten.copy_.default else None  # type: ignore
+
+
+class LoweredGraph:
+    """Sorts nodes into units, *free* nodes that are copied to wherever they are used, and the rest."""
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.context = context
+        self.units: dict[Node, Unit] = {}  # By the operator's node and by each of its results.
+        self.free: set[Node] = set()
+        self.new_symbols: set[Node] = set()  # The eager nodes that first give a size its value.
+        self._known: set[sympy.Symbol] = set()
+        self._operands: dict[Node, Any] = {}
+        self._leaves: dict[Node, list[Node]] = {}
+        self._exact = _must_round(graph)
+        for node in list(graph.nodes):
+            self._visit(node)
+
+    def reads(self, node: Node) -> list[Node]:
+        found = (leaf for arg in node.all_input_nodes for leaf in self._leaves.get(arg, [arg]))
+        return list(dict.fromkeys(found))
+
+    def _visit(self, node: Node) -> None:
+        if node.op == "call_function" and node not in self.units:
+            try:
+                self._lower(node)
+            except Unsupported as reason:
+                node.meta[EAGER_REASON] = str(reason)
+            except Exception as error:
+                if self.context.strict:
+                    raise
+                node.meta[EAGER_REASON] = f"its lowering failed: {error!r}"
+        if node not in self.units and node not in self.free:
+            if fresh := exposed_by(node).keys() - self._known:
+                self._known |= fresh
+                self.new_symbols.add(node)
+
+    def _lower(self, node: Node) -> None:
+        first: Any = node.args[0] if node.args else None
+        if nodes.packet_of(node) in _SIZE_QUERIES:
+            if first in self.units or first in self.free:  # Asking must not force it into memory.
+                self._require_known(symbols_of(node))
+                node.target, node.args = nodes.symbolic_size, (str(traced(node)),)
+                self._set_free(node)
+        elif isinstance(traced(node), _SCALARS) and not hasattr(node.target, "_schema"):
+            if all(isinstance(traced(arg), _SCALARS) for arg in node.all_input_nodes):
+                self._set_free(node)
+        elif node.target is operator.getitem:
+            if first in self.free:
+                self._set_view(node, first.args[0], lambda: self._operands[first][node.args[1]])
+        elif EAGER_REASON in node.meta:
+            return
+        elif rule_for(node.target) is None or (nodes.written_by(node) and not _is_update(node)):
+            raise Unsupported(_why_not_lowered(node))
+        elif is_listed(node.target, rules.VIEWS):
+            self._lower_view(node, first)
+        elif is_listed(node.target, rules.GENERATORS):
+            self._require_plain([node])
+            self._operands[node] = _fitted(self._apply_rule(node), traced(node))
+            self._set_free(node)
+        else:
+            self._lower_unit(node)
+
+    def _set_free(self, node: Node) -> None:
+        self.free.add(node)
+        self._leaves[node] = self.reads(node)
+
+    def _lower_view(self, node: Node, base: Node) -> None:
+        several = isinstance(traced(node), list | tuple)
+        self._require_plain([base, *(node.users if several else [node])])
+        source = self._operand(base)
+        computed = source.computed if isinstance(source, ex.Source) else source
+        viewed = computed and self._apply_rule(node, first=computed)
+        if several:
+            self._operands[node] = viewed or [None] * len(traced(node))
+            self._set_free(node)
+        else:
+            self._set_view(node, base, lambda: viewed)
+
+    def _set_view(self, node: Node, base: Node, viewed: Any) -> None:
+        source = self._operand(base)
+        if isinstance(source, ex.Source):
+            offset = tidy(source.offset + offset_of(node) - offset_of(base))
+            self._require_known(symbols_in([offset]))
+            layout = {"shape": shape_of(node), "strides": strides_of(node), "offset": offset}
+            self._operands[node] = dataclasses.replace(source, computed=viewed(), **layout)
+        else:
+            self._operands[node] = viewed()
+        self._set_free(node)
+
+    def _lower_unit(self, node: Node) -> None:
+        several = isinstance(traced(node), list | tuple)
+        if several and any(user.target is not operator.getitem for user in node.users):
+            raise Unsupported("its results are used as one list")
+        results = [user for user in node.users if is_tensor(user)] if several else [node]
+        if not results or len(results) < len(node.users) * several:
+            raise Unsupported("some of its results are not tensors")
+        self._require_plain(results)
+        device = traced(results[0]).device
+        if isinstance(target := self.context.target_for(device), str):
+            raise Unsupported(target)
+        if device.type == "npu" and (reason := _differs_on_npu(node, self.reads(node))):
+            raise Unsupported(reason)
+
+        lowered = self._apply_rule(node, device)
+        outputs = {}
+        for result in results:
+            value = _fitted(lowered[result.args[1]] if several else lowered, traced(result))
+            if result in self._exact:
+                value = rules.rounded(value, traced(result).dtype)
+            stored = self._operand(node.args[0]) if _is_update(node) else _source(result, value)  # type: ignore
+            outputs[result] = Output(stored, value)
+        unit = Unit(node, outputs, self.reads(node), device, target)
+        self.units.update(dict.fromkeys([node, *results], unit))
+        self._operands.update({result: output.destination for result, output in outputs.items()})
+
+    def _apply_rule(self, node: Node, device: torch.device | None = None, first: Any = None) -> Any:
+        call = Call(traced(node), self.context.shapes)
+
+        def convert(arg: Node) -> Any:
+            value = traced(arg)
+            if isinstance(value, torch.SymInt) and symbols_of(arg) <= self._known:
+                return nodes.size_of(value)
+            if isinstance(value, int | float):
+                return value
+            operand = self._given(arg, device) or self._operand(arg)
+            call.traced[operand] = value
+            return operand
+
+        args, kwargs = torch.fx.map_arg((node.args[first is not None :], node.kwargs), convert)
+        leading = () if first is None else (first,)
+        return rule_for(node.target)(call, *leading, *args, **kwargs)  # type: ignore[misc]
+
+    def _given(self, arg: Node, device: torch.device | None) -> ex.Expr | None:
+        """The operand as a number passed at launch, if that is what it is."""
+        value = traced(arg)
+        if not isinstance(value, torch.Tensor):
+            kinds = {torch.SymFloat: "float32", torch.SymBool: "bool", torch.SymInt: "int64"}
+            if type(value) not in kinds:
+                raise Unsupported(f"it takes a {type(value).__name__}")
+            return ex.Given((), kinds[type(value)], arg)
+        if value.device == device and (value.dtype != torch.float64 or value.dim()):
+            return None
+        if value.dim() or value.device.type != "cpu" or value.is_complex():
+            raise Unsupported("it moves data between devices")
+        if arg in self.free and not self._leaves[arg]:
+            return None  # A constant.
+        floating = value.is_floating_point()
+        kind = "float32" if floating else "bool" if value.dtype == torch.bool else "int64"
+        return ex.Given((), kind, arg)
+
+    def _operand(self, node: Node) -> Any:
+        if node not in self._operands:
+            self._require_plain([node])
+            self._operands[node] = _source(node, None)
+        return self._operands[node]
+
+    def _require_plain(self, tensors: Iterable[Node]) -> None:
+        for node in tensors:
+            value = traced(node)
+            if not is_tensor(node) or value.is_conj() or value.is_neg() or value._is_zerotensor():
+                raise Unsupported("one of its tensors is not plain strided memory")
+            type_name(value.dtype)
+            self._require_known(symbols_of(node))
+
+    def _require_known(self, symbols: set[sympy.Symbol]) -> None:
+        if not symbols <= self._known:
+            raise Unsupported("its size is known only once it has run")
+
+
+def _source(node: Node, computed: ex.Expr | None) -> ex.Source:
+    stored = type_name(traced(node).dtype)
+    return ex.Source(
+        shape_of(node), value_type(stored), node, stored, strides_of(node), 0, computed
+    )
+
+
+def _fitted(x: ex.Expr, like: torch.Tensor) -> ex.Expr:
+    """`x` with the traced type and shape: rules keep reduced dimensions, and may not broadcast."""
+    shape, dtype = shape_of(like), value_type(type_name(like.dtype))
+    if 0 in shape:
+        return ex.full(shape, 0, dtype)
+    x = ex.cast(x, dtype)
+    if product(x.shape) == product(shape):
+        return ex.reshape(x, shape)
+    if len(x.shape) > len(shape):
+        raise Unsupported("its dynamic sizes cannot be matched with its result's")
+    return ex.expand(x, shape)
+
+
+def _is_update(node: Node) -> bool:
+    return node.target is aten.copy_.default and node.args[0].op == "placeholder"  # type: ignore
+
+
+def _must_round(graph: Graph) -> set[Node]:
+    """Half-type results that lead to a comparison or the like, and so are rounded as in eager.
+
+    Otherwise `x == x.amax()` in a backward that computes `x` again could find no maximum.
+    """
+    exact: set[Node] = set()
+    for node in reversed(graph.nodes):
+        passes_on = node in exact and (rule_for(node.target) or node.target is operator.getitem)
+        if passes_on or is_listed(node.target, rules.EXACT_OPERANDS):
+            for arg in node.all_input_nodes:
+                dtype = str(getattr(traced(arg), "dtype", "")).removeprefix("torch.")
+                if dtype in HALF_TYPES or isinstance(traced(arg), list | tuple):
+                    exact.add(arg)
+    return exact
+
+
+def _differs_on_npu(node: Node, reads: list[Node]) -> str | None:
+    if nodes.packet_of(node) is aten.native_dropout_backward:
+        return "torch_npu packs the dropout mask into bits"
+    for read in reads:
+        if read.target is operator.getitem:
+            producer, position = read.args
+            name = nodes.op_name(producer)  # type: ignore[arg-type]
+            unreliable = "dropout" in name or ("fusion_attention" in name and "grad" not in name)
+            if (unreliable and position != 0) or "npu_cross_entropy_loss" in name:
+                return f"the real result of {name} is not laid out as it was traced"
+    return None
+
+
+def _why_not_lowered(node: Node) -> str:
+    name = nodes.op_name(node)
+    if any(word in name for word in _LIBRARY_WORDS):
+        return "matmul, convolution and attention stay with the device's own library"
+    if nodes.is_random(node):
+        return "random operators stay in eager, so that a seed gives the same numbers"
+    if any(word in name for word in ("index", "embedding", "gather", "scatter")):
+        return "it indexes by data, which is scalar code in a generated kernel"
+    return "it has no lowering"

@@ -1,0 +1,78 @@
+"""Losses and their gradients. Picking one class in each row is a comparison, never a gather."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...kernels import expr as ex
+from ...kernels.expr import Expr, apply, reduce, where
+from .pointwise import numeric
+from .rules import Call, Unsupported, as_value, count, dims_of, mean, rule
+
+aten = torch.ops.aten
+_NONE, _MEAN = 0, 1  # ATen's codes for `reduction`.
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class _Labels:
+    """Class labels, shaped to broadcast against the scores."""
+
+    def __init__(self, scores: Expr, labels: Expr, weight: Expr | None, ignore: Any) -> None:
+        if not isinstance(ignore, int) or abs(ignore) >= _EXACT_IN_FLOAT32:
+            raise Unsupported("its ignore_index is not a small constant")
+        self.dim = min(1, len(scores.shape) - 1)
+        classes = scores.shape[self.dim]
+        labels = ex.reshape(labels, ex.resized(scores.shape, self.dim, 1))
+        # Ascend compares int64 one lane at a time. The float catches what narrowing would wrap.
+        narrow, wide = ex.cast(labels, "int32"), ex.cast(labels, "float32")
+        self.counted = apply("ne", wide, ignore)
+        in_range = (wide >= 0) & (wide <= as_value(classes, "float32"))
+        self.valid = ~self.counted | (in_range & (narrow < as_value(classes, "int32")))
+        self.chosen = apply("eq", ex.iota(scores.shape, self.dim, "int32"), narrow)
+        self.weight = ex.cast(self.counted, "float32")
+        if weight is not None:
+            by_class = ex.resized((1,) * len(scores.shape), self.dim, classes)
+            self.weight = where(self.counted, self.pick(ex.reshape(weight, by_class)), 0)
+
+    def pick(self, x: Expr) -> Expr:
+        return reduce("sum", where(self.chosen, x, 0), [self.dim])
+
+    def checked(self, x: Expr) -> Expr:
+        return apply("valid_label", where(self.counted, x, 0), self.valid)
+
+
+@rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def _nll_loss(call: Call, x: Expr, target: Expr, weight: Any, reduction: int, ignore: Any) -> Any:
+    labels = _Labels(x, target, weight, ignore)
+    losses = labels.checked(-labels.pick(x) * labels.weight)
+    if reduction == _NONE and len(x.shape) > 1:
+        return losses, ex.full((), 0, "float32")
+    total, total_weight = (reduce("sum", y, dims_of(y, None)) for y in (losses, labels.weight))
+    return total / total_weight if reduction == _MEAN else total, total_weight
+
+
+@rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def _nll_loss_backward(call: Call, grad: Expr, x: Expr, target: Expr, *rest: Any) -> Expr:
+    weight, reduction, ignore, total_weight = rest
+    labels = _Labels(x, target, weight, ignore)
+    if reduction == _NONE:
+        grad = ex.reshape(grad, labels.counted.shape)
+    grad = grad / total_weight if reduction == _MEAN else grad
+    return where(labels.chosen, labels.checked(-grad * labels.weight), 0)
+
+
+@rule(aten.mse_loss.default)
+def _mse_loss(call: Call, x: Expr, target: Expr, reduction: int = _MEAN) -> Expr:
+    error = numeric(call, x) - numeric(call, target)
+    square, dims = error * error, dims_of(error, None)
+    if reduction == _NONE:
+        return square
+    return mean(square, dims) if reduction == _MEAN else reduce("sum", square, dims)
+
+
+@rule(aten.mse_loss_backward.default)
+def _mse_loss_backward(call: Call, grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr:
+    cells = count(x.shape, dims_of(x, None) if reduction == _MEAN else [])
+    return (2 / cells) * (numeric(call, x) - numeric(call, target)) * numeric(call, grad)

@@ -1,0 +1,212 @@
+"""Views, generators, and operators that only move data."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import sympy
+import torch
+
+from ...kernels import expr as ex
+from ...kernels.expr import Expr
+from ...kernels.ir import Size
+from ...kernels.sizes import tidy
+from ..nodes import shape_of
+from .rules import GENERATORS, VIEWS, Call, Unsupported, as_value, index_type, rule
+
+aten = torch.ops.aten
+view = functools.partial(rule, kinds=[VIEWS])
+generator = functools.partial(rule, kinds=[GENERATORS])
+
+
+def _position(call: Call, index: Size | None, size: Size) -> Size:
+    """Where a slice starts, or what a select picks."""
+    if index is None or call.shapes.at_most(0, index):
+        return index or 0
+    if not call.shapes.at_most(index, -1):
+        raise Unsupported("the sign of a dynamic index is not known")
+    start = tidy(index + size)
+    return start if call.shapes.at_most(0, start) else tidy(sympy.Max(start, 0))
+
+
+@view(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
+@view(aten.alias, aten.detach)
+@rule(aten.view_copy.default, aten.squeeze_copy, aten.unsqueeze_copy, aten.alias_copy)
+def _reshape(call: Call, x: Expr, *_: Any) -> Expr:
+    return ex.reshape(x, call.shape)
+
+
+@view(aten.expand)
+@rule(aten.expand_copy)
+def _expand(call: Call, x: Expr, *_: Any, **__: Any) -> Expr:
+    return ex.expand(x, call.shape)
+
+
+@view(aten.permute)
+@rule(aten.permute_copy)
+def _permute(call: Call, x: Expr, order: list[int]) -> Expr:
+    return ex.permute(x, [dim % len(order) for dim in order])
+
+
+@view(aten.transpose.int, aten.t)
+@rule(aten.transpose_copy, aten.t_copy)
+def _transpose(call: Call, x: Expr, first: int = 0, second: int = -1) -> Expr:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return ex.permute(x, order)
+
+
+@view(aten.slice.Tensor)
+@rule(aten.slice_copy)
+def _slice(
+    call: Call, x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
+    dim %= len(x.shape)
+    return ex.narrow(x, dim, _position(call, start, x.shape[dim]), call.shape[dim], step)
+
+
+@view(aten.select.int)
+@rule(aten.select_copy)
+def _select(call: Call, x: Expr, dim: int, index: Size) -> Expr:
+    dim %= len(x.shape)
+    return ex.reshape(ex.narrow(x, dim, _position(call, index, x.shape[dim]), 1), call.shape)
+
+
+@view(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
+def _split(call: Call, x: Expr, sizes: Any, dim: int = 0) -> list[Expr]:
+    dim %= len(x.shape)
+    lengths = [shape_of(piece)[dim] for piece in call.result]
+    return [ex.narrow(x, dim, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
+
+
+@view(aten.unbind.int)
+def _unbind(call: Call, x: Expr, dim: int = 0) -> list[Expr]:
+    return [_select(call, x, dim, index) for index in range(len(call.result))]
+
+
+@generator(aten.full.default)
+def _full(call: Call, shape: Any, number: Any, **_: Any) -> Expr:
+    return ex.expand(call.convert(number), call.shape)
+
+
+generator(aten.scalar_tensor)(lambda call, number, **_: call.convert(number))
+generator(aten.zeros.default)(lambda call, shape, **_: _full(call, shape, 0))
+generator(aten.ones.default)(lambda call, shape, **_: _full(call, shape, 1))
+
+
+@generator(aten.arange)
+def _arange(call: Call, *limits: Any, **_: Any) -> Expr:
+    start, step = (limits[0] if len(limits) > 1 else 0), (limits[2] if len(limits) > 2 else 1)
+    if any(isinstance(number, float | Expr) for number in (start, step)):
+        raise Unsupported("eager computes a range of floats in double precision")
+    positions = ex.View(call.shape, "int64", ex.Iota((), "int64"), (ex.Walk(0, start, step),))
+    return call.convert(positions)
+
+
+@rule(aten.cat.default)
+def _cat(call: Call, pieces: list[Expr], dim: int = 0) -> Expr:
+    return ex.concat([call.convert(x) for x in pieces if x.shape != (0,)], dim % len(call.shape))
+
+
+@rule(aten.stack.default)
+def _stack(call: Call, pieces: list[Expr], dim: int = 0) -> Expr:
+    dim %= len(call.shape)
+    shape = ex.resized(call.shape, dim, 1)
+    return ex.concat([ex.reshape(call.convert(x), shape) for x in pieces], dim)
+
+
+def placed(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size = 1) -> Expr:
+    """`base`, with `x` in place of the slice that begins at `start`."""
+    size, length = base.shape[dim], x.shape[dim]
+    if length == 0:
+        return base
+    if step != 1 and length != 1:
+        if tidy(length * step) != size:
+            raise Unsupported("its step does not divide the dimension")
+        split = (*base.shape[:dim], length, step, *base.shape[dim + 1 :])
+        column = ex.reshape(x, ex.resized(split, dim + 1, 1))
+        return ex.reshape(placed(call, ex.reshape(base, split), column, dim + 1, start), base.shape)
+    end = start + length
+    if not call.shapes.at_most(end, size):
+        raise Unsupported("a dynamic slice is not known to lie inside its tensor")
+    return ex.concat(
+        [ex.narrow(base, dim, 0, start), x, ex.narrow(base, dim, end, size - end)], dim
+    )
+
+
+@rule(aten.slice_scatter)
+def _slice_scatter(
+    call: Call, base: Expr, x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Expr:
+    dim %= len(base.shape)
+    return placed(call, base, call.convert(x), dim, _position(call, start, base.shape[dim]), step)
+
+
+@rule(aten.select_scatter)
+def _select_scatter(call: Call, base: Expr, x: Expr, dim: int, index: Size) -> Expr:
+    dim %= len(base.shape)
+    piece = ex.reshape(call.convert(x), ex.resized(base.shape, dim, 1))
+    return placed(call, base, piece, dim, _position(call, index, base.shape[dim]))
+
+
+@rule(aten.slice_backward)
+def _slice_backward(call: Call, grad: Expr, shape: Any, *where: Any) -> Expr:
+    return _slice_scatter(call, ex.full(call.shape, 0, grad.dtype), grad, *where)
+
+
+@rule(aten.select_backward)
+def _select_backward(call: Call, grad: Expr, shape: Any, dim: int, index: Size) -> Expr:
+    return _select_scatter(call, ex.full(call.shape, 0, grad.dtype), grad, dim, index)
+
+
+@rule(aten.constant_pad_nd)
+def _pad(call: Call, x: Expr, pad: list[Size], value: Any = 0) -> Expr:
+    fill = call.convert(value)
+    for dim, before, after in zip(reversed(range(len(x.shape))), pad[::2], pad[1::2]):
+        grows = [call.shapes.at_most(0, amount) for amount in (before, after)]
+        if not all(g or call.shapes.at_most(n, 0) for g, n in zip(grows, (before, after))):
+            raise Unsupported("the sign of a dynamic pad is not known")
+        left, right = (amount if g else 0 for g, amount in zip(grows, (before, after)))
+        sides = [ex.expand(fill, ex.resized(x.shape, dim, amount)) for amount in (left, right)]
+        x = ex.concat([sides[0], x, sides[1]], dim)
+        x = ex.narrow(x, dim, left - before, call.shape[dim])  # A negative pad crops.
+    return x
+
+
+@rule(aten.flip)
+def _flip(call: Call, x: Expr, dims: list[int]) -> Expr:
+    for dim in {dim % len(x.shape) for dim in dims} if x.shape else ():
+        x = ex.narrow(x, dim, x.shape[dim] - 1, x.shape[dim], -1)
+    return x
+
+
+@rule(aten.roll)
+def _roll(call: Call, x: Expr, shifts: list[Size], dims: Any = ()) -> Expr:
+    for shift, dim in zip(shifts, dims):
+        dim %= len(x.shape)
+        if not isinstance(size := x.shape[dim], int) or not isinstance(shift, int):
+            raise Unsupported("it rolls by, or along, a dynamic size")
+        stay = size - shift % size
+        x = ex.concat([ex.narrow(x, dim, stay, size - stay), ex.narrow(x, dim, 0, stay)], dim)
+    if not dims:
+        raise Unsupported("it rolls the flattened tensor")
+    return x
+
+
+@rule(aten.repeat)
+def _repeat(call: Call, x: Expr, repeats: list[Size]) -> Expr:
+    sizes = (1,) * (len(repeats) - len(x.shape)) + x.shape
+    spaced = ex.reshape(x, [n for size in sizes for n in (1, size)])
+    return ex.expand(spaced, [n for pair in zip(repeats, sizes) for n in pair])
+
+
+def _triangle(keeps: str, call: Call, x: Expr, diagonal: Size = 0) -> Expr:
+    rank, kind = len(x.shape), index_type(sum(x.shape[-2:]) + abs(diagonal))
+    above = ex.iota(x.shape, rank - 1, kind) - ex.iota(x.shape, rank - 2, kind)
+    return ex.where(ex.apply(keeps, above, as_value(diagonal, kind)), x, 0)
+
+
+rule(aten.tril)(functools.partial(_triangle, "le"))
+rule(aten.triu)(functools.partial(_triangle, "ge"))

@@ -1,0 +1,145 @@
+"""Layer, RMS, group and batch normalisation, and their gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...kernels import expr as ex
+from ...kernels.expr import Expr, apply, reduce
+from ...kernels.sizes import exact_quotient
+from .reductions import moments
+from .rules import Call, Unsupported, as_value, count, mean, rule
+
+aten = torch.ops.aten
+Maybe = Expr | None
+
+
+def _inverse_deviation(variance: Expr, eps: Any) -> Expr:
+    return apply("rsqrt", variance + as_value(eps, "float32"))
+
+
+def _affine(x: Expr, weight: Maybe, bias: Maybe = None) -> Expr:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _input_gradient(grad: Expr, normal: Expr, rstd: Expr, dims: list[int]) -> Expr:
+    return rstd * (grad - mean(grad, dims) - normal * mean(grad * normal, dims))
+
+
+def _parameter_gradients(grad: Expr, normal: Expr, dims: list[int]) -> tuple[Expr, Expr]:
+    return reduce("sum", grad * normal, dims), reduce("sum", grad, dims)
+
+
+def _split_dims(x: Expr, normalized_shape: list[Any]) -> tuple[list[int], list[int]]:
+    first = len(x.shape) - len(normalized_shape)
+    return list(range(first)), list(range(first, len(x.shape)))
+
+
+@rule(aten.native_layer_norm)
+def _layer_norm(call: Call, x: Expr, shape: list[Any], weight: Maybe, bias: Maybe, eps: Any) -> Any:
+    if 0 in shape:
+        raise Unsupported("it normalises nothing")
+    variance, centre = moments(x, _split_dims(x, shape)[1])
+    rstd = _inverse_deviation(variance, eps)
+    return _affine((x - centre) * rstd, weight, bias), centre, rstd
+
+
+@rule(aten.native_layer_norm_backward)
+def _layer_norm_backward(
+    call: Call, grad: Expr, x: Expr, shape: Any, centre: Expr, rstd: Expr, weight: Maybe, *_: Any
+) -> Any:
+    rows, row = _split_dims(x, shape)
+    normal = (x - centre) * rstd
+    wrt_input = _input_gradient(_affine(grad, weight), normal, rstd, row)
+    return wrt_input, *_parameter_gradients(grad, normal, rows)
+
+
+if hasattr(aten, "_fused_rms_norm_backward"):
+
+    @rule(aten._fused_rms_norm)
+    def _rms_norm(call: Call, x: Expr, shape: list[Any], weight: Maybe, eps: Any) -> Any:
+        eps = torch.finfo(torch.float32).eps if eps is None else eps
+        rstd = _inverse_deviation(mean(x * x, _split_dims(x, shape)[1]), eps)
+        return _affine(x * rstd, weight), rstd
+
+    @rule(aten._fused_rms_norm_backward)
+    def _rms_norm_backward(
+        call: Call, grad: Expr, x: Expr, shape: list[Any], rstd: Expr, weight: Maybe, *_: Any
+    ) -> Any:
+        rows, row = _split_dims(x, shape)
+        normal, weighted = x * rstd, _affine(grad, weight)
+        wrt_input = rstd * (weighted - normal * mean(weighted * normal, row))
+        return wrt_input, reduce("sum", grad * normal, rows)
+
+
+def _grouped(batch: Any, channels: Any, cells: Any, groups: Any) -> list[Any]:
+    if (width := exact_quotient(channels, groups)) is None or 0 in (channels, cells):
+        raise Unsupported("its channels are not known to divide into groups")
+    return [batch, groups, width, cells]
+
+
+def _shaped(x: Maybe, shape: list[Any]) -> Any:
+    return None if x is None else ex.reshape(x, shape)
+
+
+@rule(aten.native_group_norm)
+def _group_norm(call: Call, x: Expr, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    shape, eps = _grouped(*rest[:4]), rest[4]
+    x, by_channel = ex.reshape(x, shape), [*shape[1:3], 1]
+    variance, centre = moments(x, [2, 3])
+    rstd = _inverse_deviation(variance, eps)
+    normal = (x - centre) * rstd
+    return _affine(normal, _shaped(weight, by_channel), _shaped(bias, by_channel)), centre, rstd
+
+
+@rule(aten.native_group_norm_backward)
+def _group_norm_backward(
+    call: Call, grad: Expr, x: Expr, centre: Expr, rstd: Expr, weight: Maybe, *rest: Any
+) -> Any:
+    shape = _grouped(*rest[:4])
+    centre, rstd = (ex.reshape(statistic, [*shape[:2], 1, 1]) for statistic in (centre, rstd))
+    grad, normal = ex.reshape(grad, shape), (ex.reshape(x, shape) - centre) * rstd
+    weighted = _affine(grad, _shaped(weight, [*shape[1:3], 1]))
+    wrt_input = _input_gradient(weighted, normal, rstd, [2, 3])
+    return wrt_input, *_parameter_gradients(grad, normal, [0, 3])
+
+
+def _by_channel(x: Expr, *vectors: Maybe) -> list[Any]:
+    """The dimensions other than the channel, then each vector shaped to broadcast along them."""
+    others = [dim for dim in range(len(x.shape)) if dim != 1]
+    shape = [1 if dim in others else size for dim, size in enumerate(x.shape)]
+    return [others, *(_shaped(vector, shape) for vector in vectors)]
+
+
+@rule(aten._native_batch_norm_legit_no_training)
+def _frozen_batch_norm(call: Call, x: Expr, *rest: Any) -> Any:
+    _, weight, bias, centre, variance = _by_channel(x, *rest[:4])
+    rstd = _inverse_deviation(variance, rest[5])
+    return _affine((x - centre) * rstd, weight, bias), centre, rstd
+
+
+@rule(aten._native_batch_norm_legit_functional)
+def _batch_norm(call: Call, x: Expr, *rest: Any) -> Any:
+    dims, weight, bias, old_centre, old_variance = _by_channel(x, *rest[:4])
+    training, momentum, eps = rest[4:]
+    if not training:
+        return *_frozen_batch_norm(call, x, *rest[:4], momentum, eps), old_centre, old_variance
+    variance, centre = moments(x, dims)
+    rstd, cells = _inverse_deviation(variance, eps), count(x.shape, dims)
+    momentum = as_value(momentum, "float32")
+    new_centre = momentum * centre + (1 - momentum) * old_centre
+    new_variance = momentum * (variance * (cells / (cells - 1))) + (1 - momentum) * old_variance
+    return _affine((x - centre) * rstd, weight, bias), centre, rstd, new_centre, new_variance
+
+
+@rule(aten.native_batch_norm_backward)
+def _batch_norm_backward(call: Call, grad: Expr, x: Expr, weight: Maybe, *rest: Any) -> Any:
+    training, eps = rest[4:6]
+    dims, weight, centre, spread = _by_channel(x, weight, *(rest[2:4] if training else rest[:2]))
+    rstd = spread if training else _inverse_deviation(spread, eps)
+    normal, gain = (x - centre) * rstd, _affine(rstd, weight)
+    wrt_input = _input_gradient(grad, normal, gain, dims) if training else grad * gain
+    return wrt_input, *_parameter_gradients(grad, normal, dims)

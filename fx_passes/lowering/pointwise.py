@@ -1,0 +1,225 @@
+"""Arithmetic, comparisons, selections and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...kernels import expr as ex
+from ...kernels.expr import Expr, apply, where
+from .rules import ELEMENTWISE, EXACT_OPERANDS, Call, Unsupported, as_value, rounded, rule
+
+aten, prims = torch.ops.aten, torch.ops.prims
+elementwise = functools.partial(rule, kinds=[ELEMENTWISE])
+discontinuous = functools.partial(rule, kinds=[ELEMENTWISE, EXACT_OPERANDS])
+
+
+def numeric(call: Call, x: Any, dtype: torch.dtype | None = None) -> Expr:
+    x = call.convert(x, dtype)
+    return ex.cast(x, "int32") if x.dtype == "bool" else x
+
+
+def formula(function: Callable[..., Expr], *operators: Any, register: Any = elementwise) -> None:
+    """Lower operators whose arguments are all converted to the result's type."""
+    register(*operators)(lambda call, *xs: function(*[numeric(call, x) for x in xs]))
+
+
+def is_nan(x: Expr) -> Expr:
+    return apply("ne", x, x)
+
+
+def absolute(x: Expr) -> Expr:
+    return apply("abs", x) if x.dtype == "float32" else where(x < 0, -x, x)
+
+
+def _to_whole(op: str, x: Expr) -> Expr:
+    return apply(op, x) if x.dtype == "float32" else x
+
+
+def _remainder_toward_zero(a: Expr, b: Expr) -> Expr:
+    if a.dtype == "float32":
+        return apply("fmod", a, b)
+    return apply("remainder", a, apply("valid_divisor", b))
+
+
+def _passed_zero(remainder: Expr, divisor: Expr) -> Expr:
+    return apply("ne", remainder, 0) & apply("xor", remainder < 0, divisor < 0)
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    remainder = _remainder_toward_zero(a, b)
+    return where(_passed_zero(remainder, b), remainder + b, remainder)
+
+
+def _truncated_quotient(a: Expr, b: Expr) -> Expr:
+    if a.dtype == "float32":
+        raise Unsupported("eager rounds a quotient of floats in steps that differ by device")
+    return apply("quotient", a, apply("valid_divisor", b))
+
+
+def _floored_quotient(a: Expr, b: Expr) -> Expr:
+    quotient = _truncated_quotient(a, b)
+    return where(_passed_zero(_remainder_toward_zero(a, b), b), quotient - 1, quotient)
+
+
+for _name in ("neg", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
+    formula(functools.partial(apply, _name), getattr(aten, _name))
+for _name in ("maximum", "minimum"):
+    formula(functools.partial(apply, _name), getattr(aten, _name))
+for _name in ("floor", "ceil", "trunc", "round"):
+    formula(
+        functools.partial(_to_whole, _name), getattr(aten, _name).default, register=discontinuous
+    )
+formula(absolute, aten.abs)
+formula(lambda x: 1 / x, aten.reciprocal)
+formula(lambda x: apply("log", x) * (1 / math.log(2)), aten.log2)
+formula(lambda x: apply("log", x) * (1 / math.log(10)), aten.log10)
+formula(lambda x: ex.cast(x > 0, x.dtype) - ex.cast(x < 0, x.dtype), aten.sign, aten.sgn)
+formula(lambda a, b: where((a > b) | is_nan(b), a, b), aten.fmax)
+formula(lambda a, b: where((a < b) | is_nan(b), a, b), aten.fmin)
+formula(functools.partial(apply, "maximum"), aten.clamp_min)
+formula(functools.partial(apply, "minimum"), aten.clamp_max)
+formula(_remainder_toward_zero, aten.fmod, register=discontinuous)
+formula(_remainder, aten.remainder, register=discontinuous)
+formula(_floored_quotient, aten.floor_divide, register=discontinuous)
+
+
+def _scaled(call: Call, x: Any, alpha: Any) -> Expr:
+    x = numeric(call, x)
+    return x if isinstance(alpha, int | float) and alpha == 1 else x * numeric(call, alpha)
+
+
+@elementwise(aten.add.Tensor, aten.add.Scalar)
+def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Expr:
+    return numeric(call, a) + _scaled(call, b, alpha)
+
+
+@elementwise(aten.sub.Tensor, aten.sub.Scalar)
+def _sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Expr:
+    return numeric(call, a) - _scaled(call, b, alpha)
+
+
+@elementwise(aten.rsub)
+def _rsub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Expr:
+    return _sub(call, b, a, alpha)
+
+
+def _factor(call: Call, x: Any) -> Expr:
+    """Eager multiplies and divides a half tensor by a single number without rounding the number."""
+    return numeric(call, x) if isinstance(x, Expr) and x.shape else call.number(x)
+
+
+@elementwise(aten.mul.Tensor, aten.mul.Scalar)
+def _mul(call: Call, a: Any, b: Any) -> Expr:
+    return numeric(call, a) * _factor(call, b)
+
+
+@elementwise(aten.div, aten.true_divide)
+def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
+    if rounding_mode is None:
+        return numeric(call, a) / _factor(call, b)
+    divide = _floored_quotient if rounding_mode == "floor" else _truncated_quotient
+    return divide(numeric(call, a), numeric(call, b))
+
+
+@elementwise(aten.addcmul)
+def _addcmul(call: Call, x: Expr, a: Expr, b: Expr, value: Any = 1) -> Expr:
+    return numeric(call, x) + call.number(value) * numeric(call, a) * numeric(call, b)
+
+
+@elementwise(aten.addcdiv)
+def _addcdiv(call: Call, x: Expr, a: Expr, b: Expr, value: Any = 1) -> Expr:
+    return numeric(call, x) + call.number(value) * numeric(call, a) / numeric(call, b)
+
+
+@elementwise(aten.lerp)
+def _lerp(call: Call, start: Expr, end: Expr, weight: Any) -> Expr:
+    start, end, weight = numeric(call, start), numeric(call, end), call.number(weight)
+    gap = end - start  # From the nearer end, so that weights of 0 and 1 are exact.
+    return where(absolute(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
+
+
+@elementwise(aten.pow)
+def _pow(call: Call, base: Any, exponent: Any) -> Expr:
+    x = numeric(call, base)
+    if isinstance(exponent, int | float):
+        if exponent in (0, 1, 2, 3, 4):
+            factors = [x] * int(exponent) or [as_value(1, x.dtype)]
+            return functools.reduce(Expr.__mul__, factors)
+        if x.dtype == "float32" and exponent in (0.5, -0.5):
+            return apply("sqrt" if exponent > 0 else "rsqrt", x)
+        if x.dtype == "float32" and exponent in (-1, -2):
+            return 1 / (x if exponent == -1 else x * x)
+    if x.dtype != "float32":
+        raise Unsupported("only small whole powers of integers are lowered")
+    return apply("pow", x, numeric(call, exponent))
+
+
+@elementwise(aten.clamp)
+def _clamp(call: Call, x: Expr, min: Any = None, max: Any = None) -> Expr:
+    x = numeric(call, x)
+    x = x if min is None else apply("maximum", x, numeric(call, min))
+    return x if max is None else apply("minimum", x, numeric(call, max))
+
+
+def _compare(op: str, call: Call, a: Any, b: Any) -> Expr:
+    dtype = call.common_type(a, b)
+    return apply(op, numeric(call, a, dtype), numeric(call, b, dtype))
+
+
+def _bitwise(op: str, call: Call, a: Any, b: Any) -> Expr:
+    return apply(op, call.convert(a), call.convert(b))
+
+
+def _logical(op: str, call: Call, a: Expr, b: Expr) -> Expr:
+    return apply(op, ex.cast(a, "bool"), ex.cast(b, "bool"))
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _operator = getattr(aten, _name)
+    discontinuous(_operator.Tensor, _operator.Scalar)(functools.partial(_compare, _name))
+for _name in ("and", "or", "xor"):
+    elementwise(getattr(aten, f"bitwise_{_name}"))(functools.partial(_bitwise, _name))
+    discontinuous(getattr(aten, f"logical_{_name}"))(functools.partial(_logical, _name))
+discontinuous(aten.logical_not)(lambda call, x: ~ex.cast(x, "bool"))
+elementwise(aten.bitwise_not)(lambda call, x: ~x if x.dtype == "bool" else -1 - x)
+discontinuous(aten.isnan)(lambda call, x: is_nan(ex.cast(x, "float32")))
+discontinuous(aten.isinf)(lambda call, x: apply("eq", absolute(ex.cast(x, "float32")), math.inf))
+
+
+@elementwise(aten.where.self)
+def _where(call: Call, condition: Expr, a: Any, b: Any) -> Expr:
+    return where(ex.cast(condition, "bool"), call.convert(a), call.convert(b))
+
+
+@elementwise(aten.masked_fill)
+def _masked_fill(call: Call, x: Expr, mask: Expr, value: Any) -> Expr:
+    return _where(call, mask, value, x)
+
+
+@elementwise(aten.clone, aten.lift_fresh_copy)
+def _clone(call: Call, x: Expr, memory_format: Any = None) -> Expr:
+    return x
+
+
+@elementwise(aten._to_copy, prims.convert_element_type)
+def _cast(call: Call, x: Any, *_: Any, **options: Any) -> Expr:
+    if options.get("pin_memory"):
+        raise Unsupported("it pins memory")
+    if isinstance(source := call.traced.get(x), torch.Tensor):
+        x = rounded(x, source.dtype)
+    return call.convert(x)
+
+
+@elementwise(aten.copy.default, aten.copy_.default, aten.fill.Scalar, aten.fill.Tensor)
+def _copy(call: Call, destination: Expr, source: Any, non_blocking: bool = False) -> Expr:
+    return _cast(call, source)
+
+
+@elementwise(aten.native_dropout_backward)
+def _dropout_backward(call: Call, grad: Expr, mask: Expr, scale: Any) -> Expr:
+    return grad * ex.cast(mask, grad.dtype) * call.number(scale)

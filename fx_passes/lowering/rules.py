@@ -1,0 +1,140 @@
+"""The table of lowering rules, and the type conversions that rules share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from ...kernels import expr as ex
+from ...kernels.ir import HALF_TYPES, ITEM_BYTES, Size, value_type
+from ...kernels.sizes import Shapes, product
+from ..nodes import shape_of
+
+Rule = Callable[..., Any]  # Takes a Call and the operator's arguments; gives its results.
+R = TypeVar("R", bound=Rule)
+
+RULES: dict[Any, Rule] = {}  # By overload, or else by operator.
+VIEWS: set[Any] = set()  # These cost nothing, so every kernel that reads one has its own copy.
+GENERATORS: set[Any] = set()  # So do these, which read no tensor.
+ELEMENTWISE: set[Any] = set()
+EXACT_OPERANDS: set[Any] = set()  # The last bit of a half-type operand can change their result.
+
+_FLOAT32_LIMIT = 3.4028235677973366e38  # Where rounding reaches infinity.
+
+
+class Unsupported(Exception):
+    """The operator runs in eager. The message says why."""
+
+
+def rule(*operators: Any, kinds: Sequence[set[Any]] = ()) -> Callable[[R], R]:
+    def register(function: R) -> R:
+        RULES.update(dict.fromkeys(operators, function))
+        for kind in kinds:
+            kind.update(operators)
+        return function
+
+    return register
+
+
+def is_listed(operator: Any, table: Any) -> bool:
+    return operator in table or getattr(operator, "overloadpacket", None) in table
+
+
+def rule_for(operator: Any) -> Rule | None:
+    return RULES.get(operator) or RULES.get(getattr(operator, "overloadpacket", None))
+
+
+def type_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in ITEM_BYTES:
+        raise Unsupported(f"kernels do not compute in {name}")
+    return name
+
+
+@dataclass
+class Call:
+    """One operator being lowered. Tensors arrive as expressions and sizes as ints or sympy."""
+
+    result: Any  # Traced: a fake tensor, or a tuple of them.
+    shapes: Shapes
+    traced: dict[ex.Expr, Any] = field(default_factory=dict)  # What each operand stands for.
+
+    @property
+    def first(self) -> torch.Tensor:
+        several = isinstance(self.result, tuple | list)
+        return next(r for r in self.result if r is not None) if several else self.result
+
+    @property
+    def shape(self) -> ex.Shape:
+        return shape_of(self.first)
+
+    def common_type(self, a: Any, b: Any) -> torch.dtype:
+        def stand_in(x: Any) -> Any:
+            value = self.traced[x] if isinstance(x, ex.Expr) else x
+            if isinstance(value, torch.Tensor | bool | int | float):
+                return value
+            return {torch.SymFloat: 1.0, torch.SymBool: True}.get(type(value), 1)
+
+        return torch.result_type(stand_in(a), stand_in(b))
+
+    def convert(self, x: Any, dtype: torch.dtype | None = None) -> ex.Expr:
+        """`x` as eager converts it to `dtype`, by default the result's: rounded, if that is half."""
+        dtype = dtype or self.first.dtype
+        converted = as_value(x, value_type(type_name(dtype)))
+        own = getattr(self.traced.get(x), "dtype", None) if isinstance(x, ex.Expr) else None
+        return converted if own == dtype else rounded(converted, dtype)
+
+    def number(self, x: Any) -> ex.Expr:
+        """A coefficient, which eager keeps at the precision in which it computes."""
+        dtype = value_type(type_name(self.first.dtype))
+        return as_value(x, "int32" if dtype == "bool" else dtype)
+
+
+def as_value(x: Any, dtype: str) -> ex.Expr:
+    if isinstance(x, ex.Given):  # Converted before the launch, where every type is cheap.
+        converts = dtype == "float32" or (x.dtype, dtype) == ("bool", "int64")
+        return ex.Given(x.shape, dtype, x.key) if converts else ex.cast(x, dtype)
+    if isinstance(x, ex.Expr):
+        return ex.cast(x, dtype)
+    if isinstance(x, complex):
+        raise Unsupported("kernels do not compute with complex numbers")
+    if not isinstance(x, bool | int | float):
+        return as_value(ex.Given((), "int64", x), dtype)
+    if dtype == "float32" and abs(x) >= _FLOAT32_LIMIT:
+        x = math.copysign(math.inf, x)
+    limit = 2 ** (8 * ITEM_BYTES[dtype] - 1)
+    if dtype.startswith("int") and not -limit <= x < limit:
+        raise Unsupported(f"{x} does not fit in {dtype}")
+    return ex.full((), x, dtype)
+
+
+def rounded(x: ex.Expr, dtype: torch.dtype) -> ex.Expr:
+    name = str(dtype).removeprefix("torch.")
+    if name not in HALF_TYPES or (isinstance(x, ex.Full) and x.number in (0, 1, -1)):
+        return x
+    return ex.apply(f"round_{name}", x)
+
+
+def count(shape: Sequence[Size], dims: Sequence[int]) -> ex.Expr:
+    return as_value(product(shape[dim] for dim in dims), "float32")
+
+
+def mean(x: ex.Expr, dims: Sequence[int]) -> ex.Expr:
+    return ex.reduce("sum", x, dims) / count(x.shape, dims)
+
+
+def dims_of(x: ex.Expr, dims: int | Sequence[int] | None) -> list[int]:
+    """Reduced dimensions, from 0. None, or an empty list, means all."""
+    rank = len(x.shape)
+    if rank == 0:
+        return []
+    chosen = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in chosen)
+
+
+def index_type(size: Size) -> str:
+    return "int32" if isinstance(size, int) and size < 2**30 else "int64"

@@ -1,0 +1,32 @@
+"""The passes, in the order in which they run on each forward and backward graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+
+from torch.fx import Graph
+
+from . import fold_constants, fuse, softmax_backward, tidy_views, zero_size
+from .context import Context
+
+PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
+    "tidy_views": tidy_views.run,
+    "zero_size": zero_size.run,
+    "fold_constants": fold_constants.run,
+    "softmax_backward": softmax_backward.run,
+    "fuse": fuse.run,
+}
+
+
+def run_passes(
+    captured: Graph, context: Context, disable: Collection[str] = ()
+) -> Iterator[tuple[str, Graph]]:
+    """The graph as captured, then after each pass. `captured` itself is left as it was."""
+    graph = Graph()
+    graph.output(graph.graph_copy(captured, {}))
+    yield "captured", graph
+    for name, run in PASSES.items():
+        if name not in disable:
+            context.pass_name = name
+            graph = run(graph, context)
+            yield name, graph

@@ -1,0 +1,71 @@
+"""`torch.ops.ascend.softmax_grad_ext(grad, y, scale, dim)`: `scale * y * (grad - sum(grad * y))`.
+
+`scale` is None, a number, or a tensor that broadcasts. Half types are computed in float32.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("ascend", "FRAGMENT")
+_library.define("softmax_grad_ext(Tensor grad, Tensor y, Tensor? scale, int dim) -> Tensor")
+_library.define("softmax_grad_ext.Scalar(Tensor grad, Tensor y, Scalar scale, int dim) -> Tensor")
+
+
+def _result_type(grad: Tensor, y: Tensor, scale: Any) -> torch.dtype:
+    if not (grad.is_floating_point() and y.is_floating_point()):
+        raise TypeError(f"softmax_grad_ext takes floats, not {grad.dtype} and {y.dtype}")
+    dtype = torch.result_type(grad, y)
+    has_dims = isinstance(scale, Tensor) and scale.dim() > 0
+    return torch.promote_types(dtype, scale.dtype) if has_dims else dtype
+
+
+def _compute(grad: Tensor, y: Tensor, scale: Any, dim: int) -> Tensor:
+    dtype = _result_type(grad, y, scale)
+    wide = torch.promote_types(dtype, torch.float32)
+    grad, y = torch.broadcast_tensors(grad.to(wide), y.to(wide))
+    result = torch.ops.aten._softmax_backward_data(grad, y, dim, wide)
+    return (result if scale is None else result * scale).to(dtype).contiguous()
+
+
+def _infer(grad: Tensor, y: Tensor, scale: Any, dim: int) -> Tensor:
+    shape = torch.broadcast_shapes(grad.shape, y.shape)
+    if not -max(len(shape), 1) <= dim < max(len(shape), 1):
+        raise IndexError(f"softmax_grad_ext: dim {dim} is out of range for {len(shape)} dimensions")
+    if isinstance(scale, Tensor):
+        shape = torch.broadcast_shapes(shape, scale.shape)
+    return grad.new_empty(shape, dtype=_result_type(grad, y, scale))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    grad, y, scale, ctx.dim = inputs
+    is_tensor = isinstance(scale, Tensor)
+    ctx.number = None if is_tensor else scale
+    ctx.save_for_backward(grad, y, scale if is_tensor else None)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    saved_grad, saved_y, scale = ctx.saved_tensors
+    wide = torch.promote_types(upstream.dtype, torch.float32)
+    grad, y = torch.broadcast_tensors(saved_grad.to(wide), saved_y.to(wide))
+    factor, upstream = ctx.number if scale is None else scale, upstream.to(wide)
+    scaled = (upstream if factor is None else upstream * factor).sum_to_size(y.shape)
+    centred = grad - (grad * y).sum(ctx.dim, keepdim=True)
+    pull = (scaled * y).sum(ctx.dim, keepdim=True)
+    full = (y * (scaled - pull), scaled * centred - grad * pull, upstream * y * centred)
+    gradients = [
+        whole.sum_to_size(x.shape).to(x.dtype) if needed else None
+        for whole, x, needed in zip(full, (saved_grad, saved_y, scale), ctx.needs_input_grad)
+    ]
+    return *gradients, None
+
+
+for _name in ("softmax_grad_ext", "softmax_grad_ext.Scalar"):
+    _library.impl(_name, _compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ascend::{_name}", _infer, lib=_library)
+    torch.library.register_autograd(
+        f"ascend::{_name}", _backward, setup_context=_save, lib=_library
+    )

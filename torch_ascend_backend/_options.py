@@ -1,0 +1,89 @@
+"""The options of `torch.compile(..., backend="ascend")`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .fx_passes.pipeline import PASSES
+
+_VERIFY = ("first", "always", "off")
+# Inductor's modes are accepted, so that changing the backend is the only edit.
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+
+
+@dataclass(frozen=True)
+class Options:
+    disable: tuple[str, ...] = ()
+    verify: str | None = None  # By device: "first" on an NPU, "off" on the CPU.
+    tune: bool = True
+    strict: bool = False
+    cpu_ops: tuple[str, ...] = ()  # As "aten.sort", or "aten.sort.stable" for one overload.
+    replay: bool = False
+    dump_dir: str | None = None
+
+
+def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
+    given = dict(options or {})
+    _require_among("mode", mode or "default", _MODES)
+    for name in given:
+        _require_among("option", name, [field.name for field in dataclasses.fields(Options)])
+    if mode == "reduce-overhead":
+        given.setdefault("replay", True)
+    for name in given.keys() & {"tune", "strict", "replay"}:
+        _require_among(f"value of {name}", given[name], (True, False))
+    if given.get("verify") is not None:
+        _require_among("value of verify", given["verify"], _VERIFY)
+    given["disable"] = tuple(_listed("disable", given.get("disable")))
+    for name in given["disable"]:
+        _require_among("pass", name, list(PASSES))
+    given["cpu_ops"] = tuple(map(_operator_name, _listed("cpu_ops", given.get("cpu_ops"))))
+    if (folder := given.get("dump_dir")) is not None:
+        if not isinstance(folder, str | os.PathLike):
+            raise ValueError(f"ascend backend: dump_dir must be a path, not {folder!r}")
+        given["dump_dir"] = os.fspath(folder)
+    return Options(**given)
+
+
+def _require_among(what: str, value: Any, valid: Collection[Any]) -> None:
+    if value not in valid:
+        choices = ", ".join(map(repr, valid))
+        raise ValueError(f"ascend backend: unknown {what} {value!r}; valid ones are {choices}")
+
+
+def _listed(option: str, value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | set | frozenset):
+        return sorted(value, key=str)
+    if value is None or isinstance(value, str) or callable(value):
+        return [] if value is None else [value]
+    raise ValueError(f"ascend backend: {option} must be a list of names, not {value!r}")
+
+
+def _operator_name(operator: Any) -> str:
+    text = getattr(operator, "__name__", operator) if _is_function(operator) else operator
+    parts = (
+        str(text).removeprefix("torch.ops.").removeprefix("torch.").replace("::", ".").split(".")
+    )
+    for candidate in (parts, ["aten", *parts]):
+        try:
+            found = torch.ops
+            for part in candidate:
+                found = getattr(found, part)
+        except (AttributeError, RuntimeError):
+            continue
+        if isinstance(found, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return str(found)
+    raise ValueError(
+        f"ascend backend: unknown operator {operator!r} in cpu_ops; valid ones are those of "
+        "torch.ops, named as 'sort', 'aten.sort' or 'aten.sort.stable'"
+    )
+
+
+def _is_function(operator: Any) -> bool:
+    is_operator = isinstance(operator, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return callable(operator) and not is_operator

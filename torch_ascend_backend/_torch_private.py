@@ -1,0 +1,123 @@
+"""Every use of a private torch API that may differ between versions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+import torch._decomp
+import torch._dynamo
+import torch._functorch.config
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext, detect_fake_mode
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.printers import PythonPrinter
+
+from .kernels.sizes import Shapes
+
+__all__ = ["TorchDispatchMode", "aot_autograd"]
+
+_UNKNOWN_SIZE = 256  # What to plan for when a size depends on data.
+
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+python_text: Callable[[sympy.Expr], str] = functools.lru_cache(4096)(PythonPrinter().doprint)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Leave tracing, so that operators compute."""
+    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad():
+        with torch._C._DisableAutocast():
+            yield
+
+
+def decomposition_of(operator: Any) -> Any:
+    return torch._decomp.decomposition_table.get(operator)
+
+
+def aot_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]:
+    """Apply those of AOTAutograd's settings that this torch has."""
+    config = torch._functorch.config
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+
+
+def shapes_of(module: GraphModule) -> Shapes:
+    values = [node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder"]
+    mode = detect_fake_mode(values)
+    env: Any = mode and mode.shape_env
+
+    @functools.cache
+    def proves(claim: sympy.Basic) -> bool:
+        return claim is sympy.true or env._maybe_evaluate_static(claim) is sympy.true
+
+    @functools.cache
+    def estimate(size: sympy.Expr) -> int:
+        known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+        default = sympy.Integer(_UNKNOWN_SIZE)
+        return int(size.xreplace({s: known.get(s, default) for s in size.free_symbols}))
+
+    return Shapes(proves, estimate)
+
+
+def keep_saved_tensors() -> None:
+    """Tell AOTAutograd that no backward overwrites what was saved, so `retain_graph` works."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def mutated_inputs(count: int) -> list[int]:
+    """Which of Dynamo's `count` inputs the graph being compiled changes."""
+    context = TracingContext.try_get()
+    inputs = context.fw_metadata.input_info if context and context.fw_metadata else []
+    mutated = [position for position, info in enumerate(inputs) if info.mutates_data]
+    # AOTAutograd drops duplicates and merges views, after which its positions are not Dynamo's.
+    return list(range(count)) if mutated and len(inputs) != count else mutated
+
+
+def graph_break_of(module: GraphModule) -> tuple[str, str | None] | None:
+    """Why Dynamo ended this graph early, and where."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    return _described(ending) if ending and ending.graph_break else None
+
+
+@contextlib.contextmanager
+def watching_graph_breaks() -> Iterator[list[tuple[str, str | None]]]:
+    """Collects the breaks that Dynamo meets, those that leave no graph included."""
+    seen, found = torch._dynamo.utils.graph_break_reasons, []  # type: ignore[var-annotated]
+    counted = torch._dynamo.utils.counters["graph_break"]
+    start, before = len(seen), dict(counted)
+    yield found
+    found += [_described(ending) for ending in seen[start:] if ending.graph_break]
+    located = {reason for reason, _ in found}
+    fresh = [_headline(reason) for reason, n in counted.items() if n > before.get(reason, 0)]
+    found += [(reason, None) for reason in fresh if reason not in located]
+
+
+def _described(ending: Any) -> tuple[str, str | None]:
+    frames = [f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in ending.user_stack]
+    return _headline(ending.reason), frames[-1] if frames else None
+
+
+def _headline(reason: str) -> str:
+    lines = [line.strip() for line in reason.strip().splitlines()]
+    detail = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explan")]
+    return ": ".join([*lines[:1], *detail[:1]])
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `function` came from `torch.compile`, or is a module on which `compile` was called."""
+    if isinstance(function, torch.nn.Module):
+        wrapped = isinstance(function, torch._dynamo.OptimizedModule)
+        return wrapped or function._compiled_call_impl is not None
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))

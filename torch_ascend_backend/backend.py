@@ -1,0 +1,82 @@
+"""The entry point that `torch.compile(backend="ascend")` finds. Nothing here is public."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functorch.compile import min_cut_rematerialization_partition
+from torch.fx import GraphModule
+
+from . import _overlap, _targets
+from . import _torch_private as private
+from ._codegen import generate
+from ._dump import Dump
+from ._loading import LoadedProgram
+from ._options import Options, parse_options
+from ._program import Program
+from .fx_passes import nodes
+from .fx_passes.context import Context
+from .fx_passes.pipeline import run_passes
+
+
+def ascend(
+    captured: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    settings = parse_options(mode, options)
+    mutated: list[int] = []
+
+    def compile_forward(module: GraphModule, _: Any) -> LoadedProgram:
+        private.keep_saved_tensors()
+        mutated.extend(private.mutated_inputs(len(example_inputs)))
+        program = compile_graph(module, "forward", settings)
+        program.graph_break = private.graph_break_of(captured)
+        return LoadedProgram(program, settings)
+
+    def compile_backward(module: GraphModule, _: Any) -> LoadedProgram:
+        return LoadedProgram(compile_graph(module, "backward", settings), settings)
+
+    capture = private.aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=compile_backward,
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
+    )
+    with private.aot_settings(
+        backward_pass_autocast="off",  # As when `backward()` is called outside autocast.
+        guess_tangent_strides_as_outputs=False,  # Real gradients are far more often contiguous.
+    ):
+        compiled = capture(captured, example_inputs)
+    return _overlap.guarded(compiled, captured, mutated) if mutated else compiled
+
+
+def compile_graph(module: GraphModule, phase: str, options: Options) -> Program:
+    named = [n.target for n in module.graph.nodes if n.op in ("get_attr", "call_module")]
+    context = Context(
+        phase,
+        private.shapes_of(module),
+        functools.cache(functools.partial(_targets.target_for, strict=options.strict)),
+        {name: operator.attrgetter(name)(module) for name in named},
+        strict=options.strict,
+        cpu_ops=frozenset(options.cpu_ops),
+        fusion_must_pay=_targets.FUSION_MUST_PAY,
+    )
+    dump = Dump(options.dump_dir, phase)
+    for name, graph in run_passes(module.graph, context, options.disable):
+        dump.graph(name, graph)
+    program = generate(graph, context)
+    dump.program(program)
+    return program
+
+
+def _partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+    # To meet a memory budget the partitioner would draw a dropout mask again in the backward.
+    is_random = any(map(nodes.is_random, joint.graph.nodes))
+    with private.aot_settings(**({"activation_memory_budget": 1.0} if is_random else {})):
+        return min_cut_rematerialization_partition(joint, inputs, **settings)
