@@ -53,7 +53,7 @@ OPS = {
     "gt": _infix(">", gives_bool=True),
     "ge": _infix(">=", gives_bool=True),
     "neg": Op("-{0}", "{0} * -1"),  # Triton's `-x` is `0 - x`, which loses the sign of 0.
-    "not": Op("{0} ^ 1", "~{0}"),  # Of a bool.
+    "not": Op("{0} ^ 1", "{0} ^ True"),  # Of a bool.
     "where": Op("{0} ? {1} : {2}", "tl.where({0}, {1}, {2})"),
     "maximum": Op("MAXIMUM({0}, {1})", "maximum({0}, {1})", 2),  # NaN wins.
     "minimum": Op("MINIMUM({0}, {1})", "minimum({0}, {1})", 2),

@@ -56,7 +56,9 @@ class _Grower:
         sweeps = sorted(nest.sweeps, key=lambda sweep: -len(sweep.axes))
         swept = [axis for sweep in sweeps for axis in sweep.axes]
         order = [*dict.fromkeys(axis for axis in (*nest.axes, *swept) if axis is not lane), lane]
-        extents = {axis: _extent(axis, sizes, axis is lane or axis in swept) for axis in order}
+        # A row is rounded finely, since its padding is computed again for every row.
+        row = (_BURST, 2) if len(order) > 1 else (_WORTHWHILE_CELLS, 4)
+        extents = {i: _extent(i, sizes, *(row if i in (lane, *swept) else (4, 4))) for i in order}
         self.tiling = Tiling(dict.fromkeys(order, 1), extents)
         self._scopes = [nest.axes, *(nest.axes + sweep.axes for sweep in sweeps)]
         self._footprint = Footprint(nest)
@@ -106,10 +108,10 @@ class _Grower:
         return True
 
 
-def _extent(axis: Axis, sizes: Sizes, is_inner: bool) -> int:
+def _extent(axis: Axis, sizes: Sizes, smallest: int, factor: int) -> int:
     if isinstance(axis.size, int):
         return axis.size
-    extent, factor = (_BURST, 2) if is_inner else (4, 4)
+    extent = smallest
     while extent < number(axis.size, sizes):
         extent *= factor
     return extent

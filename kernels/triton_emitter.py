@@ -42,6 +42,7 @@ _POINTERS = {
     "float32": "*fp32",
 }
 _SCALARS = {"bool": "i32", "int32": "i32", "int64": "i64", "float32": "fp32"}
+_OF_BOOLS = {"maximum": "or", "minimum": "and"}
 _LONGEST_NAME = 49  # Ascend keeps only that many of the last characters.
 
 
@@ -272,7 +273,7 @@ class _NestEmitter:
         return self._terms[value].to(dtype)
 
     def _apply(self, value: Apply, dtype: str, dims: Dims) -> str:
-        op = OPS[value.op]
+        op = OPS[_OF_BOOLS.get(value.op, value.op) if dtype == "bool" else value.op]
         if value.op == "cast":
             (operand,) = value.operands
             return self._term(operand, self._integers.held_type(operand)).to(dtype).text

@@ -52,6 +52,8 @@ class Integers:
     def compared_type(self, comparison: Apply) -> str:
         """The cheapest type in which the comparison is exact."""
         types = {self.held_type(operand) for operand in comparison.operands}
+        if types == {"bool"} and comparison.op not in ("eq", "ne"):
+            return "float32"  # Ordering bools crashes Huawei's compiler.
         if "int64" not in types:
             return types.pop()
         is_small = min(map(self._bound, comparison.operands)) < _FLOAT32_LIMIT
