@@ -1,4 +1,4 @@
-"""Activations and their gradients: the common ones by formula, the rest as torch decomposes them."""
+"""Activations and their gradients: common ones by formula, the rest as torch decomposes them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,19 @@ from torch.utils._pytree import tree_map
 from ... import _torch_private as private
 from ...kernels import expr as ex
 from ...kernels.expr import Expr, apply, where
-from ...kernels.ir import value_type
+from ...kernels.ir import Size, value_type
 from .pointwise import discontinuous, elementwise, formula
-from .rules import ELEMENTWISE, Call, Unsupported, as_value, is_listed, rule_for, type_name
+from .rules import (
+    ELEMENTWISE,
+    EXACT_OPERANDS,
+    Call,
+    Unsupported,
+    as_value,
+    is_listed,
+    rule,
+    rule_for,
+    type_name,
+)
 
 aten = torch.ops.aten
 
@@ -37,6 +47,45 @@ formula(lambda x: where(x < 0, 0, x), aten.relu)
 formula(lambda grad, x, limit: where(x <= limit, 0, grad), aten.threshold_backward)
 formula(lambda x: x * sigmoid(x), aten.silu)
 formula(_silu_backward, aten.silu_backward)
+
+
+def log_sigmoid(x: Expr) -> Expr:
+    return apply("minimum", x, 0) - apply("log1p", apply("exp", -apply("abs", x)))
+
+
+@rule(aten.log_sigmoid_forward.default)
+def _log_sigmoid(call: Call, x: Expr) -> tuple[Expr, Expr]:
+    return log_sigmoid(x), apply("exp", -apply("abs", x))  # Eager's backward reads the second.
+
+
+elementwise(aten.log_sigmoid_backward.default)(lambda call, grad, x, buffer: grad * sigmoid(-x))
+
+
+def _halves(x: Expr, dim: int, half: Size) -> list[Expr]:
+    return [ex.narrow(x, dim % len(x.shape), start, half) for start in (0, half)]
+
+
+@rule(aten.glu.default)
+def _glu(call: Call, x: Expr, dim: int = -1) -> Expr:
+    value, gate = _halves(x, dim, call.shape[dim])
+    return value * sigmoid(gate)
+
+
+@rule(aten.glu_backward.default)
+def _glu_backward(call: Call, grad: Expr, x: Expr, dim: int) -> Expr:
+    value, gate = _halves(x, dim, grad.shape[dim])
+    gate = sigmoid(gate)
+    return ex.concat([grad * gate, (1 - gate) * gate * value * grad], dim % len(x.shape))
+
+
+@rule(aten._prelu_kernel_backward.default, kinds=[EXACT_OPERANDS])
+def _prelu_backward(call: Call, grad: Expr, x: Expr, weight: Expr) -> tuple[Expr, Expr]:
+    return where(x > 0, grad, weight * grad), where(x > 0, 0, x * grad)
+
+
+@discontinuous(aten.softshrink_backward.default, aten.hardshrink_backward.default)
+def _shrink_backward(call: Call, grad: Expr, x: Expr, width: Any) -> Expr:
+    return where(apply("abs", x) <= call.convert(width), 0, grad)
 
 
 def _normal_cdf(x: Expr, approximate: str) -> Expr:
@@ -120,7 +169,7 @@ def _decomposed(op: Any, call: Call, *args: Any, **kwargs: Any) -> Expr:
 _SMOOTH = "celu elu elu_backward hardsigmoid hardswish mish mish_backward softplus logit frac"
 _SMOOTH += " softplus_backward leaky_relu hardtanh softshrink deg2rad rad2deg _prelu_kernel"
 _JUMPING = "hardsigmoid_backward hardswish_backward leaky_relu_backward hardtanh_backward"
-_JUMPING += " threshold hardshrink nan_to_num heaviside isposinf isneginf"
+_JUMPING += " threshold hardshrink nan_to_num heaviside isposinf isneginf logit_backward"
 for _names, _register in ((_SMOOTH, elementwise), (_JUMPING, discontinuous)):
     for _op in (getattr(aten, name).default for name in _names.split()):
         if private.decomposition_of(_op):

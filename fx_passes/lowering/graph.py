@@ -48,7 +48,7 @@ class Unit:
 
 
 class LoweredGraph:
-    """Sorts nodes into units, *free* nodes that are copied to wherever they are used, and the rest."""
+    """Sorts nodes into units, *free* nodes that are copied to each of their uses, and the rest."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self.context = context
@@ -76,10 +76,10 @@ class LoweredGraph:
                 if self.context.strict:
                     raise
                 node.meta[EAGER_REASON] = f"its lowering failed: {error!r}"
-        if node not in self.units and node not in self.free:
-            if fresh := exposed_by(node).keys() - self._known:
-                self._known |= fresh
-                self.new_symbols.add(node)
+        is_eager = node not in self.units and node not in self.free
+        if is_eager and (fresh := exposed_by(node).keys() - self._known):
+            self._known |= fresh
+            self.new_symbols.add(node)
 
     def _lower(self, node: Node) -> None:
         first: Any = node.args[0] if node.args else None

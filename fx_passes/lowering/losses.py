@@ -8,7 +8,8 @@ import torch
 
 from ...kernels import expr as ex
 from ...kernels.expr import Expr, apply, reduce, where
-from .pointwise import numeric
+from .activations import log_sigmoid, sigmoid
+from .pointwise import absolute, numeric
 from .rules import Call, Unsupported, as_value, count, dims_of, mean, rule
 
 aten = torch.ops.aten
@@ -63,16 +64,84 @@ def _nll_loss_backward(call: Call, grad: Expr, x: Expr, target: Expr, *rest: Any
     return where(labels.chosen, labels.checked(-grad * labels.weight), 0)
 
 
+def _reduced(losses: Expr, reduction: int) -> Expr:
+    if reduction == _NONE:
+        return losses
+    dims = dims_of(losses, None)
+    return mean(losses, dims) if reduction == _MEAN else reduce("sum", losses, dims)
+
+
+def _spread(call: Call, grad: Expr, x: Expr, reduction: int) -> Expr:
+    """The gradient of each cell's own loss."""
+    grad = numeric(call, grad)
+    return grad / count(x.shape, dims_of(x, None)) if reduction == _MEAN else grad
+
+
 @rule(aten.mse_loss.default)
 def _mse_loss(call: Call, x: Expr, target: Expr, reduction: int = _MEAN) -> Expr:
     error = numeric(call, x) - numeric(call, target)
-    square, dims = error * error, dims_of(error, None)
-    if reduction == _NONE:
-        return square
-    return mean(square, dims) if reduction == _MEAN else reduce("sum", square, dims)
+    return _reduced(error * error, reduction)
 
 
 @rule(aten.mse_loss_backward.default)
 def _mse_loss_backward(call: Call, grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr:
-    cells = count(x.shape, dims_of(x, None) if reduction == _MEAN else [])
-    return (2 / cells) * (numeric(call, x) - numeric(call, target)) * numeric(call, grad)
+    return (numeric(call, x) - numeric(call, target)) * (2 * _spread(call, grad, x, reduction))
+
+
+@rule(aten.smooth_l1_loss.default)
+def _smooth_l1(call: Call, x: Expr, target: Expr, reduction: int = _MEAN, beta: Any = 1.0) -> Expr:
+    gap, beta = absolute(numeric(call, x) - numeric(call, target)), call.number(beta)
+    return _reduced(where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), reduction)
+
+
+@rule(aten.smooth_l1_loss_backward.default)
+def _smooth_l1_backward(
+    call: Call, grad: Expr, x: Expr, target: Expr, reduction: int, beta: Any
+) -> Expr:
+    error, beta = numeric(call, x) - numeric(call, target), call.number(beta)
+    slope = where(error <= -beta, -1, where(error >= beta, 1, error / beta))
+    return slope * _spread(call, grad, x, reduction)
+
+
+@rule(aten.huber_loss.default)
+def _huber(call: Call, x: Expr, target: Expr, reduction: int = _MEAN, delta: Any = 1.0) -> Expr:
+    gap, delta = absolute(numeric(call, x) - numeric(call, target)), call.number(delta)
+    return _reduced(where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
+
+
+@rule(aten.huber_loss_backward.default)
+def _huber_backward(
+    call: Call, grad: Expr, x: Expr, target: Expr, reduction: int, delta: Any
+) -> Expr:
+    error, delta = numeric(call, x) - numeric(call, target), call.number(delta)
+    slope = apply("minimum", apply("maximum", error, -delta), delta)
+    return slope * _spread(call, grad, x, reduction)
+
+
+@rule(aten.soft_margin_loss.default)
+def _soft_margin(call: Call, x: Expr, target: Expr, reduction: int = _MEAN) -> Expr:
+    margin = numeric(call, x) * numeric(call, target)
+    return _reduced(apply("log1p", apply("exp", -margin)), reduction)
+
+
+@rule(aten.soft_margin_loss_backward.default)
+def _soft_margin_backward(call: Call, grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr:
+    target = numeric(call, target)
+    return -target * sigmoid(-target * numeric(call, x)) * _spread(call, grad, x, reduction)
+
+
+@rule(aten.binary_cross_entropy_with_logits.default)
+def _binary_cross_entropy_with_logits(
+    call: Call,
+    x: Expr,
+    target: Expr,
+    weight: Expr | None = None,
+    pos_weight: Expr | None = None,
+    reduction: int = _MEAN,
+) -> Expr:
+    x, target = call.number(x), call.number(target)
+    likelihood = log_sigmoid(x)
+    if pos_weight is not None:
+        likelihood = likelihood * ((call.number(pos_weight) - 1) * target + 1)
+    losses = (1 - target) * x - likelihood
+    return _reduced(losses if weight is None else losses * call.number(weight), reduction)

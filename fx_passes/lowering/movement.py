@@ -11,7 +11,7 @@ import torch
 from ...kernels import expr as ex
 from ...kernels.expr import Expr
 from ...kernels.ir import Size
-from ...kernels.sizes import tidy
+from ...kernels.sizes import product, tidy
 from ..nodes import shape_of
 from .rules import GENERATORS, VIEWS, Call, Unsupported, as_value, index_type, rule
 
@@ -75,6 +75,7 @@ def _select(call: Call, x: Expr, dim: int, index: Size) -> Expr:
 
 
 @view(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
+@rule(aten.split_copy.Tensor, aten.split_with_sizes_copy.default)
 def _split(call: Call, x: Expr, sizes: Any, dim: int = 0) -> list[Expr]:
     dim %= len(x.shape)
     lengths = [shape_of(piece)[dim] for piece in call.result]
@@ -82,6 +83,7 @@ def _split(call: Call, x: Expr, sizes: Any, dim: int = 0) -> list[Expr]:
 
 
 @view(aten.unbind.int)
+@rule(aten.unbind_copy.int)
 def _unbind(call: Call, x: Expr, dim: int = 0) -> list[Expr]:
     return [_select(call, x, dim, index) for index in range(len(call.result))]
 
@@ -107,7 +109,8 @@ def _arange(call: Call, *limits: Any, **_: Any) -> Expr:
 
 @rule(aten.cat.default)
 def _cat(call: Call, pieces: list[Expr], dim: int = 0) -> Expr:
-    return ex.concat([call.convert(x) for x in pieces if x.shape != (0,)], dim % len(call.shape))
+    filled = [x for x in pieces if x.shape != (0,)] or pieces  # Those fit any shape.
+    return ex.concat([call.convert(x) for x in filled], dim % len(call.shape))
 
 
 @rule(aten.stack.default)
@@ -184,14 +187,17 @@ def _flip(call: Call, x: Expr, dims: list[int]) -> Expr:
 
 @rule(aten.roll)
 def _roll(call: Call, x: Expr, shifts: list[Size], dims: Any = ()) -> Expr:
+    if not dims:
+        x, dims = ex.reshape(x, [product(x.shape)]), [0]
     for shift, dim in zip(shifts, dims):
         dim %= len(x.shape)
-        if not isinstance(size := x.shape[dim], int) or not isinstance(shift, int):
-            raise Unsupported("it rolls by, or along, a dynamic size")
-        stay = size - shift % size
+        if isinstance(size := x.shape[dim], int) and isinstance(shift, int):
+            stay = size - shift % max(size, 1)
+        elif isinstance(shift, int) and call.shapes.at_most(abs(shift), size):
+            stay = size - shift if shift > 0 else -shift
+        else:
+            raise Unsupported("its shift is not known to be within its dynamic size")
         x = ex.concat([ex.narrow(x, dim, stay, size - stay), ex.narrow(x, dim, 0, stay)], dim)
-    if not dims:
-        raise Unsupported("it rolls the flattened tensor")
     return x
 
 

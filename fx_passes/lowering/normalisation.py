@@ -135,6 +135,14 @@ def _batch_norm(call: Call, x: Expr, *rest: Any) -> Any:
     return _affine((x - centre) * rstd, weight, bias), centre, rstd, new_centre, new_variance
 
 
+@rule(aten._native_batch_norm_legit.no_stats)
+def _batch_norm_without_history(call: Call, x: Expr, *rest: Any) -> Any:
+    dims, weight, bias = _by_channel(x, *rest[:2])
+    variance, centre = moments(x, dims)
+    rstd = _inverse_deviation(variance, rest[4])
+    return _affine((x - centre) * rstd, weight, bias), centre, rstd
+
+
 @rule(aten.native_batch_norm_backward)
 def _batch_norm_backward(call: Call, grad: Expr, x: Expr, weight: Maybe, *rest: Any) -> Any:
     training, eps = rest[4:6]

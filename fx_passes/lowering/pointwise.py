@@ -57,13 +57,40 @@ def _remainder(a: Expr, b: Expr) -> Expr:
 
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
     if a.dtype == "float32":
-        raise Unsupported("eager rounds a quotient of floats in steps that differ by device")
+        return apply("trunc", a / b)
     return apply("quotient", a, apply("valid_divisor", b))
 
 
 def _floored_quotient(a: Expr, b: Expr) -> Expr:
-    quotient = _truncated_quotient(a, b)
-    return where(_passed_zero(_remainder_toward_zero(a, b), b), quotient - 1, quotient)
+    remainder = _remainder_toward_zero(a, b)
+    quotient = (a - remainder) / b if a.dtype == "float32" else _truncated_quotient(a, b)
+    quotient = where(_passed_zero(remainder, b), quotient - 1, quotient)
+    if a.dtype != "float32":
+        return quotient
+    whole = apply("floor", quotient)  # The division may have fallen just short of it.
+    whole = where(quotient - whole > 0.5, whole + 1, whole)
+    whole = where(apply("eq", quotient, 0), a / b * 0, whole)  # With the quotient's sign.
+    return where(apply("eq", b, 0), a / b, whole)
+
+
+def _exp2(x: Expr) -> Expr:
+    """Whole powers, which scales for quantisation rely on, come out exact."""
+    x = apply("minimum", apply("maximum", x, -160), 160)
+    whole = apply("trunc", x)
+    result, left, is_negative = apply("exp", (x - whole) * math.log(2)), absolute(whole), x < 0
+    for bit in (64, 64, 32, 16, 8, 4, 2, 1):
+        factor = where(left >= bit, where(is_negative, 2.0**-bit, 2.0**bit), 1)
+        result, left = result * factor, where(left >= bit, left - bit, left)
+    return result
+
+
+def _log_add_exp(a: Expr, b: Expr) -> Expr:
+    total = apply("maximum", a, b) + apply("log1p", apply("exp", -absolute(a - b)))
+    return where(apply("eq", a, b) & apply("eq", absolute(a), math.inf), a, total)
+
+
+def _times_log(log: str, x: Expr, y: Expr) -> Expr:
+    return where(apply("eq", x, 0) & ~is_nan(y), 0, x * apply(log, y))
 
 
 for _name in ("neg", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
@@ -85,7 +112,10 @@ formula(functools.partial(apply, "maximum"), aten.clamp_min)
 formula(functools.partial(apply, "minimum"), aten.clamp_max)
 formula(_remainder_toward_zero, aten.fmod, register=discontinuous)
 formula(_remainder, aten.remainder, register=discontinuous)
-formula(_floored_quotient, aten.floor_divide, register=discontinuous)
+formula(_exp2, aten.exp2)
+formula(_log_add_exp, aten.logaddexp)
+formula(functools.partial(_times_log, "log"), aten.xlogy)
+formula(functools.partial(_times_log, "log1p"), aten.special_xlog1py)
 
 
 def _scaled(call: Call, x: Any, alpha: Any) -> Expr:
@@ -122,8 +152,13 @@ def _mul(call: Call, a: Any, b: Any) -> Expr:
 def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
     if rounding_mode is None:
         return numeric(call, a) / _factor(call, b)
+    if call.first.dtype in (torch.float16, torch.bfloat16):
+        raise Unsupported("eager rounds a quotient of halves in steps that differ by device")
     divide = _floored_quotient if rounding_mode == "floor" else _truncated_quotient
     return divide(numeric(call, a), numeric(call, b))
+
+
+discontinuous(aten.floor_divide)(functools.partial(_div, rounding_mode="floor"))
 
 
 @elementwise(aten.addcmul)
@@ -218,6 +253,9 @@ def _cast(call: Call, x: Any, *_: Any, **options: Any) -> Expr:
 @elementwise(aten.copy.default, aten.copy_.default, aten.fill.Scalar, aten.fill.Tensor)
 def _copy(call: Call, destination: Expr, source: Any, non_blocking: bool = False) -> Expr:
     return _cast(call, source)
+
+
+elementwise(aten.zero.default)(lambda call, x: call.convert(0))
 
 
 @elementwise(aten.native_dropout_backward)

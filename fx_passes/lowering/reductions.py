@@ -42,6 +42,21 @@ def _mean(call: Call, x: Expr, dim: Any = None, keepdim: bool = False, **_: Any)
     return mean(numeric(call, x), dims_of(x, dim))
 
 
+@rule(aten.nansum.default)
+def _nansum(call: Call, x: Expr, dim: Any = None, keepdim: bool = False, **_: Any) -> Expr:
+    return _plain("sum", call, where(is_nan(x), 0, x) if x.dtype == "float32" else x, dim)
+
+
+@selecting(aten.count_nonzero)
+def _count_nonzero(call: Call, x: Expr, dim: Any = None) -> Expr:
+    return _plain("sum", call, ex.cast(x, "bool"), dim)
+
+
+@selecting(aten.aminmax.default)
+def _aminmax(call: Call, x: Expr, dim: Any = None, keepdim: bool = False) -> list[Expr]:
+    return [_plain(op, call, x, dim) for op in ("min", "max")]
+
+
 def _extreme(op: str, call: Call, x: Expr, dim: Any = None, keepdim: bool = False) -> list[Expr]:
     """The extreme value, and the first place in row-major order that holds it."""
     if dim is None:

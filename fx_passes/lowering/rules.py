@@ -82,7 +82,7 @@ class Call:
         return torch.result_type(stand_in(a), stand_in(b))
 
     def convert(self, x: Any, dtype: torch.dtype | None = None) -> ex.Expr:
-        """`x` as eager converts it to `dtype`, by default the result's: rounded, if that is half."""
+        """`x` as eager converts it to `dtype`, by default the result's; halves are rounded."""
         dtype = dtype or self.first.dtype
         converted = as_value(x, value_type(type_name(dtype)))
         own = getattr(self.traced.get(x), "dtype", None) if isinstance(x, ex.Expr) else None
