@@ -41,9 +41,10 @@ def _activate() -> None:
     if not hasattr(torch.library, "get_kernel"):
         raise SimulatorError(f"the simulator needs torch 2.9 or later, not {torch.__version__}")
 
-    from torch_ascend_backend.simulator import graphs, operators, timeline
+    from torch_ascend_backend.simulator import generated, graphs, operators, timeline
 
     runtime = ctypes.CDLL("libascendcl.so")
     operators.install(runtime)
     graphs.install()
+    generated.install()
     timeline.attach_clock(ctypes.c_double.in_dll(runtime, "sim_clock_us"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ def run(program: Program, arguments: tuple[Any, ...]) -> None:
         _functions[program.key] = define(program)
     # The interpreter copies each tensor onto itself afterwards. It needs only the address.
     pointers = [_first_element(x) if isinstance(x, torch.Tensor) else x for x in arguments]
-    with numpy.errstate(all="ignore"):  # Lanes past the end hold anything.
+    # Lanes past the end hold anything, and the interpreter's loops use a deprecated conversion.
+    with numpy.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
         _functions[program.key][(program.grid,)](*pointers, **program.constants)
 
 
@@ -35,6 +38,17 @@ def _mend_interpreter() -> None:
 
     interpreter._convert_float = _convert_float
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
+    interpreter.ReduceOps.sum = lambda reduction, x: _reduce_by_halves(reduction, (x,))
+    interpreter.InterpreterBuilder.create_splat = _splat
+    # Its patches last, yet it applies them all again at each call of a function.
+    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+
+
+def _splat(_builder: object, scalar: Any, shape: list[int]) -> Any:
+    """The interpreter's own turns the result of a comparison back into the compared type."""
+    import numpy
+
+    return type(scalar)(numpy.full(shape, scalar.data.flat[0]), scalar.dtype.scalar)
 
 
 def _convert_float(array: Any, source: Any, result: Any, _rounding: object) -> Any:
@@ -47,7 +61,7 @@ def _convert_float(array: Any, source: Any, result: Any, _rounding: object) -> A
 
 
 def _reduce_by_halves(reduction: Any, operands: tuple[Any, ...]) -> Any:
-    """The interpreter would call the combining function once for each element."""
+    """The interpreter's own widens a sum of int32, and calls other functions element by element."""
     import numpy
 
     (operand,) = operands
