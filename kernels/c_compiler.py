@@ -11,18 +11,22 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import cache
 from .target import BuildError
 
 TIMEOUT_SECONDS = 120
-PRELUDE = Path(__file__).with_name("c_math.h").read_text()
+PRELUDE = Path(__file__).with_name("c_math.h").read_text(encoding="utf-8")
+_TIMEOUTS_TO_GIVE_UP = 2
 
 # -xc lets CC be a C++ compiler, as triton-ascend needs it to be.
-_REQUIRED = ("-xc", "-O2", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off")
-_REQUIRED += ("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing")  # type: ignore
+_REQUIRED = (
+    *("-xc", "-O2", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+)
 # From each group, the first set of flags that the compiler accepts.
 _OPTIONAL = (
     ("-fopenmp", "-fopenmp-simd"),
@@ -36,6 +40,8 @@ _OPTIONAL = (
 class Compiler:
     command: tuple[str, ...]
     fingerprint: str  # Of the program and of this CPU, got without running anything.
+    _timeouts: list[str] = field(default_factory=list, compare=False)  # Since it last finished.
+    _probing: threading.Lock = field(default_factory=threading.Lock, compare=False)
 
     def library(self, code: str) -> Path:
         """The path of `code`, built now unless the cache has it."""
@@ -46,21 +52,33 @@ class Compiler:
 
     def flags(self) -> list[str]:
         key = cache.key_of(self.fingerprint, _REQUIRED, _OPTIONAL)
-        if (known := cache.read("flags", key)) is not None:
-            return known.decode().split()
-        chosen = [group[0] for group in _OPTIONAL]
-        if not self._accepts(*chosen):
-            self.build("int probe;", [])  # If it cannot build anything, say why.
-            chosen = [next(filter(self._accepts, group), "") for group in _OPTIONAL]
-        cache.write("flags", key, " ".join(chosen).encode())
-        return " ".join(chosen).split()
+        with self._probing:
+            if (known := cache.read("flags", key)) is None:
+                cache.write("flags", key, known := " ".join(self._accepted_flags()).encode())
+        return known.decode().split()
 
     def build(self, text: str, flags: list[str]) -> bytes:
+        if len(self._timeouts) >= _TIMEOUTS_TO_GIVE_UP:
+            raise _Timeout(self._timeouts[0])  # Or every later graph would wait as long again.
         with tempfile.TemporaryDirectory(prefix="torch-ascend-build-") as folder:
             source, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
-            source.write_text(text)
-            _run([*self.command, *_REQUIRED, *flags, str(source), "-o", str(library), "-lm"])
+            source.write_text(text, encoding="utf-8")
+            try:
+                _run([*self.command, *_REQUIRED, *flags, str(source), "-o", str(library), "-lm"])
+            except _Timeout as error:
+                self._timeouts.append(str(error))
+                raise
+            self._timeouts.clear()
+            if not library.exists() or not library.stat().st_size:
+                raise BuildError(f"{self.command[0]} wrote no library")
             return library.read_bytes()
+
+    def _accepted_flags(self) -> list[str]:
+        preferred = [group[0] for group in _OPTIONAL]
+        if self._accepts(*preferred):
+            return preferred
+        self.build("int probe;", [])  # If it cannot build anything, say why.
+        return [next(filter(self._accepts, group), "") for group in _OPTIONAL]
 
     def _accepts(self, *flags: str) -> bool:
         try:
@@ -83,19 +101,32 @@ def find_compiler() -> Compiler | None:
 @functools.cache
 def _find(chosen: str, path: str | None) -> Compiler | None:
     for candidate in [chosen] if chosen.strip() else ["cc", "gcc", "clang"]:
-        program, *arguments = shlex.split(candidate)
+        program, *arguments = _words(candidate)
         if found := shutil.which(program, path=path):
-            status = os.stat(found)
-            program_id = (os.path.realpath(found), status.st_size, status.st_mtime_ns, arguments)
-            return Compiler((found, *arguments), cache.key_of(program_id, _cpu_features()))
+            # In "ccache gcc" the compiler is an argument.
+            programs = filter(None, [found, *(shutil.which(a, path=path) for a in arguments)])
+            fingerprint = cache.key_of([*map(_identity, programs)], arguments, _cpu_features())
+            return Compiler((os.path.abspath(found), *arguments), fingerprint)
     return None
+
+
+def _words(command: str) -> list[str]:
+    with contextlib.suppress(ValueError):
+        if not os.path.isfile(command):  # A path may hold spaces.
+            return shlex.split(command)
+    return [command]
+
+
+def _identity(program: str) -> tuple[str, int, int]:
+    status = os.stat(program)
+    return os.path.realpath(program), status.st_size, status.st_mtime_ns
 
 
 def _cpu_features() -> tuple[str, ...]:
     lines: list[str] = []
     with contextlib.suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    wanted = ("flags", "Features", "model name", "CPU part")
+    wanted = ("flags", "Features", "model name", "CPU implementer", "CPU part")
     return platform.machine(), *(line for line in lines if line.startswith(wanted))
 
 
@@ -113,8 +144,11 @@ def _run(command: list[str]) -> None:
         try:
             output, _ = process.communicate(timeout=TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
             raise _Timeout(f"{command[0]} did not finish in {TIMEOUT_SECONDS} s") from None
+        finally:
+            if process.returncode is None:  # Also after Ctrl-C, which that session does not get.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:
         lines = output.strip().splitlines() or [f"exit status {process.returncode}"]
         error = next((line for line in lines if "error" in line), lines[-1])

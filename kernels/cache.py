@@ -9,16 +9,22 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import grp
 import hashlib
 import os
+import pwd
 import shutil
 import stat
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 from .notices import warn_once
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_ABANDONED_AFTER_SECONDS = 3600
+_temporary_lock = threading.Lock()
 
 
 def key_of(*parts: object) -> str:
@@ -31,7 +37,7 @@ def cache_root() -> Path:
     chosen = os.environ.get("TORCH_ASCEND_CACHE_DIR") or f"{user_cache}/torch-ascend-backend"
     try:
         return _private(Path(chosen).expanduser().resolve())
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # pathlib's, for a loop of links or no home folder.
         return _temporary_because(error)
 
 
@@ -59,7 +65,7 @@ def _digest(key: str, payload: bytes) -> bytes:
 
 
 def _places(kind: str, key: str) -> list[Path]:
-    roots = [cache_root(), *([_temporary()] if _temporary.cache_info().currsize else [])]
+    roots = [cache_root(), *([_temporary()] if _make_temporary.cache_info().currsize else [])]
     return [root / kind / key for root in roots]
 
 
@@ -75,7 +81,9 @@ def _payload(path: Path, key: str) -> bytes | None:
 
 
 def _replace(path: Path, entry: bytes) -> Path:
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    unfinished = _private(path.parent / "partial")
+    _remove_abandoned(unfinished)
+    descriptor, partial = tempfile.mkstemp(dir=unfinished)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(entry)
@@ -86,14 +94,43 @@ def _replace(path: Path, entry: bytes) -> Path:
     return path
 
 
+def _remove_abandoned(unfinished: Path) -> None:
+    """Clear away what killed processes were writing."""
+    for path in unfinished.iterdir():
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                path.unlink()
+
+
 def _private(folder: Path) -> Path:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # One by one, because `parents=True` leaves their mode to the umask.
+    for level in (*reversed(folder.parents), folder):
+        if not level.is_dir():
+            level.mkdir(mode=0o700, exist_ok=True)
     _require_ours(folder)
     for parent in folder.parents:
-        mode = parent.stat().st_mode
-        if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+        if _lets_others_rename(parent.stat()):
             raise PermissionError(f"other users can replace what is in {parent}")
+    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        raise PermissionError(f"{folder} is on a file system mounted noexec")
     return folder
+
+
+def _lets_others_rename(folder: os.stat_result) -> bool:
+    # In a user namespace the administrator, who owns "/", is not user 0.
+    if folder.st_uid not in (0, os.geteuid(), os.stat("/").st_uid):
+        return True
+    by_group = folder.st_mode & stat.S_IWGRP and not _is_trusted_group(folder.st_gid)
+    return bool(by_group or folder.st_mode & stat.S_IWOTH) and not folder.st_mode & stat.S_ISVTX
+
+
+def _is_trusted_group(number: int) -> bool:
+    """Root's, or the group of one that many systems give each user along with a umask of 002."""
+    try:
+        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return number == 0
+    return number == 0 or (group.gr_name == user and set(group.gr_mem) <= {user})
 
 
 def _require_ours(path: Path) -> None:
@@ -102,7 +139,7 @@ def _require_ours(path: Path) -> None:
         raise PermissionError(f"other users can write to {path}")
 
 
-def _temporary_because(error: OSError) -> Path:
+def _temporary_because(error: Exception) -> Path:
     warn_once(
         f"the cache folder cannot be used ({error}), so new kernels are kept for this process "
         "only. Set TORCH_ASCEND_CACHE_DIR to a folder that only you can write to.",
@@ -111,9 +148,19 @@ def _temporary_because(error: OSError) -> Path:
     return _temporary()
 
 
-@functools.cache
 def _temporary() -> Path:
+    with _temporary_lock:  # Kernels are built on several threads, which must all get one folder.
+        return _make_temporary()
+
+
+@functools.cache
+def _make_temporary() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="torch-ascend-backend-"), os.getpid()
-    # A forked child runs these handlers too, while its parent still needs the folder.
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        # A forked child runs these handlers too, while its parent still needs the folder.
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
