@@ -184,7 +184,7 @@ class LoweredGraph:
             kinds = {torch.SymFloat: "float32", torch.SymBool: "bool", torch.SymInt: "int64"}
             if type(value) not in kinds:
                 raise Unsupported(f"it takes a {type(value).__name__}")
-            return ex.Given((), kinds[type(value)], arg)
+            return self._passed(arg, kinds[type(value)])
         if value.device == device and (value.dtype != torch.float64 or value.dim()):
             return None
         if value.dim() or value.device.type != "cpu" or value.is_complex():
@@ -193,7 +193,14 @@ class LoweredGraph:
             return None  # A constant.
         floating = value.is_floating_point()
         kind = "float32" if floating else "bool" if value.dtype == torch.bool else "int64"
-        return ex.Given((), kind, arg)
+        return self._passed(arg, kind)
+
+    def _passed(self, number: Node, kind: str) -> ex.Expr:
+        if number in self.free:  # The launch needs its value, so the host computes it first.
+            self.free.remove(number)
+            del self._leaves[number]
+            number.meta[EAGER_REASON] = "a kernel takes its value as an argument"
+        return ex.Given((), kind, number)
 
     def _operand(self, node: Node) -> Any:
         if node not in self._operands:

@@ -126,8 +126,14 @@ def placed(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size = 
     if length == 0:
         return base
     if step != 1 and length != 1:
-        if tidy(length * step) != size:
-            raise Unsupported("its step does not divide the dimension")
+        if tidy(length * step) != size:  # All but the last element fill whole steps.
+            if not call.shapes.at_most(1, length):
+                raise Unsupported("its dynamic slice may be empty")
+            span, after = (length - 1) * step, start + (length - 1) * step + 1
+            leading, last = ex.narrow(x, dim, 0, length - 1), ex.narrow(x, dim, length - 1, 1)
+            steps = placed(call, ex.narrow(base, dim, start, span), leading, dim, 0, step)
+            rest = ex.narrow(base, dim, after, size - after)
+            return ex.concat([ex.narrow(base, dim, 0, start), steps, last, rest], dim)
         split = (*base.shape[:dim], length, step, *base.shape[dim + 1 :])
         column = ex.reshape(x, ex.resized(split, dim + 1, 1))
         return ex.reshape(placed(call, ex.reshape(base, split), column, dim + 1, start), base.shape)
