@@ -33,7 +33,9 @@ class Axes:
     def piece(self, axis: Axis, size: Size, taken: frozenset[Axis]) -> Affine:
         """An index over part of `axis`. Parts of one size share an axis, and hence a loop."""
         whole = self._uncut.get(axis, axis)
-        index = self._fresh((self.key_of[whole], "piece"), size, taken)
+        # A valid extent bounds a tile and the tensors that it is read from and written to alike.
+        family = self.key_of[whole] if isinstance(size, int) else None
+        index = self._fresh((family, "piece"), size, taken)
         self._uncut.update(dict.fromkeys(index.axes, whole))
         return index
 
@@ -107,7 +109,7 @@ class Axes:
                 for operand in operands:
                     if None in guess:
                         guess = [a or b for a, b in zip(guess, self._guess(operand, known))]
-            case ex.Reduction():
+            case ex.Reduction() | ex.Masked():
                 return self._guess(x.operand, known)
             case ex.View():
                 for walk, part in zip(x.walks, self._guess(x.operand, known)):

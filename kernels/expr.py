@@ -141,6 +141,19 @@ class Concat(Expr):
     dim: int
 
 
+@dataclass(eq=False, repr=False)
+class Masked(Expr):
+    """`operand` where the index along `dim` is below `extent`, and `fill` elsewhere.
+
+    All of `operand` may be read, so unlike a concat this never has to end a kernel.
+    """
+
+    operand: Expr
+    dim: int
+    extent: Size
+    fill: Expr  # With no dimensions.
+
+
 def full(shape: Sequence[Size], number: Number, dtype: str) -> Expr:
     as_python = {"bool": bool, "float32": float}.get(dtype, int)
     return Full(tuple(shape), dtype, as_python(number))
@@ -230,6 +243,14 @@ def concat(pieces: Sequence[Expr], dim: int) -> Expr:
         return filled[0]
     shape = resized(filled[0].shape, dim, sum(piece.shape[dim] for piece in filled))
     return Concat(shape, filled[0].dtype, filled, dim)
+
+
+def masked(x: Expr, box: Sequence[Size], fill: Expr) -> Expr:
+    """`x` inside a box that starts at the origin, and `fill` outside it."""
+    for dim in reversed(range(len(box))):  # So that rows are told apart first.
+        if box[dim] != x.shape[dim]:
+            x = Masked(x.shape, x.dtype, x, dim, box[dim], fill)
+    return x
 
 
 def resized(shape: Shape, dim: int, size: Size) -> Shape:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -44,20 +45,31 @@ def evaluate(
     refinements: dict[Hashable, ir.Size] = {}
     # The largest tensor names the axes; among equals the last, which reaches the most operands.
     ordered = sorted(reversed(outputs), key=lambda out: -shapes.hint(product(out.value.shape)))
+    # Cutting at a mask skips its padding, but a reshape cannot refine a piece of unknown size.
+    cut_limits = [math.inf, 1, 0]
     while True:
-        evaluator = _Evaluator(Axes(refinements, computed, shapes), computed, shapes)
+        evaluator = _Evaluator(Axes(refinements, computed, shapes), computed, shapes, cut_limits[0])
         try:
             stores = [store for output in ordered for store in evaluator.stores(output)]
             return Evaluation(stores, evaluator.buffers, evaluator.scalars)
         except Refine as request:
             refinements[evaluator.axes.key_of[request.axis]] = request.inner
+        except Unfusable:
+            cut_limits = [limit for limit in cut_limits if limit <= evaluator.last_masked_cut]
+            if not cut_limits:
+                raise
+            refinements.clear()
         except RecursionError:
             raise Unfusable("the kernel would be too large") from None
 
 
 class _Evaluator:
-    def __init__(self, axes: Axes, computed: Collection[Hashable], shapes: Shapes) -> None:
+    def __init__(
+        self, axes: Axes, computed: Collection[Hashable], shapes: Shapes, cut_limit: float
+    ) -> None:
         self.axes, self.computed, self.shapes = axes, computed, shapes
+        self._cut_limit = cut_limit  # Masks may cut only the dimensions before this one.
+        self.last_masked_cut = -1  # The highest dimension at which one has.
         self.buffers: dict[Hashable, ir.Buffer] = {}
         self.scalars: dict[ir.Value, Hashable] = {}
         self._evaluated: dict[tuple[ex.Expr, Position | ir.Affine], ir.Value] = {}
@@ -105,6 +117,8 @@ class _Evaluator:
                 found = self._at_flat(x.operand, affine.flatten(index, x.shape))
             case ex.Concat():
                 found = self._concat(x, index)
+            case ex.Masked():
+                found = self._masked(x, index)
             case ex.Reduction():
                 found = self._reduction(x, index)
             case _:
@@ -150,6 +164,27 @@ class _Evaluator:
         else:
             piece = x.pieces[-1]
         return self.value(piece, (*index[: x.dim], within, *index[x.dim + 1 :]))
+
+    def _masked(self, x: ex.Masked, index: Position) -> ir.Value:
+        is_inside = None
+        try:
+            is_inside = affine.is_below(index[x.dim], x.extent, self.shapes)
+        except Cut:
+            if x.dim < self._cut_limit:
+                self.last_masked_cut = max(self.last_masked_cut, x.dim)
+                raise
+        except Unfusable:
+            pass
+        if is_inside is not None:
+            return self.value(x.operand, index) if is_inside else self.value(x.fill, ())
+        operand, fill = self.value(x.operand, index), self.value(x.fill, ())
+        if operand is fill:
+            return fill
+        size = x.shape[x.dim]
+        kind = "int32" if isinstance(size, int) and size < 2**30 else "int64"
+        beyond = self._index(affine.shift(index[x.dim], -x.extent), kind)
+        inside = self._apply("lt", "bool", beyond, self._constant(0, kind))
+        return self._apply("where", x.dtype, inside, operand, fill)
 
     def _reduction(self, x: ex.Reduction, index: Position) -> ir.Value:
         sizes = [x.operand.shape[dim] for dim in x.dims]

@@ -12,9 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._explain import explain
+    from ._tiles.algebra import ValidShapeError
+    from ._tiles.api import assemble, reshape, valid_shape, view
 
-_MODULES = {"explain": "_explain"}
-__all__ = ["explain"]
+_MODULES = {
+    "explain": "_explain",
+    "ValidShapeError": "_tiles.algebra",
+    **dict.fromkeys(("assemble", "reshape", "valid_shape", "view"), "_tiles.api"),
+}
+__all__ = ["ValidShapeError", "assemble", "explain", "reshape", "valid_shape", "view"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,88 @@
+"""A tensor with its extents, and the steps from which every operator's rule is built.
+
+Dynamo traces this module and those that use it, so nothing in them reads an extent's value. Which
+extents are None, and which are one object, depends on the program alone and never on a tail length.
+
+Padding may hold anything, in a tensor and in its gradient. Masks make it harmless: one on each
+computed result, and one wherever cells are about to be summed, forward or backward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .algebra import Sizes
+from .markers import Extents, ops
+
+
+class Padded:
+    def __init__(self, data: Tensor, extents: Extents) -> None:
+        self.data, self.extents = data, list(extents)
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.data.shape)
+
+
+def lift(x: Padded | Tensor) -> Padded:
+    return x if isinstance(x, Padded) else Padded(x, [None] * x.dim())
+
+
+def is_operand(x: Any) -> bool:
+    return isinstance(x, (Padded, Tensor))
+
+
+def is_full(extents: Extents) -> bool:
+    return all(extent is None for extent in extents)
+
+
+def infer(rule: str, extents: Extents, shape: Sizes, numbers: Sizes = (), count: int = 1) -> Any:
+    return ops.tile_infer.default(rule, list(extents), list(shape), list(numbers), count)
+
+
+def mask(data: Tensor, extents: Extents, fill: Any = 0) -> Tensor:
+    return data if is_full(extents) else ops.tile_mask.default(data, fill, list(extents))
+
+
+def masked(data: Tensor, extents: Extents) -> Padded:
+    return Padded(mask(data, extents), extents)
+
+
+def intersect(extents: Extents, size: int) -> Tensor | None:
+    distinct: list[Tensor] = []
+    for extent in extents:
+        if extent is not None and not any(extent is other for other in distinct):
+            distinct.append(extent)
+    if len(distinct) > 1:
+        return infer("intersect", distinct, [size] * len(distinct))[0]
+    return distinct[0] if distinct else None
+
+
+def broadcast_extents(extents: Extents, old: Sizes, new: Sizes) -> list[Tensor | None]:
+    added = len(new) - len(old)
+    result: list[Tensor | None] = [None] * added
+    for extent, before, after in zip(extents, old, new[added:]):
+        if extent is not None and before != after:
+            extent = infer("product", [extent, None], [1, after])[0]
+        result.append(extent)
+    return result
+
+
+def common_extents(boxes: Sequence[Extents], shape: Sizes) -> list[Tensor | None]:
+    return [intersect([box[dim] for box in boxes], size) for dim, size in enumerate(shape)]
+
+
+def dim_of(dim: int, rank: int) -> int:
+    if not -rank <= dim < rank:
+        raise IndexError(f"dimension {dim} is out of range for a tile with {rank} dimensions")
+    return dim % rank
+
+
+def as_list(values: Sequence[Any]) -> list[Any]:
+    """Sizes or dimensions, given one by one or as one sequence."""
+    is_wrapped = len(values) == 1 and isinstance(values[0], (list, tuple, torch.Size))
+    return list(values[0] if is_wrapped else values)

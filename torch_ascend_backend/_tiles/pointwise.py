@@ -1,0 +1,116 @@
+"""Rules for operators that treat each cell alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .algebra import ValidShapeError
+from .markers import Extents
+from .padded import Padded, broadcast_extents, common_extents, is_operand, lift, mask, masked
+
+
+def _names(text: str) -> list[str]:
+    return text.split()
+
+
+_DIVISIONS = _names(
+    "div divide floor_divide remainder fmod __floordiv__ __rfloordiv__ __mod__ __rmod__"
+)
+_OTHERS = _names(
+    """
+    add sub subtract rsub mul multiply true_divide pow float_power addcmul addcdiv lerp atan2 hypot
+    maximum minimum fmax fmin clamp clip clamp_min clamp_max masked_fill nan_to_num copysign xlogy
+    logaddexp neg negative positive abs absolute sign sgn reciprocal square sqrt rsqrt exp exp2
+    expm1 log log2 log10 log1p logit sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+    erf erfc erfinv floor ceil round trunc frac sigmoid relu relu6 leaky_relu elu selu celu gelu
+    silu mish softplus softsign log_sigmoid hardtanh hardsigmoid hardswish dropout
+    eq ne lt le gt ge isnan isinf isfinite logical_and logical_or logical_xor logical_not
+    bitwise_and bitwise_or bitwise_xor bitwise_not zeros_like ones_like full_like
+    __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __div__ __rdiv__
+    __pow__ __rpow__ __neg__ __pos__ __abs__ __invert__ __and__ __rand__ __or__ __ror__ __xor__
+    __rxor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__
+    """
+)
+_CONVERSIONS = _names(
+    "to type_as float double half bfloat16 int long bool cpu npu clone contiguous detach"
+)
+
+
+def pointwise(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Padded:
+    return _map(func, args, kwargs, divides=False)
+
+
+def _divide(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Padded:
+    return _map(func, args, kwargs, divides=True)
+
+
+def _map(func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any], divides: bool) -> Padded:
+    operands = [lift(x) for x in [*args, *kwargs.values()] if is_operand(x)]
+    shape = list(torch.broadcast_shapes(*[x.shape for x in operands]))
+    extents = common_extents(
+        [broadcast_extents(x.extents, x.shape, shape) for x in operands], shape
+    )
+    shaped = [x.data for x in operands if x.extents]
+
+    def prepare(arg: Any) -> Any:
+        if not is_operand(arg):
+            return arg
+        x = lift(arg)
+        if divides and x.extents and not x.data.is_floating_point():
+            return mask(
+                x.data.expand(shape), extents, 1
+            )  # An integer 0 in the padding would raise.
+        if not (x.data.requires_grad and torch.is_grad_enabled()) or _is_box(x, shape, extents):
+            return x.data
+        # Masked after it is expanded, so that its gradient is masked before it is summed.
+        return mask(_as_peer(x.data, shaped).expand(shape), extents)
+
+    result = func(*[prepare(x) for x in args], **{key: prepare(x) for key, x in kwargs.items()})
+    return masked(result, extents)
+
+
+def _is_box(x: Padded, shape: list[int], extents: Extents) -> bool:
+    return x.shape == shape and all(own is extent for own, extent in zip(x.extents, extents))
+
+
+def _as_peer(x: Tensor, shaped: list[Tensor]) -> Tensor:
+    """A 0-d operand yields to the type and device of the others, but would not once expanded."""
+    if x.dim() or not shaped:
+        return x
+    floats = [other.dtype for other in shaped if other.is_floating_point()]
+    return x.to(shaped[0].device, floats[0] if floats and not x.is_complex() else x.dtype)
+
+
+def _masked_fill(func: Any, input: Any, mask: Any, value: Any) -> Padded:
+    if is_operand(value):  # It must stay 0-d for `masked_fill`.
+        value = pointwise(torch.Tensor.to, value, lift(input).data.dtype)
+        return pointwise(torch.where, mask, value, input)
+    return pointwise(func, input, mask, value)
+
+
+def _where(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Padded:
+    if len(args) + len(kwargs) == 1:
+        raise ValidShapeError("where(condition) has no valid-shape rule. Assemble the tile first.")
+    return pointwise(func, *args, **kwargs)
+
+
+def _convert(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Padded:
+    """Any other tensor among the arguments lends only its type and device."""
+    x = lift(input)
+    args = tuple(arg.data if isinstance(arg, Padded) else arg for arg in args)
+    kwargs = {key: arg.data if isinstance(arg, Padded) else arg for key, arg in kwargs.items()}
+    data = func(x.data, *args, **kwargs)
+    return x if data is x.data else masked(data, x.extents)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_OTHERS, pointwise),
+    **dict.fromkeys(_DIVISIONS, _divide),
+    **dict.fromkeys(_CONVERSIONS, _convert),
+    "masked_fill": _masked_fill,
+    "where": _where,
+}

@@ -1,0 +1,139 @@
+"""The tensor that users hold, and the dispatch of torch's operators to their valid-shape rules."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import movement, pointwise, reductions
+from .algebra import ValidShapeError
+from .markers import box_of, cells
+from .padded import Padded, masked
+
+# These say nothing about the cells. Dynamo also asks them of every tile that enters a graph.
+_METADATA = frozenset(
+    """
+    size dim ndimension numel nelement stride storage_offset untyped_storage data_ptr element_size
+    get_device is_contiguous is_conj is_neg is_inference is_floating_point is_complex is_pinned
+    has_names _is_view _is_zerotensor result_type __len__ __dir__ __hash__
+    new_empty new_zeros new_ones new_full new_tensor
+    """.split()  # noqa: SIM905
+)
+_DATA_PROPERTIES = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
+_PYTHON_METHODS = frozenset(name for name, own in vars(Tensor).items() if inspect.isfunction(own))
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+class Tile(Tensor):
+    """A tensor of which only a box from the origin holds data. Made by `view`.
+
+    Rules work on `_cells`, a plain tensor over the same memory, so no graph sees this class.
+    """
+
+    _cells: Tensor
+    _extents: tuple[Tensor | None, ...]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        if name == "__get__":
+            name = func.__self__.__name__  # type: ignore[attr-defined]
+            if name in _PYTHON_METHODS:  # Dynamo looks these up as if they were properties.
+                return lambda *more, **named: cls.__torch_function__(
+                    getattr(Tensor, name), types, (*args, *more), named
+                )
+            is_metadata = name not in _DATA_PROPERTIES
+        else:
+            is_metadata = name in _METADATA
+        if is_metadata:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if name not in _RULES or kwargs.get("out") is not None or kwargs.get("inplace"):
+            raise ValidShapeError(_no_rule(name))
+        arguments = {key: unwrap(value) for key, value in kwargs.items()}
+        return wrap(_RULES[name](func, *[unwrap(arg) for arg in args], **arguments))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        box = box_of(self._extents, self._cells.shape)
+        shapes = f"shape={tuple(self._cells.shape)}, valid_shape={tuple(box)}"
+        return f"Tile({shapes}, valid cells:\n{cells(self._cells.detach(), box)})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(repr(self), format_spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return wrap(Padded(copy.deepcopy(self._cells, memo), self._extents))
+
+
+def _no_rule(name: str) -> str:
+    changes = name in _RULES or name in _UPDATES or (name.endswith("_") and name[-2:] != "__")
+    if changes:
+        return (
+            f"{name} has no valid-shape rule when it writes in place. Use the form that returns a "
+            "new tile, and store a tile with ascend.assemble(tile, offsets, out)."
+        )
+    return (
+        f"{name} has no valid-shape rule, so it could mistake a tile's padding for data. Write the "
+        "tile into a plain tensor with ascend.assemble(tile, offsets, out), and apply it to that."
+    )
+
+
+def unwrap(x: Any) -> Any:
+    if isinstance(x, Tile):
+        return Padded(x._cells, x._extents)
+    if type(x) in (list, tuple):
+        return type(x)([unwrap(item) for item in x])
+    return x
+
+
+def wrap(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple([wrap(item) for item in x])
+    if isinstance(x, reductions.Extremes):
+        return ValuesAndIndices(wrap(x.values), wrap(x.indices))
+    if not isinstance(x, Padded):
+        return x
+    if not x.extents:
+        return x.data
+    tile = x.data.as_subclass(Tile)
+    tile._cells, tile._extents = x.data, tuple(x.extents)
+    return tile
+
+
+def _plain(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return [_plain(item) for item in x]
+    return x.data if isinstance(x, Padded) else x
+
+
+def _backward(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return func(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()})
+
+
+def _grad(func: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    found = _backward(func, outputs, inputs, *args, **kwargs)
+    return tuple(
+        masked(grad, x.extents) if isinstance(x, Padded) and grad is not None else grad
+        for grad, x in zip(found, inputs)
+    )
+
+
+_UPDATES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__set__"])
+_RULES: dict[str, Callable[..., Any]] = {
+    **pointwise.RULES,
+    **movement.RULES,
+    **reductions.RULES,
+    "backward": _backward,
+    "grad": _grad,
+}
