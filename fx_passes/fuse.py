@@ -100,7 +100,7 @@ class _Fuser:
             group, producers = Group([*producers[0].units, unit], self.flow), []
         refused = []
         for producer in sorted(producers, key=lambda p: -self.flow.bytes_of(p.results)):
-            if isinstance(merged := self._merge(group, producer), Group):
+            if isinstance(merged := self._merge(group, producer, self._hope(producer)), Group):
                 group = merged
             else:
                 refused.append(producer)
@@ -126,12 +126,18 @@ class _Fuser:
             and unit.device == group.units[0].device
         )
 
-    def _merge(self, a: Group, b: Group) -> Group | str:
+    def _hope(self, producer: Group) -> int:
+        """The bytes that need not be stored if the producer's other readers join it too."""
+        readers = self.flow.readers
+        shared = (result for result in producer.results if len(readers[result]) > 1)
+        return self.flow.bytes_of(x for x in shared if all(r in self.units for r in readers[x]))
+
+    def _merge(self, a: Group, b: Group, allowance: int = 0) -> Group | str:
         merged = Group([*a.units, *b.units], self.flow)
         if isinstance(merged.kernel, str):
             return merged.kernel
         apart = [group.kernel.time for group in (a, b) if isinstance(group.kernel, Built)]
-        if len(apart) == 2 and merged.kernel.time > sum(apart):
+        if len(apart) == 2 and merged.kernel.time > sum(apart) + allowance:
             return "one kernel would repeat work or use fewer cores, and be slower than two"
         return merged
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from ..kernels.build import Built
@@ -15,7 +17,10 @@ from .context import EAGER_REASON, Context
 from .groups import FusedCall, Group
 from .lowering.graph import LoweredGraph, Unit
 
-_SHOWN_IN_NAME = 3
+aten = torch.ops.aten
+
+_NAME_LENGTH = 30  # Ascend keeps only the end of a long name.
+_SEVERAL_LAUNCHES = (torch.ops.ascend.softmax_grad_ext, aten.slice_backward, aten.select_backward)
 
 
 class _Copier:
@@ -85,6 +90,8 @@ def _does_not_pay(group: Group, context: Context) -> str | None:
         return None
     if not all(nodes.is_contiguous(result) for result in group.results):
         return None  # torch_npu gives contiguous results, which would then have to be copied.
+    if any(nodes.packet_of(unit.node) in _SEVERAL_LAUNCHES for unit in group.units):
+        return None
     moved = sum(group.flow.bytes_of([*unit.reads, *unit.outputs]) for unit in group.units)
     if len(built.kernel.stages) < len(group.units) or (
         len(built.kernel.stages) == len(group.units) > 1 and built.traffic < moved
@@ -105,10 +112,11 @@ def _fused_call(group: Group, number: int) -> FusedCall:
 
     built = _built(group)
     words = dict.fromkeys(nodes.op_name(u.node).rpartition(".")[2].strip("_") for u in group.units)
-    name = "_".join([*list(words)[:_SHOWN_IN_NAME], str(number)])[-40:]
+    first, *longer = itertools.accumulate(words, "{}_{}".format)
+    name = [first, *(name for name in longer if len(name) <= _NAME_LENGTH)][-1]
     lines = dict.fromkeys(nodes.source_line(unit.node) for unit in group.units)
     kernel = dataclasses.replace(
-        built.kernel, name=f"fused_{name}", comments=tuple(line for line in lines if line)
+        built.kernel, name=f"fused_{name}_{number}", comments=tuple(line for line in lines if line)
     )
     built = dataclasses.replace(
         built,

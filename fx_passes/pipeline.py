@@ -6,14 +6,28 @@ from collections.abc import Callable, Collection, Iterator
 
 from torch.fx import Graph
 
-from . import fold_constants, fuse, softmax_backward, tidy_views, zero_size
+from . import (
+    fold_constants,
+    fuse,
+    place,
+    softmax_backward,
+    tidy_views,
+    unroll_foreach,
+    valid_shapes,
+    vendor_ops,
+    zero_size,
+)
 from .context import Context
 
 PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
+    "unroll_foreach": unroll_foreach.run,
     "tidy_views": tidy_views.run,
     "zero_size": zero_size.run,
     "fold_constants": fold_constants.run,
+    "valid_shapes": valid_shapes.run,
     "softmax_backward": softmax_backward.run,
+    "place": place.run,
+    "vendor_ops": vendor_ops.run,
     "fuse": fuse.run,
 }
 

@@ -83,7 +83,7 @@ class _Fold:
 
 
 class _NestEmitter:
-    """In *row* form the lanes run along each sweep; in *column* form, along the nest's last axis."""
+    """Lanes run along each sweep (*row* form) or along the nest's last axis (*column* form)."""
 
     def __init__(self, nest: ir.Nest, code: _Code) -> None:
         self.nest, self.code = nest, code
@@ -97,7 +97,6 @@ class _NestEmitter:
             self.tile = _TRANSPOSE_TILE
         self.kept, self.needed = _plan_row_buffers(nest, self.lane)
         self.saved: dict[ir.Value, str] = {}  # Where to find what an earlier loop has computed.
-        self.checks = any(isinstance(v, ir.Apply) and v.op in FAULTS for v in values)
 
     def emit(self) -> str:
         """Write the function's body and return the number of its tasks."""
@@ -290,7 +289,8 @@ class _NestEmitter:
                 scope.enter_context(code.block(head))
                 code.line(f"const i64 block_end = LESSER(block + {_SUM_BLOCK}, {end});")
                 start, end = "block", "block_end"
-            clauses = " reduction(|: fault)" if self.checks else ""
+            checks = any(isinstance(v, ir.Apply) and v.op in FAULTS for v in varying)
+            clauses = " reduction(|: fault)" if checks else ""
             for part in parts:
                 dtype = part.value.dtype
                 neutral = _literal(identity(part.op, dtype), dtype)

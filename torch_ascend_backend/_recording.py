@@ -1,4 +1,4 @@
-"""Lets `explain` see which compiled graphs run. Global, since a backward may have its own thread."""
+"""Lets `explain` see which compiled graphs run. Global: a backward may have its own thread."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ _MAX_OBJECTS = 200_000
 
 
 def reachable_from(root: Any) -> Iterator[Any]:
-    """Objects held by `root`: in containers, attributes, closures and the globals that code names."""
+    """What `root` holds in containers, attributes, closures and the globals that its code names."""
     seen: dict[int, Any] = {}
     pending = collections.deque([root])
     while pending and len(seen) < _MAX_OBJECTS:

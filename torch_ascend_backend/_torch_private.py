@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,15 +14,26 @@ import torch._decomp
 import torch._dynamo
 import torch._functorch.config
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext, detect_fake_mode
+from torch._inductor.output_code import OutputCode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
 from .kernels.sizes import Shapes
 
-__all__ = ["TorchDispatchMode", "aot_autograd"]
+__all__ = [
+    "OutputCode",
+    "SerializableAOTDispatchCompiler",
+    "StorageWeakRef",
+    "TorchDispatchMode",
+    "aot_autograd",
+]
+
+CAN_CACHE_GRAPHS = torch.__version__ >= "2.13"
 
 _UNKNOWN_SIZE = 256  # What to plan for when a size depends on data.
 
@@ -32,9 +44,9 @@ python_text: Callable[[sympy.Expr], str] = functools.lru_cache(4096)(PythonPrint
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Leave tracing, so that operators compute."""
-    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad():
-        with torch._C._DisableAutocast():
-            yield
+    no_autocast = torch._C._DisableAutocast
+    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad(), no_autocast():
+        yield
 
 
 def decomposition_of(operator: Any) -> Any:
@@ -45,6 +57,25 @@ def aot_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]:
     """Apply those of AOTAutograd's settings that this torch has."""
     config = torch._functorch.config
     return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+
+
+@contextlib.contextmanager
+def caching_graphs_in(folder: str) -> Iterator[None]:
+    """Have AOTAutograd keep a graph's forward and backward, whole, in `folder` and nowhere else."""
+    variable = "TORCHINDUCTOR_CACHE_DIR"  # The only way to choose. Dynamo's compile lock is held.
+    before, os.environ[variable] = os.environ.get(variable), folder
+    try:
+        with aot_settings(
+            bundled_autograd_cache=True,
+            force_non_lazy_backward_lowering=True,
+            enable_remote_autograd_cache=False,
+        ):
+            yield
+    finally:
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before
 
 
 def shapes_of(module: GraphModule) -> Shapes:
@@ -81,6 +112,16 @@ def mutated_inputs(count: int) -> list[int]:
     return list(range(count)) if mutated and len(inputs) != count else mutated
 
 
+def returned_count(outputs: int) -> int:
+    """How many of the forward graph's `outputs` come before those saved for the backward."""
+    context = TracingContext.try_get()
+    return context.fw_metadata.num_forward if context and context.fw_metadata else outputs
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def graph_break_of(module: GraphModule) -> tuple[str, str | None] | None:
     """Why Dynamo ended this graph early, and where."""
     ending = getattr(module, "compile_subgraph_reason", None)
@@ -112,7 +153,7 @@ def _headline(reason: str) -> str:
 
 
 def is_compiled(function: Any) -> bool:
-    """Whether `function` came from `torch.compile`, or is a module on which `compile` was called."""
+    """Whether `function` came from `torch.compile`, or is a module compiled in place."""
     if isinstance(function, torch.nn.Module):
         wrapped = isinstance(function, torch._dynamo.OptimizedModule)
         return wrapped or function._compiled_call_impl is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -10,10 +11,11 @@ from typing import Any
 from functorch.compile import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
-from . import _overlap, _targets
+from . import _graph_cache, _overlap, _targets
 from . import _torch_private as private
 from ._codegen import generate
 from ._dump import Dump
+from ._graph_cache import StoredProgram
 from ._loading import LoadedProgram
 from ._options import Options, parse_options
 from ._program import Program
@@ -30,27 +32,39 @@ def ascend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_options(mode, options)
+    key = _graph_cache.key_for(captured, example_inputs, settings)
     mutated: list[int] = []
 
-    def compile_forward(module: GraphModule, _: Any) -> LoadedProgram:
-        private.keep_saved_tensors()
-        mutated.extend(private.mutated_inputs(len(example_inputs)))
-        program = compile_graph(module, "forward", settings)
-        program.graph_break = private.graph_break_of(captured)
+    def load(program: Program, changes: list[int]) -> LoadedProgram:
+        if program.phase == "forward":
+            program.graph_break = private.graph_break_of(captured)
+            mutated[:] = changes
         return LoadedProgram(program, settings)
 
-    def compile_backward(module: GraphModule, _: Any) -> LoadedProgram:
-        return LoadedProgram(compile_graph(module, "backward", settings), settings)
+    def compiler_of(phase: str) -> Callable[..., Any]:
+        def compile_phase(module: GraphModule, _: Any) -> Any:
+            program, changes = compile_graph(module, phase, settings), []
+            if phase == "forward":
+                private.keep_saved_tensors()
+                changes = private.mutated_inputs(len(example_inputs))
+            return StoredProgram(program, changes) if key else load(program, changes)
+
+        if key:
+            return private.SerializableAOTDispatchCompiler(StoredProgram, compile_phase)
+        return compile_phase
 
     capture = private.aot_autograd(
-        fw_compiler=compile_forward,
-        bw_compiler=compile_backward,
+        fw_compiler=compiler_of("forward"),
+        bw_compiler=compiler_of("backward"),
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
-    with private.aot_settings(
-        backward_pass_autocast="off",  # As when `backward()` is called outside autocast.
-        guess_tangent_strides_as_outputs=False,  # Real gradients are far more often contiguous.
+    with (
+        private.aot_settings(
+            backward_pass_autocast="off",  # As when `backward()` is called outside autocast.
+            guess_tangent_strides_as_outputs=False,  # Real gradients are far more often contiguous.
+        ),
+        _graph_cache.serving(key, load) if key else contextlib.nullcontext(),
     ):
         compiled = capture(captured, example_inputs)
     return _overlap.guarded(compiled, captured, mutated) if mutated else compiled

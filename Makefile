@@ -1,0 +1,72 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+TORCH_VERSIONS ?= torch==2.7.1 torch==2.13.0 torch
+JOBS ?= 2
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+SIMULATE := $(BIN)/ascend-backend simulate
+PYTEST := pytest -q -n $(JOBS) --dist worksteal
+DEVICE_TESTS := tests/npu tests/simulator
+
+.PHONY: demo test test-host test-simulated test-slow test-npu test-versions conformance \
+	bench bench-npu lint simulator
+
+$(VENV)/.installed: pyproject.toml
+	@echo "Installing into $(VENV) ..."
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "$(TORCH)" "numpy<2.4"
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/.with-%: $(VENV)/.installed
+	$(PIP) -e ".[$*]"
+	touch $@
+
+.PRECIOUS: $(VENV)/.with-%
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/demo.py
+
+test: test-host test-simulated
+
+test-host: $(VENV)/.with-test
+	$(BIN)/python -m $(PYTEST)
+
+simulator: $(VENV)/.with-test
+	$(SIMULATE) --setup
+
+test-simulated: simulator
+	$(SIMULATE) -m $(PYTEST) $(DEVICE_TESTS)
+
+# The sanitizer, Huawei's compiler on every workload, pretrained models and the longest cases.
+test-slow: simulator
+	$(BIN)/python -m $(PYTEST) -m slow
+	$(SIMULATE) -m $(PYTEST) -m slow $(DEVICE_TESTS)
+
+conformance: $(VENV)/.with-test
+	$(BIN)/python tests/conformance/run.py -j $(JOBS)
+
+test-versions:
+	for torch in $(TORCH_VERSIONS); do \
+		$(MAKE) test-host TORCH=$$torch VENV=.venv-$$(echo $$torch | tr -d =) || exit 1; \
+	done
+
+bench: $(VENV)/.with-bench
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+lint: $(VENV)/.with-lint $(VENV)/.with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# These two use the Python that has the machine's own torch_npu, and replace nothing in it.
+test-npu:
+	$(PYTHON) -c "import torch, torch_npu; assert torch.npu.is_available(), 'no NPU was found'"
+	$(PYTHON) -m pip install --quiet -e . pytest expecttest transformers peft
+	$(PYTHON) -m pytest -q tests/npu
+
+bench-npu:
+	$(PYTHON) -m pip install --quiet -e ".[bench]"
+	$(PYTHON) benchmarks/bench.py --device npu $(ARGS)

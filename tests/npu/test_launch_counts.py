@@ -1,0 +1,38 @@
+"""Launches and bytes for each step on the simulated NPU. These are counts, not timings."""
+
+import pytest
+import workloads
+from support import compiled
+
+from torch_ascend_backend.simulator import record_launches, session
+
+pytestmark = pytest.mark.skipif(not session.is_simulated(), reason="needs the launch record")
+
+CEILINGS = {
+    "softmax_grad": 1,
+    "masked_softmax": 2,
+    "reshape_chain": 1,
+    "add_rms_norm": 3,
+    "swiglu": 2,
+    "rotary": 2,
+    "cross_entropy": 3,
+    "small_chain": 1,
+    "gpt2": 170,
+    "llama": 215,
+    "bert": 205,
+}
+
+
+@pytest.mark.parametrize("name", CEILINGS)
+def test_a_step_takes_few_launches_and_no_more_bytes_than_eager(name):
+    workload = getattr(workloads, name)(workloads.Setting(device="npu"))
+    function = compiled(workload.function)
+    workload.step(function)
+    with record_launches() as ours:
+        workload.step(function)
+    with record_launches() as eager:
+        workload.step()
+    assert any(launch.startswith("fused_") for launch in ours)
+    assert len(ours) <= CEILINGS[name]
+    assert ours.bytes_read <= eager.bytes_read
+    assert ours.bytes_written <= eager.bytes_written
