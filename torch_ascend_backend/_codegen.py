@@ -18,8 +18,9 @@ from ._python_source import (
     tuple_text,
     variable,
 )
+from ._replay_plan import plan_replay
 from ._report import EagerOp
-from .fx_passes import nodes
+from .fx_passes import nodes, vendor_ops
 from .fx_passes.context import EAGER_REASON, Context
 from .fx_passes.groups import FusedCall
 from .fx_passes.symbols import symbols_in, symbols_of
@@ -36,28 +37,58 @@ def generate(graph: Graph, context: Context) -> Program:
             number, symbols = len(plans), _symbols_used_by(call)
             inputs = call.original.find_nodes(op="placeholder")
             parameters = ", ".join([*map(variable, inputs), *map(str, symbols)])
-            body = FunctionBody(call.original, namespace, symbols).text()
-            original = f"def original_{number}({parameters}):\n{body}"
-            launch = _launch_body(node, call, number, context.phase)
-            functions += [original, f"def launch_{number}({parameters}):\n{launch}"]
+            bodies = {f"original_{number}": _eager_body(call.original, namespace, symbols)}
+            with_vendor, vendor = vendor_ops.alternative_to(call.original)
+            if vendor:
+                bodies[f"original_{number}_vendor"] = _eager_body(with_vendor, namespace, symbols)
+            fallback = f"original_{number}({parameters})"
+            bodies[f"launch_{number}"] = _launch_body(node, call, number, context.phase, fallback)
+            functions += [f"def {name}({parameters}):\n{body}" for name, body in bodies.items()]
             arguments = [*map(variable, node.args), *map(str, symbols)]
             calls[node] = f"kernel_{number}({', '.join(arguments)})"
-            operators = [(nodes.op_name(op), nodes.source_line(op)) for op in call.operators]
-            updated = [inputs.index(tensor) for tensor in call.updated]
-            plan = (call.built.kernel, call.target, operators, updated, call.ends_because, original)
-            plans.append(KernelPlan(number, *plan))
+            plans.append(_plan(call, number, vendor, is_dynamic=bool(symbols)))
     inputs = tuple_text(map(variable, graph.find_nodes(op="placeholder")))
     body = FunctionBody(graph, namespace, calls=calls).text([f"{inputs} = args", "args.clear()"])
-    header = namespace.header()
-    for own in plans:
-        own.original_source = f"{header}\n\n{own.original_source}"
-    source = "\n\n".join([header, *functions, f"def graph(args):\n{body}"])
+    source = "\n\n".join([namespace.header(), *functions, f"def graph(args):\n{body}"])
+    eager = [node for node in graph.nodes if _does_work_in_eager(node)]
     eager_ops = [
         EagerOp(nodes.op_name(node), context.phase, _reason(node), nodes.source_line(node))
-        for node in graph.nodes
-        if _does_work_in_eager(node)
+        for node in eager
     ]
-    return Program(context.phase, source, namespace.objects, plans, eager_ops, context.rewrites)
+    program = Program(context.phase, source, namespace.objects, plans, eager_ops, context.rewrites)
+    program.replay = plan_replay(graph, context.phase) if plans or eager else None
+    return program
+
+
+def _plan(call: FusedCall, number: int, vendor: str | None, is_dynamic: bool) -> KernelPlan:
+    inputs = call.original.find_nodes(op="placeholder")
+    return KernelPlan(
+        number,
+        call.built.kernel,
+        call.target,
+        nodes.traced(_any_result(call)).device,
+        [(nodes.op_name(op), nodes.source_line(op)) for op in call.operators],
+        [inputs.index(tensor) for tensor in call.updated],
+        call.ends_because,
+        vendor,
+        is_dynamic,
+    )
+
+
+def _eager_body(graph: Graph, namespace: Namespace, symbols: list[Any]) -> str:
+    """Later kernels read its results unchecked, as they read those of the kernel."""
+    body = FunctionBody(graph, namespace, symbols)
+    body.lines[-1:-1] = map(_check_as_traced, graph.output_node().all_input_nodes)
+    return body.text()
+
+
+def _check_as_traced(tensor: Node) -> str:
+    name, dtype = variable(tensor), nodes.traced(tensor).dtype
+    shape, strides = sizes_text(nodes.shape_of(tensor)), sizes_text(nodes.strides_of(tensor))
+    return (
+        f"if {name}.dtype is not {dtype} or {name}.shape != {shape}: "
+        f"{name} = runtime.as_traced({name}, {shape}, {strides}, {dtype})"
+    )
 
 
 def _symbols_used_by(call: FusedCall) -> list[Any]:
@@ -71,17 +102,19 @@ def _symbols_used_by(call: FusedCall) -> list[Any]:
     return sorted(symbols_in(sizes).union(*map(symbols_of, named)), key=str)
 
 
-def _launch_body(node: Node, call: FusedCall, number: int, phase: str) -> str:
-    built, lines = call.built, []
-    device = nodes.traced(_any_result(call)).device
-    for outer, inner in zip(node.args, call.original.find_nodes(op="placeholder")):
-        if inner in built.buffers and inner not in call.updated and _is_unchecked(outer, phase):
-            name, dtype = variable(inner), nodes.traced(inner).dtype
-            shape, strides = sizes_text(nodes.shape_of(inner)), sizes_text(nodes.strides_of(inner))
-            lines.append(
-                f"if {name}.dtype is not {dtype} or {name}.shape != {shape}: "
-                f"{name} = runtime.as_traced({name}, {shape}, {strides}, {dtype})"
-            )
+def _launch_body(node: Node, call: FusedCall, number: int, phase: str, fallback: str) -> str:
+    built, device = call.built, nodes.traced(_any_result(call)).device
+    pairs = zip(node.args, call.original.find_nodes(op="placeholder"))
+    read = {inner: outer for outer, inner in pairs if inner in built.buffers}
+    lines = [
+        _check_as_traced(inner)
+        for inner, outer in read.items()
+        if inner not in call.updated and _is_unchecked(outer, phase)
+    ]
+    if device.type == "npu" and read:
+        # No guard covers a tensor's format, so it is asked at every launch.
+        tensors = ", ".join(map(variable, read))
+        lines.append(f"if runtime.has_private_format({tensors}): return {fallback}")
 
     def allocation(shape: Any, strides: Any, dtype: Any) -> str:
         layout = f"{sizes_text(shape)}, {sizes_text(strides)}"

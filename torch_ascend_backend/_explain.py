@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import _recording
 from . import _torch_private as private
-from ._report import EagerOp, GraphBreak, KernelLaunch, Report
+from ._report import EagerOp, GraphBreak, KernelLaunch, Replay, Report
 from ._snapshot import Snapshot, reachable_from
 
 
@@ -34,8 +34,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 def report_of(recording: _recording.Recording, breaks: Any = ()) -> Report:
     kernels, eager_ops, rewrites, found = [], list(recording.uncompiled), [], list(breaks)
+    replays = []
     for loaded in recording.runs:
         program = loaded.program
+        if replayer := loaded.replayer:
+            replays.append(Replay(program.phase, replayer.reason is None, replayer.reason))
         eager_ops += program.eager_ops
         rewrites += program.rewrites
         found += [program.graph_break] if program.graph_break else []
@@ -52,7 +55,8 @@ def report_of(recording: _recording.Recording, breaks: Any = ()) -> Report:
                 kernels.append(
                     KernelLaunch(f"{kernel.name}_finish", phase, target.name, [], *shared)
                 )
-    return Report(kernels, eager_ops, rewrites, [GraphBreak(*own) for own in dict.fromkeys(found)])
+    graph_breaks = [GraphBreak(*own) for own in dict.fromkeys(found)]
+    return Report(kernels, eager_ops, rewrites, graph_breaks, replays)
 
 
 def _run_backward(result: Any) -> None:

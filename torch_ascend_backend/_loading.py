@@ -10,16 +10,20 @@ from . import _torch_private as private
 from ._kernel_site import KernelSite
 from ._options import Options
 from ._program import KernelPlan, Program
+from ._replay import Replayer
+from .fx_passes import place
 from .fx_passes.context import Constant
+from .kernels.notices import warn_once
 from .kernels.target import Target
+
+_announced: set[str | None] = set()
 
 
 class LoadedProgram:
     def __init__(self, program: Program, options: Options) -> None:
         self.program = program
-        self._boxed_call = (
-            True  # AOTAutograd then hands over its list, so inputs can be freed early.
-        )
+        # AOTAutograd then hands over its list, so inputs can be freed early.
+        self._boxed_call = True
         namespace: dict[str, Any] = {}
         with private.real_tensors():
             for name, value in program.objects.items():
@@ -31,14 +35,32 @@ class LoadedProgram:
         for plan in program.kernels:
             by_target[plan.target].append(plan)
         sites = [
-            KernelSite(plan, launcher, namespace, options)
+            KernelSite(program, plan, launcher, namespace, options)
             for target, plans in by_target.items()
             for plan, launcher in zip(plans, target.load([plan.kernel for plan in plans]))
         ]
         self.sites = sorted(sites, key=lambda site: site.plan.number)
         self._graph = namespace["graph"]
+        self.replayer: Replayer | None = None
+        if options.replay and program.replay:
+            self._graph = self.replayer = Replayer(
+                self._graph, program.replay, program.phase, self.sites, options
+            )
+        _announce_cpu_operators(program)
 
     def __call__(self, args: list[Any]) -> Any:
         if _recording.active:
             _recording.note_run(self)
         return self._graph(args)
+
+
+def _announce_cpu_operators(program: Program) -> None:
+    """Once for each line of the user's: the gradient of an operator needs no second notice."""
+    moved = [op for op in program.eager_ops if op.reason in (place.NO_KERNEL, place.ASKED_FOR)]
+    is_new = program.phase == "forward" or any(op.line not in _announced for op in moved)
+    _announced.update(op.line for op in moved)
+    if moved and is_new:
+        warn_once(
+            f"these operators run on the CPU: {', '.join(sorted({op.op for op in moved}))}. "
+            "They have no NPU kernel or are in cpu_ops. The rest of the model stays on the NPU."
+        )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ._report import EagerOp
 from .fx_passes.context import Rewrite
 from .kernels.ir import Kernel
@@ -15,16 +17,29 @@ from .kernels.target import Target
 class KernelPlan:
     """For kernel N, the source defines `launch_N` and `original_N`, which take and give the same.
 
-    Loading adds `run_N`, the built kernel, and `kernel_N`, which is what the graph calls.
+    So does `original_N_vendor`, if there is a vendor operator. Loading adds `run_N`, the built
+    kernel, and `kernel_N`, which is what the graph calls.
     """
 
     number: int
     kernel: Kernel
     target: Target
+    device: torch.device
     operators: list[tuple[str, str | None]]  # Each with its source line.
     updated: list[int]  # The positions of the arguments that it overwrites.
     ends_because: list[str]
-    original_source: str  # A module that defines only `original_N`.
+    vendor: str | None  # The operators of torch_npu that `original_N_vendor` uses.
+    is_dynamic: bool  # Whether its sizes can change from call to call.
+
+
+@dataclass
+class ReplayPlan:
+    """What capturing a graph needs to know of it."""
+
+    device: torch.device
+    obstacle: str | None  # Why it can never be captured.
+    mutated: list[int]  # The positions of the inputs that it changes.
+    returned: int  # How many outputs the caller sees. The rest are saved for the backward.
 
 
 @dataclass
@@ -36,3 +51,4 @@ class Program:
     eager_ops: list[EagerOp]
     rewrites: list[Rewrite] = field(default_factory=list)
     graph_break: tuple[str, str | None] | None = None
+    replay: ReplayPlan | None = None  # None unless it launches something on an NPU.

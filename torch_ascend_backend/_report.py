@@ -44,11 +44,21 @@ class GraphBreak:
 
 
 @dataclass(frozen=True)
+class Replay:
+    """One call of a graph that was compiled with `replay`."""
+
+    phase: str
+    replayed: bool
+    reason: str | None  # Why not.
+
+
+@dataclass(frozen=True)
 class Report:
     kernels: list[KernelLaunch]
     eager_ops: list[EagerOp]
     rewrites: list[Rewrite]
     graph_breaks: list[GraphBreak]
+    replays: list[Replay]
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -65,6 +75,7 @@ class Report:
             "Kernels": _kernel_lines(self.kernels),
             "Left in eager": _eager_lines(self.eager_ops),
             "Graph breaks": _break_lines(self.graph_breaks),
+            "Replay": _replay_lines(self.replays),
             "Rewrites": _rewrite_lines(self.rewrites),
         }
         width = max(60, min(shutil.get_terminal_size().columns, 120))
@@ -110,6 +121,12 @@ def _break_lines(breaks: list[GraphBreak]) -> _Lines:
     for graph_break in breaks:
         yield 1, graph_break.reason
         yield from _source_lines([graph_break.line])
+
+
+def _replay_lines(replays: list[Replay]) -> _Lines:
+    for replay, times in Counter(replays).items():
+        outcome = "replayed" if replay.replayed else f"not replayed: {replay.reason}"
+        yield 1, f"{replay.phase} {outcome}" + f" (x{times})" * (times > 1)
 
 
 def _rewrite_lines(rewrites: list[Rewrite]) -> _Lines:

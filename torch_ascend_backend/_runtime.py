@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ._npu import has_private_format
 from ._torch_private import empty_on_cpu
 
-__all__ = ["as_traced", "empty_on_cpu", "with_strides"]
+__all__ = ["as_traced", "empty_on_cpu", "has_private_format", "with_strides"]
 
 
 def with_strides(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
@@ -15,12 +16,9 @@ def with_strides(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) ->
     if x.shape != shape or x.layout != torch.strided:
         return x  # Not what was traced at all, like torch_npu's packed dropout mask.
     moves = any(size > 1 and a != b for size, a, b in zip(shape, x.stride(), strides))
-    if not moves or not x.numel():
-        return x.as_strided(shape, strides)
-    result = torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    result[distinct].copy_(x[distinct])
-    return result
+    if (moves and x.numel()) or (x.device.type == "npu" and has_private_format(x)):
+        return copied(x, strides, x.device)
+    return x.as_strided(shape, strides)
 
 
 def as_traced(
@@ -34,3 +32,17 @@ def as_traced(
             "options={'disable': ['fuse']}."
         )
     return with_strides(x.reshape(shape).to(dtype), shape, strides)
+
+
+def copied(
+    x: Tensor, strides: tuple[int, ...], device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor:
+    """A copy with exactly these strides, which `clone` and `to` do not promise."""
+    result = torch.empty_strided(x.shape, strides, dtype=dtype or x.dtype, device=device)
+    distinct_cells(result, strides).copy_(distinct_cells(x, strides))
+    return result
+
+
+def distinct_cells(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """`x` without the repeats that a stride of 0 makes, since those cannot be written to."""
+    return x if all(strides) else x[tuple(slice(None) if step else slice(1) for step in strides)]

@@ -28,6 +28,17 @@ def dtype_cast_backward(grad: Tensor) -> Tensor:
     return grad
 
 
+# A private format is only a label here: the elements stay in their plain order.
+@reference("npu::_npu_format_cast", "npu::npu_format_cast", ignored="acl_format")
+def format_cast(self: Tensor) -> Tensor:
+    return self
+
+
+@reference("npu::npu_format_cast_")
+def format_cast_into(self: Tensor, src: Tensor) -> Tensor:
+    return self.copy_(src)
+
+
 @reference("npu::npu_reshape", "npu::npu_reshape.out", ignored="shape can_refresh out")
 def reshape(self: Tensor) -> Tensor:
     return self

@@ -1,11 +1,12 @@
-"""Gradients of losses that the CPU composes from other operators, and torch_npu launches whole."""
+"""Losses and gradients that the CPU composes from other operators, and torch_npu launches whole."""
 
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ascend_backend.simulator.references.table import reference
+from torch_ascend_backend.simulator.references.table import reference, require
 
 _MEAN = 1
 
@@ -50,3 +51,14 @@ def kl_div_target_backward(
     target = target.float()
     slope = target.exp() * (target + 1 - self) if log_target else target.log() + 1 - self
     return _per_element(grad_output, slope, reduction) * slope
+
+
+@reference("npu::npu_cross_entropy_loss")
+def cross_entropy(
+    self: Tensor, target: Tensor, reduction: str, ignore_index: int
+) -> tuple[Tensor | None, ...]:
+    in_range = bool(((target >= 0) & (target < self.shape[-1])).all())
+    require(in_range, "npu_cross_entropy_loss", "labels in range: a negative one is never ignored")
+    log_probabilities = self.float().log_softmax(-1)
+    loss = F.nll_loss(log_probabilities, target, ignore_index=ignore_index, reduction=reduction)
+    return loss, log_probabilities, None, None

@@ -1,0 +1,62 @@
+"""What the runtime asks of torch_npu. Nothing here is called unless a tensor is on an NPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# NCHW, NHWC, ND, NDHWC, NCDHW, NC and NCL only label plain memory. Every other format tiles it.
+_PLAIN_FORMATS = frozenset({0, 1, 2, 27, 30, 35, 47})
+
+
+def module() -> Any:
+    return torch.npu  # type: ignore[attr-defined]
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "npu":
+        return False
+    with module().device(device):
+        return module().is_current_stream_capturing()
+
+
+def has_private_format(*tensors: Tensor) -> bool:
+    """Whether any is laid out as only CANN understands, such as FRACTAL_NZ. Strides do not say."""
+    return not _PLAIN_FORMATS.issuperset(map(torch.ops.npu.get_npu_format.default, tensors))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Older releases of torch_npu raise a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
+def microseconds(run: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """The time of one call as the device sees it, which includes waiting for the host."""
+    npu = module()
+    with npu.device(device):
+        start, end = npu.Event(enable_timing=True), npu.Event(enable_timing=True)
+        npu.current_stream().synchronize()
+        start.record()
+        for _ in range(repeats):
+            run()
+        end.record()
+        end.synchronize()
+        return 1000 * start.elapsed_time(end) / repeats
+
+
+@functools.cache
+def installation() -> tuple[str | None, ...]:
+    """Changes when the software that decides an operator's speed does."""
+    torch_npu, triton = sys.modules["torch_npu"], None
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        triton = importlib.metadata.version("triton-ascend")
+    cann = os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))  # Its version is in its path.
+    return str(torch.__version__), torch_npu.__version__, torch_npu.__file__, triton, cann
