@@ -222,6 +222,8 @@ class _NestEmitter:
         for reduction in sweep.reductions:
             total = f"total_{self.names[reduction]}"
             kind = _total_type(reduction.op, reduction.dtype)
+            if _fits_one_block(sweep.axes) and not self.lane:
+                kind = _VALUE_TYPES[reduction.dtype]
             start = _literal(identity(reduction.op, reduction.dtype), reduction.dtype)
             per_lane = lane in reduction.axes
             if per_lane:
@@ -283,8 +285,7 @@ class _NestEmitter:
         parts = [_Fold(f"part{n}", fold.op, fold.value, False) for n, fold in enumerate(across)]
         start, end = ("low", "high") if lane is self.lane else (0, lane.size)
         with contextlib.ExitStack() as scope:
-            is_short = isinstance(lane.size, int) and lane.size <= _SUM_BLOCK
-            if any(fold.op == "sum" for fold in across) and not is_short:
+            if any(fold.op == "sum" for fold in across) and not _fits_one_block([lane]):
                 head = f"for (i64 block = {start}; block < {end}; block += {_SUM_BLOCK})"
                 scope.enter_context(code.block(head))
                 code.line(f"const i64 block_end = LESSER(block + {_SUM_BLOCK}, {end});")
@@ -387,6 +388,11 @@ def _crossing_axis(nest: ir.Nest) -> ir.Axis | None:
             if access.at.stride(axis) == 1 and access.at.stride(nest.axes[-1]) != 0:
                 return axis
     return None
+
+
+def _fits_one_block(axes: Sequence[ir.Axis]) -> bool:
+    size = math.prod(axis.size for axis in axes)
+    return isinstance(size, int) and size <= _SUM_BLOCK
 
 
 def _total_type(op: str, dtype: str) -> str:

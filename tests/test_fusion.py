@@ -176,7 +176,7 @@ static __attribute__((noinline)) int nest0(const float *restrict in0, const floa
     int fault = 0;
     for (i64 task = first; task < last; task++) {
         const i64 i0 = task;
-        double total_v3 = (float)0.0;
+        float total_v3 = (float)0.0;
         {
             float part0 = (float)0.0;
             #pragma omp simd reduction(+: part0)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from support import check, compiled, leaf
@@ -35,6 +38,26 @@ def test_a_second_compile_is_served_whole(dynamic, tmp_path):
     assert run(dynamic=dynamic) == run(dynamic=dynamic)
     assert hits() == 1
     assert not list((tmp_path / "inductors").rglob("aotautograd/*"))
+
+
+PROGRAM = """
+import torch
+
+def deep(x):
+    for _ in range(30):
+        x = (x * 1.5).tanh()
+    return x
+
+x = torch.randn(4, requires_grad=True)
+got, want = torch.compile(deep, backend="ascend", options={"strict": True})(x), deep(x)
+torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
+print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_a_new_process_is_served():
+    served = [subprocess.check_output([sys.executable, "-c", PROGRAM]) for _ in range(2)]
+    assert list(map(int, served)) == [0, 1]
 
 
 def test_other_options_or_other_source_miss(monkeypatch):

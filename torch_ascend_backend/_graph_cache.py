@@ -85,7 +85,12 @@ def key_for(captured: GraphModule, inputs: Sequence[Any], options: Options) -> s
     return cache.key_of(
         _source_hash(),
         (sys.version, torch.__version__, getattr(sys.modules.get("torch_npu"), "__version__", "")),
-        (options, _targets.FUSION_MUST_PAY, sorted(targets.items()), compiler),
+        (
+            options,
+            _targets.FUSION_MUST_PAY,
+            sorted(targets.items()),
+            compiler and compiler.fingerprint,
+        ),
         [module.code for module in modules],
         [node.meta.get("stack_trace") for node in nodes],  # Reports quote the user's lines.
     )

@@ -19,6 +19,7 @@ from ._graph_cache import StoredProgram
 from ._loading import LoadedProgram
 from ._options import Options, parse_options
 from ._program import Program
+from ._tiles.tile import require_rules_were_applied
 from .fx_passes import nodes
 from .fx_passes.context import Context
 from .fx_passes.pipeline import run_passes
@@ -32,6 +33,7 @@ def ascend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_options(mode, options)
+    require_rules_were_applied(captured.graph, example_inputs)
     key = _graph_cache.key_for(captured, example_inputs, settings)
     mutated: list[int] = []
 
