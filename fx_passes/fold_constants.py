@@ -13,6 +13,7 @@ from . import nodes
 from .context import Constant, Context
 from .lowering import rules
 from .nodes import is_tensor, packet_of, shape_of, storage_root, traced
+from .symbols import measurable_in, symbols_of
 
 aten = torch.ops.aten
 
@@ -24,9 +25,11 @@ _FILL_ARGUMENT = {aten.full_like: 1, aten.new_full: 2}
 
 
 def run(graph: Graph, context: Context) -> Graph:
+    measurable = measurable_in(graph)
     for node in graph.nodes:
         packet = packet_of(node)
-        if (packet in _FILLS or packet in _FILL_ARGUMENT) and _is_plain(node):
+        is_fill = packet in _FILLS or packet in _FILL_ARGUMENT
+        if is_fill and _is_plain(node) and symbols_of(node) <= measurable:
             number = _FILLS[packet] if packet in _FILLS else node.args[_FILL_ARGUMENT[packet]]
             nodes.replace(node, nodes.add_filled(node, number))
 

@@ -49,14 +49,14 @@ def _matches(node: Node) -> Iterator[_Match]:
         if _alike(node, grad, y):
             for top, factors, divisors in _products(node, []):
                 yield _Match(top, grad, y, dim, factors, divisors)  # type: ignore[arg-type]
-    if node.target is not aten.sum.dim_IntList or len(node.args[1] or ()) != 1:  # type: ignore
+    if node.target is not aten.sum.dim_IntList or len(argument(node, 1, "dim") or ()) != 1:
         return
     weighted: Any = node.args[0]
     if weighted.target is not aten.mul.Tensor or not _alike(weighted, *weighted.args):
         return
     if not shape_of(weighted) or traced(node).dtype != traced(weighted).dtype:
         return
-    dim = node.args[1][0] % len(shape_of(weighted))  # type: ignore[index, operator]
+    dim = argument(node, 1, "dim")[0] % len(shape_of(weighted))
     for total in _broadcasts_back(node, shape_of(weighted), dim):
         for grad, y in (weighted.args, weighted.args[::-1]):
             for difference, needed, inner, divided in _differences(total, grad, y):

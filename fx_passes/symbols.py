@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ..kernels.ir import Size
 from .nodes import is_tensor, offset_of, shape_of, size_of, strides_of, traced
@@ -33,3 +33,13 @@ def symbols_of(node: Node) -> set[sympy.Symbol]:
     if isinstance(value := traced(node), torch.SymInt):
         return symbols_in([size_of(value)])
     return symbols_in([*shape_of(node), *strides_of(node)]) if is_tensor(node) else set()
+
+
+def measurable_in(graph: Graph) -> set[sympy.Symbol]:
+    """The symbols whose values the graph is given or finds; a new node may use only these.
+
+    There can be others: DDP hands a piece of a graph `[s0 * s1, 8]` with neither `s0` nor `s1`.
+    """
+    finders = [node for node in graph.nodes if node.meta.get("unbacked_bindings")]
+    sources = [*graph.find_nodes(op="placeholder"), *finders]
+    return {symbol for node in sources for symbol in exposed_by(node)}

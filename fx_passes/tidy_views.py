@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from . import nodes
 from .context import Context
 from .nodes import is_tensor, offset_of, packet_of, shape_of, storage_root, strides_of, traced
+from .symbols import measurable_in, symbols_of
 
 aten = torch.ops.aten
 
@@ -23,13 +24,14 @@ def run(graph: Graph, context: Context) -> Graph:
     returned = set(graph.output_node().all_input_nodes)
     escaping = {storage_root(node) for node in returned}
     written = {storage_root(arg) for node in graph.nodes for arg in nodes.written_by(node)}
+    measurable = measurable_in(graph)
     views = copies = 0
     for node in graph.nodes:
         source: Any = node.args[0] if node.args else None
         if not (is_tensor(node) and is_tensor(source)) or node.meta.get("unbacked_bindings"):
             continue
         if _is_view(node, _VIEWS):
-            if shorter := _shortened(node):
+            if symbols_of(node) <= measurable and (shorter := _shortened(node)):
                 is_returned = node in returned
                 nodes.replace(node, shorter)
                 node, source, views = shorter, shorter.args[0], views + 1

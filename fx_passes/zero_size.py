@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from . import nodes
 from .context import Context
 from .nodes import argument, is_tensor, packet_of, shape_of, traced
+from .symbols import measurable_in, symbols_of
 
 aten = torch.ops.aten
 
@@ -26,8 +27,11 @@ _FROM_NOTHING = {
 
 
 def run(graph: Graph, context: Context) -> Graph:
+    measurable = measurable_in(graph)
     for node in reversed(graph.nodes):  # From the end, so that dead work is never rewritten.
         if not (nodes.is_pure(node) and is_tensor(node) and node.all_input_nodes):
+            continue
+        if not symbols_of(node) <= measurable:
             continue
         name = f"{nodes.op_name(node)} of shape {list(shape_of(node))}"
         if _is_empty(node):

@@ -48,7 +48,8 @@ def lay_out(
 ) -> ir.Nest:
     """A copy of `nest` with its final axes, and with the kernel's own names for its arguments."""
     accesses = nest.accesses()
-    loops = [memory_order(loop.axes, accesses, shapes) for loop in (nest, *nest.sweeps)]
+    unordered = [nest.axes, *(sweep.axes for sweep in nest.sweeps)]
+    loops = [memory_order(axes, accesses, shapes) for axes in unordered]
     indices = [access.at for access in accesses]
     indices += [value.at for value in nest.all_values() if isinstance(value, ir.Index)]
     merged_into = _mergeable(loops, indices)

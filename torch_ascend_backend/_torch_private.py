@@ -37,7 +37,7 @@ CAN_CACHE_GRAPHS = torch.__version__ >= "2.13"
 
 _UNKNOWN_SIZE = 256  # What to plan for when a size depends on data.
 
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 python_text: Callable[[sympy.Expr], str] = functools.lru_cache(4096)(PythonPrinter().doprint)
 
 
