@@ -18,7 +18,7 @@ import workloads
 from fault_support import cache_folder, wrapped_compiler  # noqa: F401
 from support import assert_same, check, compiled, kernels_of, leaf, observe, reporting
 from torch import nn
-from training_support import LanguageModel, batches, fresh_start  # noqa: F401
+from training_support import LanguageModel, batches
 
 from torch_ascend_backend.kernels import c_compiler
 from torch_ascend_backend.kernels.c_emitter import emit_c
@@ -59,7 +59,7 @@ def test_a_second_process_runs_no_compiler(wrapped_compiler):
         fn = lambda x: x.softmax(-1) * x.tanh()
         run = torch.compile(fn, backend="ascend", options={"strict": True})
         x = torch.randn(6, 19, requires_grad=True)
-        assert {kernel.phase for kernel in ascend.explain(run, x).kernels} == {"forward", "backward"}
+        assert {k.phase for k in ascend.explain(run, x).kernels} == {"forward", "backward"}
         torch.testing.assert_close(run(x), fn(x))
     """
     exec(script, {})

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support import assert_same, check, compiled, leaf, observe, reporting
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from training_support import fresh_start, graph_count, needs_aot_setting  # noqa: F401
+from training_support import graph_count, needs_aot_setting
 
 aten = torch.ops.aten
 

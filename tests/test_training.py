@@ -16,7 +16,6 @@ from training_support import (
     LanguageModel,
     batches,
     compare,
-    fresh_start,  # noqa: F401
     fused_operators,
     graph_count,
     plain_training,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from training_support import compare, fresh_start, graph_count, train  # noqa: F401
+from training_support import compare, graph_count, train
 
 transformers = pytest.importorskip("transformers")
 

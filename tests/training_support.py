@@ -14,11 +14,11 @@ VOCABULARY, WIDTH, HEADS = 23, 16, 2
 
 
 class Block(nn.Module):
-    def __init__(self, dropout=0.0):
+    def __init__(self, dropout, hidden):
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
@@ -30,10 +30,10 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, layers=1, dropout=0.0, call_block=nn.Module.__call__):
+    def __init__(self, layers=1, dropout=0.0, hidden=2 * WIDTH, call_block=nn.Module.__call__):
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, WIDTH)
-        self.blocks = nn.ModuleList(Block(dropout) for _ in range(layers))
+        self.blocks = nn.ModuleList(Block(dropout, hidden) for _ in range(layers))
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.call_block = call_block
 
@@ -110,9 +110,3 @@ def graph_count():
 def needs_aot_setting(name):
     lacks = not hasattr(torch._functorch.config, name)
     return pytest.mark.skipif(lacks, reason=f"this torch has no `{name}` setting")
-
-
-@pytest.fixture(autouse=True)
-def fresh_start():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
