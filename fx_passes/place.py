@@ -28,6 +28,7 @@ _ANY_DEVICE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _STRUCTURED = "CompositeExplicitAutogradNonFunctional"
 # What these save for their gradients differs between devices, so the two never part.
 _INSEPARABLE = ("dropout", "max_pool", "ctc_loss", "log_sigmoid", "embedding_bag", "layer_norm")
+_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd")
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -126,6 +127,7 @@ class _Regions:
         node.args, node.kwargs = torch.fx.map_arg(
             (node.args, node.kwargs), lambda arg: self._twin(arg, node)
         )
+        self._convert_statistics(node)
         if "device" in node.kwargs:
             node.update_kwarg("device", _CPU)
         for result in [node] if nodes.is_tensor(node) else list(node.users):
@@ -134,6 +136,25 @@ class _Regions:
         if not nodes.is_tensor(node):
             node.meta["val"] = tree_map_only(Tensor, _on_cpu, nodes.traced(node))
         node.meta[EAGER_REASON] = reason
+
+    def _convert_statistics(self, node: Node) -> None:
+        """A norm's saved statistics are fp32 on the NPU, and in the weight's type on the CPU."""
+        if not nodes.op_name(node).endswith("norm_backward"):
+            return
+        formals = node.target._schema.arguments  # type: ignore[union-attr]
+        given = dict(zip((formal.name for formal in formals), node.args))
+        dtype = nodes.traced(given.get("weight") or node.args[0]).dtype
+        for position, (name, value) in enumerate(given.items()):
+            if (
+                name in _STATISTICS
+                and isinstance(value, Node)
+                and nodes.traced(value).dtype != dtype
+            ):
+                node.prepend(
+                    cast := nodes.add_like(value, aten._to_copy.default, value, dtype=dtype)
+                )
+                cast.meta.update({"val": nodes.traced(value).to(dtype), EAGER_REASON: _TRANSFER})
+                node.update_arg(position, cast)
 
     def _send_back(self, result: Node) -> None:
         value = nodes.traced(result)

@@ -32,7 +32,7 @@ _REACH = 12  # Operators between the anchor of a pattern and its result.
 class Forward:
     x: Node
     weight: Node
-    epsilon: float
+    epsilon: float | Node  # With `dynamic=True`, a float arrives as a 0-d CPU tensor.
     result: Node
     rstd: Node
 
@@ -142,11 +142,17 @@ def _is_weight(node: Any, x: Node) -> bool:
     return is_tensor(node) and shape_of(node) == shape_of(x)[-1:]
 
 
+def _is_host_number(value: Any) -> bool:
+    if is_tensor(value):
+        return traced(value).is_cpu and not traced(value).dim()
+    return isinstance(value, float | int)
+
+
 def forward_at(rstd: Node) -> Forward | None:
     if packet_of(rstd) is not aten.rsqrt or not _is_plain_add(shifted := rstd.all_input_nodes[0]):
         return None
     mean, epsilon = shifted.args[:2]
-    if not _reduces_rows(mean, aten.mean) or not isinstance(epsilon, float | int):
+    if not _reduces_rows(mean, aten.mean) or not _is_host_number(epsilon):
         return None
     square = _source(mean.args[0])  # type: ignore[union-attr]
     if packet_of(square) not in (aten.pow, aten.mul) or not is_tensor(square.args[0]):
@@ -159,7 +165,7 @@ def forward_at(rstd: Node) -> Forward | None:
             product = _product(node, [x, rstd], x)
             weight = next((factor for factor in product.factors if _is_weight(factor, x)), None)
             if weight and product == _Product(1, Counter([x, rstd, weight])):
-                return Forward(x, weight, float(epsilon), _with_final_cast(node, x), rstd)
+                return Forward(x, weight, epsilon, _with_final_cast(node, x), rstd)
     return None
 
 
@@ -171,7 +177,9 @@ def backward_at(total: Node) -> Backward | None:
     if not all(is_tensor(own) and shape_of(own) == shape_of(summed) for own in operands):
         return None
     for scaled, x in (operands, operands[::-1]):
-        pair = [_source(arg) for arg in scaled.args] if packet_of(scaled) is aten.mul else []
+        is_rounded = _is_cast(scaled) and traced(scaled).dtype == traced(x).dtype
+        product = scaled.args[0] if is_rounded else scaled
+        pair = [_source(arg) for arg in product.args] if packet_of(product) is aten.mul else []
         for grad, weight in (pair, pair[::-1]) if pair else ():
             fits = _is_weight(weight, x) and is_tensor(grad) and shape_of(grad) == shape_of(x)
             if fits and (found := _backward(total, scaled, grad, weight, x)):

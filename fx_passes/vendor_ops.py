@@ -84,9 +84,10 @@ def _rewrite_rms_norm(op: Any, match: Forward) -> bool:
         return False
     edit = _Edit(match.rstd, [match.x, match.weight], match.result)
     x, weight = edit.operands
-    y, rstd = edit.call(
-        op, (x, weight, match.epsilon), (x, edit.dtype), (match.rstd, torch.float32)
-    )
+    if isinstance(epsilon := match.epsilon, Node):
+        epsilon = nodes.add_like(match.rstd, aten._local_scalar_dense.default, epsilon)
+        epsilon.meta.update({"val": 0.0, EAGER_REASON: "it reads a number that is on the CPU"})
+    y, rstd = edit.call(op, (x, weight, epsilon), (x, edit.dtype), (match.rstd, torch.float32))
     edit.finish({match.result: y, match.rstd: rstd})
     return True
 
