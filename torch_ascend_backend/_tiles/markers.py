@@ -157,6 +157,9 @@ _define_marker(
         ops.tile_window.default(grad, shape, offsets, extents),
     ),
 )
+# What stands for a tile itself in Dynamo's graph. Rules never read it, so nothing should.
+_library.define("tile_handle(Tensor(a) x) -> Tensor(a)")
+_library.impl("tile_handle", torch.ops.aten.alias.default, "CompositeImplicitAutograd")
 # Only the pass makes these two, after autograd and functionalisation.
 _define(
     "tile_matmul(Tensor a, Tensor b, bool clear, SymInt[] box) -> Tensor",

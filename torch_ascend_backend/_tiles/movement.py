@@ -162,17 +162,18 @@ def unsqueeze(x: Padded, dim: int) -> Padded:
     return Padded(x.data.unsqueeze(dim), [*x.extents[:dim], None, *x.extents[dim:]])
 
 
-def _split(func: Callable[..., Any], input: Padded, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+def _split(func: Callable[..., Any], input: Padded, *args: Any, **kwargs: Any) -> list[Padded]:
+    # A list, because Dynamo does not look for tiles in a tuple that is passed on to `cat`.
     dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
     start, pieces = 0, []
     for data in func(input.data, *args, **kwargs):
         pieces.append(_sliced(input, dim, data, start))
         start += data.shape[dim]
-    return tuple(pieces)
+    return pieces
 
 
-def _unbind(func: Any, input: Padded, dim: int = 0) -> tuple[Padded, ...]:
-    return tuple(_select(None, input, dim, index) for index in range(input.shape[dim]))
+def _unbind(func: Any, input: Padded, dim: int = 0) -> list[Padded]:
+    return [_select(None, input, dim, index) for index in range(input.shape[dim])]
 
 
 def _cat(func: Any, tensors: Sequence[Any], dim: int = 0) -> Padded:
@@ -196,13 +197,14 @@ def _stack(func: Any, tensors: Sequence[Any], dim: int = 0) -> Padded:
 
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("reshape", "reshape_as", "view_as", "ravel"), _reshape),
-    **dict.fromkeys(("flatten", "unflatten", "squeeze"), _reshape),
+    **dict.fromkeys(("flatten", "squeeze"), _reshape),
     **dict.fromkeys(("transpose", "swapaxes", "swapdims"), _transpose),
     **dict.fromkeys(("movedim", "moveaxis"), _movedim),
     **dict.fromkeys(("expand", "expand_as", "broadcast_to"), _expand),
     **dict.fromkeys(("split", "split_with_sizes", "chunk"), _split),
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
     "view": _view,
+    "unflatten": lambda func, *args, **kwargs: _reshape(torch.unflatten, *args, **kwargs),
     "unsqueeze": lambda func, input, dim: unsqueeze(input, dim),
     "permute": _permute,
     "t": _t,

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
+from torch.fx import Graph
 
 from . import movement, pointwise, reductions
 from .algebra import ValidShapeError
-from .markers import box_of, cells
-from .padded import Padded, masked
+from .markers import box_of, cells, ops
+from .padded import Padded, mask, masked
 
 # These say nothing about the cells. Dynamo also asks them of every tile that enters a graph.
 _METADATA = frozenset(
@@ -46,23 +50,8 @@ class Tile(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        if name == "__get__":
-            name = func.__self__.__name__  # type: ignore[attr-defined]
-            if name in _PYTHON_METHODS:  # Dynamo looks these up as if they were properties.
-                return lambda *more, **named: cls.__torch_function__(
-                    getattr(Tensor, name), types, (*args, *more), named
-                )
-            is_metadata = name not in _DATA_PROPERTIES
-        else:
-            is_metadata = name in _METADATA
-        if is_metadata:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        if name not in _RULES or kwargs.get("out") is not None or kwargs.get("inplace"):
-            raise ValidShapeError(_no_rule(name))
-        arguments = {key: unwrap(value) for key, value in kwargs.items()}
-        return wrap(_RULES[name](func, *[unwrap(arg) for arg in args], **arguments))
+        dispatch = _dispatch if torch.compiler.is_dynamo_compiling() else _dispatch_in_eager
+        return dispatch(func, args, kwargs or {})
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         box = box_of(self._extents, self._cells.shape)
@@ -74,6 +63,32 @@ class Tile(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return wrap(Padded(copy.deepcopy(self._cells, memo), self._extents))
+
+
+def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    name = f"{func.__name__}"
+    if name == "__get__":
+        name = f"{func.__self__.__name__}"  # type: ignore[attr-defined]
+        if name in _PYTHON_METHODS:  # Dynamo looks these up as if they were properties.
+            return lambda *more, **named: _dispatch(getattr(Tensor, name), (*args, *more), named)
+        is_metadata = name not in _DATA_PROPERTIES
+    else:
+        is_metadata = name in _METADATA
+    if is_metadata:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*[_data(unwrap(arg)) for arg in args], **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+    if name not in _RULES or kwargs.get("out") is not None or kwargs.get("inplace"):
+        raise ValidShapeError(_no_rule(name))
+    arguments = {key: unwrap(value) for key, value in kwargs.items()}
+    return wrap(_RULES[name](func, *[unwrap(arg) for arg in args], **arguments))
+
+
+# Dynamo may inline the rules into a user's function, but must not compile them as functions of their
+# own after a graph break: it does not guard on `func`, and would run one operator for another.
+_dispatch_in_eager = torch.compiler.disable(_dispatch)
+skip_code(Tile.__torch_function__.__code__)
 
 
 def _no_rule(name: str) -> str:
@@ -91,34 +106,75 @@ def _no_rule(name: str) -> str:
 
 def unwrap(x: Any) -> Any:
     if isinstance(x, Tile):
+        if not hasattr(x, "_cells"):
+            raise ValidShapeError("iterating over a tile loses its valid shape: use tile.unbind()")
+        with torch._C.DisableTorchFunctionSubclass():
+            if x.requires_grad and not x._cells.requires_grad and torch.is_grad_enabled():
+                _reconnect(x)
         return Padded(x._cells, x._extents)
     if type(x) in (list, tuple):
         return type(x)([unwrap(item) for item in x])
     return x
 
 
+@torch.compiler.disable
+def _reconnect(tile: Tile) -> None:
+    """A custom `autograd.Function` gives its history to the tile, after the cells were made."""
+    with torch._C.DisableTorchFunctionSubclass():
+        tile._cells = mask(tile.as_subclass(Tensor), tile._extents)
+
+
+@torch.compiler.assume_constant_result
+def _is_in_custom_function() -> bool:
+    tracer: Any = InstructionTranslator.current_tx().output.current_tracer
+    while tracer is not None and "autograd" not in str(tracer.source_target):
+        tracer = tracer.parent
+    return tracer is not None
+
+
 def wrap(x: Any) -> Any:
-    if isinstance(x, tuple):
-        return tuple([wrap(item) for item in x])
+    if type(x) in (list, tuple):
+        return type(x)([wrap(item) for item in x])
     if isinstance(x, reductions.Extremes):
         return ValuesAndIndices(wrap(x.values), wrap(x.indices))
     if not isinstance(x, Padded):
         return x
     if not x.extents:
         return x.data
-    tile = x.data.as_subclass(Tile)
+    handle = x.data
+    if torch.compiler.is_dynamo_compiling():
+        if _is_in_custom_function():  # Traced, it would give no gradient to the tile's cells.
+            torch._dynamo.graph_break()
+        handle = ops.tile_handle.default(x.data)
+    tile = handle.as_subclass(Tile)
     tile._cells, tile._extents = x.data, tuple(x.extents)
     return tile
 
 
-def _plain(x: Any) -> Any:
-    if isinstance(x, list | tuple):
-        return [_plain(item) for item in x]
+def require_rules_were_applied(graph: Graph, inputs: Sequence[Any]) -> None:
+    """Refuse a graph in which Dynamo has taken a tile for a plain tensor.
+
+    It does so for `abs(tile)`, and for tiles passed in a tuple. This kind of exception makes it run
+    the function in eager with a warning, or fail under `fullgraph=True`.
+    """
+    tiles = [node for node, x in zip(graph.find_nodes(op="placeholder"), inputs) if type(x) is Tile]
+    tiles += graph.find_nodes(op="call_function", target=ops.tile_handle.default)
+    for user in (user for tile in tiles for user in tile.users if user.op != "output"):
+        name = getattr(user.target, "__name__", user.target)
+        raise UnsupportedFakeTensorException(
+            f"torch.compile traced {name} on a tile without its valid-shape rule. Pass tiles in a "
+            "list and not a tuple, as in torch.cat([a, b]), and write tile.abs() for abs(tile)"
+        )
+
+
+def _data(x: Any) -> Any:
+    if isinstance(x, (list, tuple)):
+        return [_data(item) for item in x]
     return x.data if isinstance(x, Padded) else x
 
 
 def _backward(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return func(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()})
+    return func(*_data(args), **{key: _data(value) for key, value in kwargs.items()})
 
 
 def _grad(func: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
