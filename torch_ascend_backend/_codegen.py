@@ -62,6 +62,7 @@ def generate(graph: Graph, context: Context) -> Program:
 
 def _plan(call: FusedCall, number: int, vendor: str | None, is_dynamic: bool) -> KernelPlan:
     inputs = call.original.find_nodes(op="placeholder")
+    dtypes = {nodes.traced(n).dtype for n in call.original.nodes if nodes.is_tensor(n) and n.args}
     return KernelPlan(
         number,
         call.built.kernel,
@@ -72,6 +73,7 @@ def _plan(call: FusedCall, number: int, vendor: str | None, is_dynamic: bool) ->
         call.ends_because,
         vendor,
         is_dynamic,
+        next((half for half in (torch.bfloat16, torch.float16) if half in dtypes), torch.float32),
     )
 
 

@@ -112,9 +112,10 @@ class KernelSite:
         """Whether these inputs say anything about later ones. Empty tensors do not."""
         inputs = [x.numel() for x in args if isinstance(x, Tensor)]
         outputs = inputs if effects is None else [x.numel() for x in effects]
-        if not self.plan.is_dynamic or (all(inputs) and all(outputs)):
+        sizes = [x for x in args if isinstance(x, int)]  # Such as a tile's valid extent.
+        if not self.plan.is_dynamic or all([*inputs, *outputs, *sizes]):
             return True
-        self._partly_empty_calls += any(inputs) and any(outputs) and len(inputs) > 1
+        self._partly_empty_calls += any(inputs) and any(outputs)
         return self._partly_empty_calls >= _PARTLY_EMPTY_CALLS
 
     def _conclude(self, args: Sequence[Any]) -> None:

@@ -30,6 +30,7 @@ class KernelPlan:
     ends_because: list[str]
     vendor: str | None  # The operators of torch_npu that `original_N_vendor` uses.
     is_dynamic: bool  # Whether its sizes can change from call to call.
+    coarsest: torch.dtype  # The least precise type that its operators round to in eager.
 
 
 @dataclass

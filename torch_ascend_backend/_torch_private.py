@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 import torch._decomp
 import torch._dynamo
 import torch._functorch.config
+import torch.utils._triton
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext, detect_fake_mode
@@ -162,3 +165,24 @@ def is_compiled(function: Any) -> bool:
 
 def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
     torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def _answer_dynamos_cuda_question() -> None:
+    """With Triton installed, Dynamo compares the CUDA capability with (9, 0), and remembers that.
+
+    Under `transfer_to_npu` it is None unless this variable is set, and every compile would fail.
+    """
+    name = "TORCH_NPU_DEVICE_CAPABILITY"
+    ask = getattr(torch.utils._triton, "_device_supports_tma", None)
+    if ask is None or "torch_npu" not in sys.modules or name in os.environ:
+        return
+    os.environ[name] = "8.0"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That the number means nothing on an NPU.
+            ask()
+    finally:
+        del os.environ[name]
+
+
+_answer_dynamos_cuda_question()

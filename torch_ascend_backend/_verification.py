@@ -2,7 +2,7 @@
 
 A kernel rounds differently from eager, and where terms cancel that can be most of a result. So a
 result that is not close to eager's gets a second opinion: the same operators in fp32, on the inputs
-and on inputs moved by a few ulps. It is wrong only if rounding cannot account for the difference.
+and on inputs moved slightly. It is wrong only if rounding cannot account for the difference.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _TOLERANCES = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # Before the 950, torch_npu's gelu is the tanh approximation, whatever was asked for.
 _GELU_TOLERANCE = 2e-2
 _HALVES = (torch.float16, torch.bfloat16)
-_NUDGE = 2.0**-21
+_NUDGES = {torch.float32: 2.0**-21, torch.float16: 2.0**-13, torch.bfloat16: 2.0**-10}
 _NOISE_ALLOWED = 4
 _SAMPLE = 4096
 _CHUNK = 1 << 22  # Elements compared at once, so that checking takes little device memory.
@@ -48,7 +48,7 @@ def disagreement(
     """How the effects `got` differ from those of the original operators, if by too much."""
     eager = effects_of(original, plan, args)
     has_gelu = plan.device.type == "npu" and any("gelu" in op for op, _ in plan.operators)
-    least = _GELU_TOLERANCE if has_gelu else 0.0
+    least = _GELU_TOLERANCE if has_gelu else _TOLERANCES[plan.coarsest]
     suspects = [n for n in range(len(got)) if _count_wrong(got[n], [eager[n]], least)[0]]
     if not suspects:
         return None
@@ -76,10 +76,10 @@ def _second_opinions(
         with _InFloat32():
             return effects_of(original, plan, nudged)
 
-    if any(isinstance(x, Tensor) and x.dtype in _HALVES for x in args):
+    if plan.coarsest in _HALVES:
         yield [in_fp32(0, 0.0)]
     for seed in range(2):
-        yield [in_fp32(seed, _NUDGE), in_fp32(seed, -_NUDGE)]
+        yield [in_fp32(seed, sign * _NUDGES[plan.coarsest]) for sign in (1, -1)]
 
 
 def _nudged(x: Any, step: float, generator: torch.Generator) -> Any:

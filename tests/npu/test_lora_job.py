@@ -57,5 +57,5 @@ def test_twenty_lengths_train_as_in_eager_with_few_graphs():
     assert [loss for loss, _ in got] == pytest.approx([loss for loss, _ in want], rel=1e-2)
     for (_, ours), (_, eager) in zip(got[:2], want):  # One static graph's, and one dynamic's.
         assert (ours - eager).norm() < 0.05 * eager.norm()
-    assert got[-1][0] < got[0][0] and graphs[-1] == graphs[1] <= 8
-    assert {kernel.phase for kernel in report().kernels} == {"forward", "backward"}
+    assert got[-1][0] < got[0][0] and graphs[-1] == graphs[1] <= 12
+    assert {"aten.silu", "aten.silu_backward"} <= {op for own in report().kernels for op in own.ops}

@@ -158,6 +158,7 @@ ROUNDED_DIFFERENTLY = {
     "a threshold": lambda x: (x * 1.1 + 0.3).sigmoid() > 0.6,
     "overflow": lambda x: (x * 300).square().mean(-1).sqrt(),
     "not finite": lambda x: (x.log() + 1 / x.round()) * 2,
+    "rounded on the way": lambda x: (x.bfloat16() * 1.3 + 0.1).tanh().sum(0).float(),
     "gelu": lambda x: F.gelu(x * 2),
 }
 
