@@ -22,9 +22,9 @@ from .context import Context
 PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
     "unroll_foreach": unroll_foreach.run,
     "tidy_views": tidy_views.run,
+    "valid_shapes": valid_shapes.run,  # Before zero_size, which would drop its checks.
     "zero_size": zero_size.run,
     "fold_constants": fold_constants.run,
-    "valid_shapes": valid_shapes.run,
     "softmax_backward": softmax_backward.run,
     "place": place.run,
     "vendor_ops": vendor_ops.run,

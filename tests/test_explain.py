@@ -15,7 +15,7 @@ import torch_ascend_backend as ascend
 def sample(x, weight):
     scores = (x @ weight * 0.5).softmax(-1)
     print(end="")
-    return scores.sort().values + 1
+    return scores.cumsum(0) + 1
 
 
 def test_the_report_reads_well(monkeypatch, request):
@@ -26,7 +26,7 @@ def test_the_report_reads_well(monkeypatch, request):
     expecttest.assert_expected_inline(
         text.partition("\n\nGraph breaks")[0],
         """\
-4 operators in 3 kernels, 5 in eager, 1 graph break
+6 operators in 5 kernels, 4 in eager, 1 graph break
 
 Kernels
   fused_mul_softmax_0 (forward, c)
@@ -35,8 +35,12 @@ Kernels
     ends here: its result leaves the graph
   fused_add_0 (forward, c)
     runs add
-    at test_explain.py: return scores.sort().values + 1
+    at test_explain.py: return scores.cumsum(0) + 1
     ends here: its result leaves the graph
+  fused_flip_0 (backward, c), and 1 more like it
+    runs flip
+    at test_explain.py: return scores.cumsum(0) + 1
+    ends here: aten.cumsum reads its result in eager
   fused_softmax_grad_ext_0 (backward, c)
     runs ascend.softmax_grad_ext
     at test_explain.py: scores = (x @ weight * 0.5).softmax(-1)
@@ -44,14 +48,9 @@ Kernels
 
 Left in eager
   It has no lowering
-    forward: sort
-    at test_explain.py: return scores.sort().values + 1
-  It indexes by data, which is scalar code in a generated kernel
-    backward: scatter
-    at test_explain.py: return scores.sort().values + 1
-  It only fills a tensor for eager to use
-    backward: full
-    at test_explain.py: return scores.sort().values + 1
+    forward: cumsum
+    backward: cumsum
+    at test_explain.py: return scores.cumsum(0) + 1
   Matmul, convolution and attention stay with the device's own library
     forward: mm
     backward: mm
