@@ -115,6 +115,11 @@ def test_gradient_of_a_slice_with_a_step(part):
     check(lambda x: x.exp()[:, part] * 2, leaf(4, 11))
 
 
+@pytest.mark.parametrize("p", [1, 2, INF])
+def test_pairwise_distance(p):
+    check(lambda a, b: F.pairwise_distance(a, b, p), leaf(4, 17), leaf(4, 17))
+
+
 def test_roll():
     check(lambda x: x.roll(5) + 1, leaf(4, 9))
     check(lambda x: x.roll((1, -2), (0, 1)) + 1, leaf(4, 9), dynamic=True)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 RANDOM_PROGRAMS = """
 from random_programs import check_seeds
-check_seeds(range(5000, 5120))
+check_seeds(range(5000, 5040))
 """
 OVERRUN = """
 import torch

@@ -101,9 +101,9 @@ rule(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
 rule(aten.std.correction)(lambda *args, **kwargs: _std_mean(*args, **kwargs)[0])
 
 
-@selecting(aten.linalg_vector_norm)
+@selecting(aten.linalg_vector_norm, aten.norm.Scalar, aten.norm.ScalarOpt_dim)
 def _norm(call: Call, x: Expr, ord: Any = 2, dim: Any = None, *_: Any, **__: Any) -> Expr:
-    x, dims = numeric(call, x), dims_of(x, dim)
+    x, dims, ord = numeric(call, x), dims_of(x, dim), 2 if ord is None else ord
     if ord == 2 and any(x.shape[dim] != 1 for dim in dims):
         return apply("sqrt", reduce("sum", x * x, dims))
     if ord in (1, 2, math.inf, -math.inf):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import operator
 import random
 import traceback
 import warnings
@@ -76,10 +77,17 @@ def has_rule(name):
     return watcher.is_lowered
 
 
+def _callable(op):
+    """Dynamo compiles nothing under the suite's wrapper that sets a seed, so that is left out."""
+    is_wrapped = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
+    is_public = op.name.startswith("nn.functional.")
+    return operator.attrgetter(op.name)(torch) if is_wrapped and is_public else op.op
+
+
 def _function(op, samples):
     """One function of the samples' tensors that calls `op` on each, a statement at a time."""
     leaves, structure = tree_flatten(samples)
-    scope, tensors, names = {"__name__": __name__, "op": op.op}, [], []
+    scope, tensors, names = {"__name__": __name__, "op": _callable(op)}, [], []
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor):
             names.append(_Text(f"t{len(tensors)}"))

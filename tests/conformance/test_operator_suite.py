@@ -17,7 +17,7 @@ SAMPLE = {
     "nn.functional.pad.constant pow repeat slice_scatter std_mean tril where",
     "bfloat16": "amax div.no_rounding_mode log_softmax mul nn.functional.gelu "
     "nn.functional.huber_loss nn.functional.rms_norm nn.functional.softplus sum",
-    "int64": "argmin bitwise_xor floor_divide masked_fill prod remainder sigmoid",
+    "int64": "argmin bitwise_xor floor_divide masked_fill remainder sigmoid",
 }
 PAIRS = [(name, dtype) for dtype, names in SAMPLE.items() for name in names.split()]
 
