@@ -85,7 +85,8 @@ def _product(root: Node, atoms: Collection[Node], x: Node) -> _Product:
         if not pending:
             return product
         node, power = pending.pop()
-        packet, args = packet_of(node), getattr(node, "args", ())
+        packet = packet_of(node)
+        args: Any = getattr(node, "args", None)
         if (number := _number(node)) is not None:
             product.coefficient *= number**power
         elif node in atoms or not is_tensor(node) or traced(node).dim() < traced(x).dim():
@@ -142,17 +143,17 @@ def _is_weight(node: Any, x: Node) -> bool:
     return is_tensor(node) and shape_of(node) == shape_of(x)[-1:]
 
 
-def _is_host_number(value: Any) -> bool:
-    if is_tensor(value):
-        return traced(value).is_cpu and not traced(value).dim()
-    return isinstance(value, float | int)
+def _is_host_scalar(node: Node) -> bool:
+    return is_tensor(node) and traced(node).is_cpu and not traced(node).dim()
 
 
 def forward_at(rstd: Node) -> Forward | None:
     if packet_of(rstd) is not aten.rsqrt or not _is_plain_add(shifted := rstd.all_input_nodes[0]):
         return None
     mean, epsilon = shifted.args[:2]
-    if not _reduces_rows(mean, aten.mean) or not _is_host_number(epsilon):
+    if not _reduces_rows(mean, aten.mean) or not isinstance(epsilon, Node | float | int):
+        return None
+    if isinstance(epsilon, Node) and not _is_host_scalar(epsilon):
         return None
     square = _source(mean.args[0])  # type: ignore[union-attr]
     if packet_of(square) not in (aten.pow, aten.mul) or not is_tensor(square.args[0]):
@@ -188,7 +189,8 @@ def backward_at(total: Node) -> Backward | None:
 
 
 def _terms(node: Node) -> list[Node]:
-    terms, pending = [], list(node.args[:2])
+    terms: list[Node] = []
+    pending = list(node.args[:2])
     while pending:
         term: Any = pending.pop()
         if _is_plain_add(term) and len(term.users) == 1 and len(terms) < _REACH:

@@ -189,4 +189,4 @@ def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         if len(batch) == 1:
             batch[0][0].copy_(batch[0][1])
         else:
-            torch._foreach_copy_(*map(list, zip(*batch)))
+            torch._foreach_copy_([pair[0] for pair in batch], [pair[1] for pair in batch])

@@ -31,7 +31,9 @@ _CONVERSIONS = {"float32": "float", "bool": "bool"}
 
 def generate(graph: Graph, context: Context) -> Program:
     namespace = Namespace(context.attributes)
-    functions, plans, calls = [], [], {}  # type: ignore[var-annotated]
+    functions: list[str] = []
+    plans: list[KernelPlan] = []
+    calls: dict[Node, str] = {}
     for node in graph.nodes:
         if isinstance(call := node.target, FusedCall):
             number, symbols = len(plans), _symbols_used_by(call)
@@ -47,8 +49,8 @@ def generate(graph: Graph, context: Context) -> Program:
             arguments = [*map(variable, node.args), *map(str, symbols)]
             calls[node] = f"kernel_{number}({', '.join(arguments)})"
             plans.append(_plan(call, number, vendor, is_dynamic=bool(symbols)))
-    inputs = tuple_text(map(variable, graph.find_nodes(op="placeholder")))
-    body = FunctionBody(graph, namespace, calls=calls).text([f"{inputs} = args", "args.clear()"])
+    names = tuple_text(map(variable, graph.find_nodes(op="placeholder")))
+    body = FunctionBody(graph, namespace, calls=calls).text([f"{names} = args", "args.clear()"])
     source = "\n\n".join([namespace.header(), *functions, f"def graph(args):\n{body}"])
     eager = [node for node in graph.nodes if _does_work_in_eager(node)]
     eager_ops = [

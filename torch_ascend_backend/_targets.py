@@ -16,15 +16,14 @@ FUSION_MUST_PAY = True
 
 def target_for(device: torch.device, strict: bool) -> Target | str:
     """The device's target, or why it has none."""
+    target: Target | str
     if device.type == "cpu":
         target, runs_instead = HOST, "everything on the CPU runs in eager"
     elif device.type == "npu":
-        target, runs_instead = _npu_target(device), "torch_npu's own operators run instead"  # type: ignore[assignment]
+        target, runs_instead = _npu_target(device), "torch_npu's own operators run instead"
     else:
-        target, runs_instead = (
-            f"{device.type} is not a supported device",
-            "its operators run in eager",
-        )  # type: ignore[assignment]
+        target = f"{device.type} is not a supported device"
+        runs_instead = "its operators run in eager"
     if (reason := target if isinstance(target, str) else target.unavailable()) is None:
         return target
     if device.type != "meta":
