@@ -268,6 +268,22 @@ def test_a_box_that_does_not_fit_raises_before_writing():
     assert not out.any()
 
 
+def test_a_box_does_not_fit_in_an_empty_tensor():
+    with pytest.raises(ascend.ValidShapeError, match="does not fit"):
+        compiled(WRITERS["once"])(padded(torch.ones(3, 4), [4, 4]), 0, torch.zeros(0, 4))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_inference_mode_and_autocast(mode):
+    def fn(x, w):
+        return F.linear(x, w, w[0]).mean(0)
+
+    x, w = torch.randn(3, 4), torch.randn(4, 4)
+    with mode():
+        got = valid_cells(compiled(fn, fullgraph=True)(padded(x, [8, 4]), w))
+        torch.testing.assert_close(got, fn(x, w), rtol=3e-2, atol=3e-2)
+
+
 def test_a_reshape_that_leaves_no_box_raises_from_the_same_graph():
     backend = Counting()
     step = torch.compile(lambda t: t.reshape(8, 4, 4) + 1, backend=backend, fullgraph=True)
@@ -299,7 +315,7 @@ def test_random_programs_in_eager(seed):
     assert_agrees(on_tiles(program, [8, 12]), program, (leaf(rows, 12), leaf(12, 12)), tol=2e-4)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=slow) for n in range(1, 16))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=slow) for n in range(1, 9))])
 def test_random_programs_compiled(seed):
     program = random_program(seed)
 

@@ -5,6 +5,7 @@ import torch
 from support import compiled, leaf, reporting
 from tile_cases import ANY_TAIL, TOKENS, check_mhc_pre
 from tile_support import UNTOUCHED, Counting, assert_agrees, on_tiles, padded
+from torch.utils._pytree import tree_leaves
 
 import torch_ascend_backend as ascend
 
@@ -18,7 +19,7 @@ def fresh():
 
 
 def on_npu(fn):
-    return lambda *args: [x.cpu() for x in fn(*[x.to("npu") for x in args])]
+    return lambda *args: [x.cpu() for x in tree_leaves(fn(*[x.to("npu") for x in args]))]
 
 
 def store_reshaped(tile, out):

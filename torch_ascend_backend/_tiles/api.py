@@ -33,7 +33,7 @@ def view(
     wanted = None if valid_shape is None else _integers(valid_shape, "valid_shape", rank)
     if any(size < 0 for size in shape):
         raise ValueError(f"view: a tile's shape cannot be negative: {shape}")
-    extents = []
+    extents: list[Tensor | None] = []
     for dim, (size, offset) in enumerate(zip(shape, offsets)):
         narrowed = [] if wanted is None else [wanted[dim]]
         extent, whole = source.extents[dim], source.shape[dim]

@@ -98,12 +98,14 @@ def _where(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Padded:
     return pointwise(func, *args, **kwargs)
 
 
-def _convert(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Padded:
+def _convert(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Any:
     """Any other tensor among the arguments lends only its type and device."""
     x = lift(input)
     args = tuple(arg.data if isinstance(arg, Padded) else arg for arg in args)
     kwargs = {key: arg.data if isinstance(arg, Padded) else arg for key, arg in kwargs.items()}
     data = func(x.data, *args, **kwargs)
+    if x is not input:
+        return data
     return x if data is x.data else masked(data, x.extents)
 
 

@@ -53,7 +53,7 @@ class Tile(Tensor):
         dispatch = _dispatch if torch.compiler.is_dynamo_compiling() else _dispatch_in_eager
         return dispatch(func, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         box = box_of(self._extents, self._cells.shape)
         shapes = f"shape={tuple(self._cells.shape)}, valid_shape={tuple(box)}"
         return f"Tile({shapes}, valid cells:\n{cells(self._cells.detach(), box)})"
@@ -85,8 +85,8 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     return wrap(_RULES[name](func, *[unwrap(arg) for arg in args], **arguments))
 
 
-# Dynamo may inline the rules into a user's function, but must not compile them as functions of their
-# own after a graph break: it does not guard on `func`, and would run one operator for another.
+# Dynamo may inline the rules into a user's function, but must not compile them by themselves after
+# a graph break: it does not guard on `func`, and would run one operator for another.
 _dispatch_in_eager = torch.compiler.disable(_dispatch)
 skip_code(Tile.__torch_function__.__code__)
 
