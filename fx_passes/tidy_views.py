@@ -18,6 +18,7 @@ _RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 _PERMUTES = (aten.permute, aten.transpose, aten.t)
 _VIEWS = (*_RESHAPES, *_PERMUTES, aten.expand, aten.slice, aten.alias, aten.detach)
 _COPIES = (aten.clone, aten._to_copy)
+_PARTITIONER_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -56,6 +57,23 @@ def run(graph: Graph, context: Context) -> Graph:
     if copies:
         context.record(f"removed {copies} copy(ies) that changed nothing")
     return graph
+
+
+def remove_inner_copies(joint: Graph) -> None:
+    """Before partitioning, so that a tensor and its copy are not both saved for the backward.
+
+    A copy from an input or into an output stays: the caller may change either before the backward.
+    """
+    visible = {storage_root(node) for node in joint.output_node().all_input_nodes}
+    visible |= {storage_root(arg) for node in joint.nodes for arg in nodes.written_by(node)}
+    for node in joint.find_nodes(op="call_function", target=aten.clone.default):
+        source = node.args[0]
+        root = storage_root(source)
+        is_inner = root.op == "call_function" and not visible & {node, root}
+        same_policy = all(node.meta.get(tag) == root.meta.get(tag) for tag in _PARTITIONER_TAGS)
+        is_same = is_tensor(node) and _same_layout(node, source) and _same_layout(node, root)
+        if is_inner and same_policy and is_same:
+            nodes.replace(node, source)
 
 
 def _is_view(node: Any, kinds: tuple[Any, ...]) -> bool:

@@ -170,3 +170,18 @@ def test_random_chains_of_views_and_arithmetic(seed):
 
     report = check(run, start, eager=None)
     assert all(kernel.ends_because for kernel in report.kernels)
+
+
+def test_a_tensor_and_its_copy_are_not_both_saved():
+    def attend(scores, values):
+        return F.dropout(scores.softmax(-1), 0.0) @ values
+
+    report = check(attend, leaf(5, 7), leaf(7, 3), kernels=2, eager=["mm"])
+    assert report.kernels[0].ops == ["aten._softmax"]
+
+
+def test_a_returned_copy_can_be_changed_before_the_backward():
+    x = leaf(5)
+    y = torch.compile(lambda x: x.softmax(0).clone(), backend="ascend")(x)
+    got, want = (z.mul_(x.detach()).sum() for z in (y, x.softmax(0).clone()))
+    torch.testing.assert_close(torch.autograd.grad(got, x), torch.autograd.grad(want, x))

@@ -20,7 +20,7 @@ from ._loading import LoadedProgram
 from ._options import Options, parse_options
 from ._program import Program
 from ._tiles.tile import require_rules_were_applied
-from .fx_passes import nodes
+from .fx_passes import nodes, tidy_views
 from .fx_passes.context import Context
 from .fx_passes.pipeline import run_passes
 
@@ -58,7 +58,7 @@ def ascend(
     capture = private.aot_autograd(
         fw_compiler=compiler_of("forward"),
         bw_compiler=compiler_of("backward"),
-        partition_fn=_partition,
+        partition_fn=functools.partial(_partition, settings),
         keep_inference_input_mutations=True,
     )
     with (
@@ -91,7 +91,9 @@ def compile_graph(module: GraphModule, phase: str, options: Options) -> Program:
     return program
 
 
-def _partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+def _partition(options: Options, joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+    if "tidy_views" not in options.disable:
+        tidy_views.remove_inner_copies(joint.graph)
     # To meet a memory budget the partitioner would draw a dropout mask again in the backward.
     is_random = any(map(nodes.is_random, joint.graph.nodes))
     with private.aot_settings(**({"activation_memory_budget": 1.0} if is_random else {})):
