@@ -65,7 +65,8 @@ class _Fuser:
             if last is not unit.node:
                 return "the tensor that it updates is used again afterwards"
         if isinstance(alone.kernel, str):
-            return alone.kernel
+            # A target may accept it with its producer, as when that shows an int64 to be small.
+            return None if any(read in self.units for read in unit.reads) else alone.kernel
         if alone.kernel.is_serial and self.context.fusion_must_pay:
             return "its kernel would run on one core, so torch's own operator is faster"
         return None
@@ -118,6 +119,7 @@ class _Fuser:
         inside = [arg for arg in unit.node.all_input_nodes if arg in group.computed]
         return (
             len(group.units) < MAX_UNITS
+            and all(isinstance(self.alone[own].kernel, Built) for own in (unit, group.units[-1]))
             and rules.is_listed(unit.node.target, rules.ELEMENTWISE)
             and inside == [group.units[-1].node] == unit.reads
             and len(inside[0].users) == 1
@@ -150,7 +152,7 @@ class _Fuser:
         self.order += self._buildable(group)
 
     def _buildable(self, group: Group) -> list[Group]:
-        if isinstance(group.kernel, Built):
+        if isinstance(group.kernel, Built) or len(group.units) == 1:
             return [group]
         middle = len(group.units) // 2
         self.reasons[group.units[middle - 1]].append(group.kernel)

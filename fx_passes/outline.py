@@ -57,7 +57,7 @@ def outline(
     for step in order:
         if isinstance(step, Node):
             main.copy(step)
-        elif reason := _does_not_pay(step, context):
+        elif reason := _why_no_kernel(step, context):
             for unit in step.units:
                 unit.node.meta[EAGER_REASON] = reason
             main.copy_units(step.units)
@@ -79,13 +79,9 @@ def outline(
     return main.graph
 
 
-def _built(group: Group) -> Built:
-    assert isinstance(group.kernel, Built)
-    return group.kernel
-
-
-def _does_not_pay(group: Group, context: Context) -> str | None:
-    built = _built(group)
+def _why_no_kernel(group: Group, context: Context) -> str | None:
+    if isinstance(built := group.kernel, str):
+        return built
     if not context.fusion_must_pay or not group.units[0].target.stages_are_launches:
         return None
     if not all(nodes.is_contiguous(result) for result in group.results):
@@ -110,7 +106,8 @@ def _fused_call(group: Group, number: int) -> FusedCall:
     def renamed(key: Any) -> Any:
         return inner.copy(key) if isinstance(key, Node) else key
 
-    built = _built(group)
+    built = group.kernel
+    assert isinstance(built, Built)
     words = dict.fromkeys(nodes.op_name(u.node).rpartition(".")[2].strip("_") for u in group.units)
     first, *longer = itertools.accumulate(words, "{}_{}".format)
     name = [first, *(name for name in longer if len(name) <= _NAME_LENGTH)][-1]

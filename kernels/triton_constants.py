@@ -18,6 +18,8 @@ def literal(constant: float) -> str:
 
 
 def typed_constant(constant: float, dtype: str) -> str:
+    if dtype == "bool":  # Triton's interpreter cannot fill an int1.
+        return f"(tl.full((), {int(constant)}, tl.int32) != 0)"
     if dtype != "float32":
         return f"tl.full((), {int(constant)}, {TYPES[dtype]})"
     if abs(constant) >= _ROUNDS_TO_INFINITY:

@@ -2,7 +2,10 @@ import expecttest
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, compiled, leaf
+from support import check, compiled, kernels_of, leaf
+
+from torch_ascend_backend.kernels.chips import find_chip
+from torch_ascend_backend.kernels.npu import NpuTarget
 
 ONE_KERNEL_EACH_WAY = {
     "softmax": lambda x, w: (x * w).softmax(-1),
@@ -201,3 +204,11 @@ int run(const float *restrict in0, const float *restrict in1, float *restrict ou
 }
 """,
     )
+
+
+def test_what_a_target_declines_alone_may_fuse_with_its_producer():
+    npu = NpuTarget(find_chip("Ascend910B2"))
+    [kernel] = kernels_of(lambda x: (x > 0).sum(-1) + 1, torch.randn(4, 9), target=npu)
+    assert "add" in kernel.name
+    before, after = kernels_of(lambda x: x.exp().pow(x).tanh(), torch.randn(9), target=npu)
+    assert (before.name, after.name) == ("fused_exp_0", "fused_tanh_1")

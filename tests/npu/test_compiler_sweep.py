@@ -1,12 +1,14 @@
 """Generated kernels through Huawei's compiler. `-m slow` runs the whole sweep; `-s` counts it."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from unittest import mock
 
 import pytest
 import torch
 import workloads
+from fusion_cases import RESHAPE_CASES, SOFTMAX_SPELLINGS, softmax_inputs
 from handmade_ir import column_reduction, pointwise, row_reduction
 from support import compiled, kernels_of
 from torch.nn import functional
@@ -109,6 +111,19 @@ def test_shapes(soc):
     kernels = {name: shape_kernels(soc, name) for name in SHAPES}
     assert [name for name in FUSED_WHOLE if len(kernels[name]) != 1] == []
     require_vector_code(soc, [kernel for own in kernels.values() for kernel in own])
+
+
+@slow
+@every_chip
+def test_the_founding_fusions_are_one_kernel_each(soc):
+    cases = [case() for case in RESHAPE_CASES]
+    for spelling, dim in itertools.product(SOFTMAX_SPELLINGS.values(), (-1, 1)):
+        cases.append((functools.partial(spelling, dim=dim), softmax_inputs((2, 32, 128), dim)))
+    kernels = []
+    for function, inputs in cases:
+        [kernel] = lowered(soc, function, *inputs)
+        kernels.append(kernel)
+    require_vector_code(soc, kernels)
 
 
 @slow
