@@ -13,8 +13,10 @@ from tile_support import UNTOUCHED, Counting, assert_agrees, on_tiles, padded, v
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend import _targets
+from torch_ascend_backend._tiles.tile import CAN_TRACE
 from torch_ascend_backend.kernels import ir
 
+pytestmark = pytest.mark.skipif(not CAN_TRACE, reason="this torch runs tiles in eager")
 slow = pytest.mark.slow
 # The only operators that a program on tiles may leave to eager.
 LIBRARY = {"ascend.tile_matmul", "aten.mm", "aten.bmm", "as_extent"}

@@ -107,6 +107,14 @@ def test_operator_equals_itself_on_the_valid_cells(name):
         assert_agrees(on_tiles(fn, [8, 12], [8, 12]), fn, args)
 
 
+def test_compiling_without_fullgraph_is_right_on_every_supported_torch():
+    def fn(x, w):
+        return (x @ w).softmax(0), w @ x.T
+
+    tiled = torch.compile(on_tiles(fn, [4, 4]), backend="aot_eager")
+    assert_agrees(tiled, fn, (leaf(3, 4), leaf(4, 4)))
+
+
 def test_operands_are_intersected_and_the_rest_gets_no_gradient():
     def tiled(a, b, plain):
         return (a * b.log()) / plain, a @ b.T, torch.cat([a[:, :3], plain], 1)

@@ -8,7 +8,9 @@ from tile_support import UNTOUCHED, Counting, assert_agrees, on_tiles, padded
 from torch.utils._pytree import tree_leaves
 
 import torch_ascend_backend as ascend
+from torch_ascend_backend._tiles.tile import CAN_TRACE
 
+pytestmark = pytest.mark.skipif(not CAN_TRACE, reason="this torch runs tiles in eager")
 slow = pytest.mark.slow
 
 

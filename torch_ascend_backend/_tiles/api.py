@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,9 +14,16 @@ from .algebra import ValidShapeError
 from .markers import box_of, ops, write
 from .movement import reshaped
 from .padded import Padded, infer, lift
-from .tile import Tile, unwrap, wrap
+from .tile import CAN_TRACE, Tile, unwrap, wrap
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _traced_if_possible(function: F) -> F:
+    return function if CAN_TRACE else torch.compiler.disable(function)
+
+
+@_traced_if_possible
 def view(
     x: Tensor,
     shape: Sequence[int],
@@ -54,6 +61,7 @@ def _is_always_full(whole: int, size: int, offset: int, narrowed: list[int]) -> 
     )
 
 
+@_traced_if_possible
 def reshape(tile: Tensor, shape: Sequence[int], valid_shape: Sequence[int] | None = None) -> Tensor:
     """`tile` in a new physical shape, in which its valid cells must form a box.
 
@@ -66,12 +74,14 @@ def reshape(tile: Tensor, shape: Sequence[int], valid_shape: Sequence[int] | Non
     return wrap(reshaped(x, data)) if isinstance(tile, Tile) else data
 
 
+@_traced_if_possible
 def valid_shape(tile: Tensor) -> tuple[int, ...]:
     """The box, from the origin, that holds data. A plain tensor's is its shape."""
     x = _padded(tile, "valid_shape")
     return tuple([size if e is None else e.item() for e, size in zip(x.extents, x.shape)])  # type: ignore[misc]
 
 
+@_traced_if_possible
 def assemble(tile: Tensor, offsets: Sequence[int], out: Tensor) -> None:
     """Write the valid cells of `tile` into `out` at `offsets`, in place, and nothing else.
 

@@ -19,6 +19,9 @@ from .algebra import ValidShapeError
 from .markers import box_of, cells, ops
 from .padded import Padded, mask, masked
 
+# Before torch 2.8 Dynamo cannot trace a tensor subclass, so tiles break the graph and run in eager.
+CAN_TRACE = torch.__version__ >= "2.8"
+
 # These say nothing about the cells. Dynamo also asks them of every tile that enters a graph.
 _METADATA = frozenset(
     """
@@ -50,7 +53,8 @@ class Tile(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        dispatch = _dispatch if torch.compiler.is_dynamo_compiling() else _dispatch_in_eager
+        is_traced = CAN_TRACE and torch.compiler.is_dynamo_compiling()
+        dispatch = _dispatch if is_traced else _dispatch_in_eager
         return dispatch(func, args, kwargs or {})
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
