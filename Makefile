@@ -6,9 +6,13 @@ JOBS ?= 2
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-SIMULATE := $(BIN)/ascend-backend simulate
+# One thread for each test process, or idle OpenMP threads spin on the others' cores.
+TEST_PYTHON := OMP_NUM_THREADS=1 $(BIN)/python
+SIMULATE := OMP_NUM_THREADS=1 $(BIN)/ascend-backend simulate
 PYTEST := pytest -q -n $(JOBS) --dist worksteal
-DEVICE_TESTS := tests/npu tests/simulator
+# These run the Triton text itself. The other device tests run the same kernels as C, which is quicker.
+TRITON_TESTS := $(wildcard tests/npu/test_*triton*.py) tests/simulator/test_simulated_kernels.py
+DEVICE_TESTS := tests/npu tests/simulator $(addprefix --ignore=,$(TRITON_TESTS))
 
 .PHONY: demo test test-host test-simulated test-slow test-npu test-versions conformance \
 	bench bench-npu lint simulator
@@ -29,21 +33,23 @@ $(VENV)/.with-%: $(VENV)/.installed
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
-test: test-host test-simulated
+test: simulator test-host test-simulated
 
 test-host: $(VENV)/.with-test
-	$(BIN)/python -m $(PYTEST)
+	$(TEST_PYTHON) -m $(PYTEST)
 
 simulator: $(VENV)/.with-test
 	$(SIMULATE) --setup
 
 test-simulated: simulator
 	$(SIMULATE) -m $(PYTEST) $(DEVICE_TESTS)
+	$(SIMULATE) --interpret -m $(PYTEST) $(TRITON_TESTS)
 
 # The sanitizer, Huawei's compiler on every workload, pretrained models and the longest cases.
 test-slow: simulator
-	$(BIN)/python -m $(PYTEST) -m slow
+	$(TEST_PYTHON) -m $(PYTEST) -m slow
 	$(SIMULATE) -m $(PYTEST) -m slow $(DEVICE_TESTS)
+	$(SIMULATE) --interpret -m $(PYTEST) -m slow $(TRITON_TESTS)
 
 conformance: $(VENV)/.with-test
 	$(BIN)/python tests/conformance/run.py -j $(JOBS)
