@@ -43,7 +43,10 @@ def losses_of(model, batches):
 
 
 @pytest.mark.slow
-def test_twenty_lengths_train_as_in_eager_with_few_graphs():
+def test_twenty_lengths_train_as_in_eager_with_few_graphs(monkeypatch):
+    # Or, with Hugging Face's `kernels` installed, Dynamo leaves checkpointed layers in eager.
+    setting = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+    monkeypatch.setattr(torch._dynamo.config, setting, True, raising=False)
     model, batches = lora_model(), [batch(length) for length in LENGTHS]
     want = list(losses_of(copy.deepcopy(model), batches))
     model.compile(backend="ascend", options={"strict": True})
