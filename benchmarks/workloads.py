@@ -107,8 +107,11 @@ def rotary(on: Setting = DEFAULT) -> Workload:
 
 
 def cross_entropy(on: Setting = DEFAULT) -> Workload:
+    def loss(logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels)
+
     logits = on.weight(512 * on.scale, 8192)
-    return Workload(F.cross_entropy, (logits, on.labels(8192, 512 * on.scale)), [logits])
+    return Workload(loss, (logits, on.labels(8192, 512 * on.scale)), [logits])
 
 
 def small_chain(on: Setting = DEFAULT) -> Workload:

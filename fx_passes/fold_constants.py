@@ -21,7 +21,7 @@ _MAX_ELEMENTS = 1 << 19  # A folded tensor lives as long as the graph does.
 _UNINITIALISED = ("empty", "new_empty", "_efficientzero")
 # These read only their operand's shape, and would otherwise keep it alive.
 _FILLS = {aten.zeros_like: 0, aten.new_zeros: 0, aten.ones_like: 1, aten.new_ones: 1}
-_FILL_ARGUMENT = {aten.full_like: 1, aten.new_full: 2}
+_FILL_ARGUMENT = {aten.full_like: 1, aten.new_full: 2, aten.fill: 1}
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -29,6 +29,7 @@ def run(graph: Graph, context: Context) -> Graph:
     for node in graph.nodes:
         packet = packet_of(node)
         is_fill = packet in _FILLS or packet in _FILL_ARGUMENT
+        is_fill = is_fill and node.target is not aten.fill.Tensor
         if is_fill and _is_plain(node) and symbols_of(node) <= measurable:
             number = _FILLS[packet] if packet in _FILLS else node.args[_FILL_ARGUMENT[packet]]
             nodes.replace(node, nodes.add_filled(node, number))

@@ -80,6 +80,18 @@ class _Fold:
     op: str
     value: ir.Value
     per_lane: bool
+    flags_nan: bool = False  # A plain maximum and a flag are much quicker than one that keeps NaN.
+
+    def across_lanes(self, into: str) -> _Fold:
+        is_extreme = self.value.dtype == "float32" and self.op in ("max", "min")
+        return _Fold(into, self.op, self.value, per_lane=False, flags_nan=is_extreme)
+
+    def statement(self, operand: str) -> str:
+        into = self.into
+        if self.flags_nan:
+            pick = "GREATER" if self.op == "max" else "LESSER"
+            return f"{into} = {pick}({into}, {operand}); {into}_nan |= -({operand} != {operand});"
+        return f"{into} = {OPS[REDUCTIONS[self.op].combine].c.format(into, operand)};"
 
 
 class _NestEmitter:
@@ -282,7 +294,7 @@ class _NestEmitter:
             # The same in every lane, so the lanes must not be combined.
             self._statements([], [], [fold for fold in reductions if not fold.per_lane])
             across = [fold for fold in across if fold not in reductions]
-        parts = [_Fold(f"part{n}", fold.op, fold.value, False) for n, fold in enumerate(across)]
+        parts = [fold.across_lanes(f"part{n}") for n, fold in enumerate(across)]
         start, end = ("low", "high") if lane is self.lane else (0, lane.size)
         with contextlib.ExitStack() as scope:
             if any(fold.op == "sum" for fold in across) and not _fits_one_block([lane]):
@@ -296,15 +308,20 @@ class _NestEmitter:
                 dtype = part.value.dtype
                 neutral = _literal(identity(part.op, dtype), dtype)
                 code.line(f"{_VALUE_TYPES[dtype]} {part.into} = {neutral};")
-                nan = "nan" if dtype == "float32" and part.op in ("max", "min") else ""
-                clauses += f" reduction({nan}{_SIMD_OPERATORS[part.op]}: {part.into})"
+                if part.flags_nan:
+                    code.line(f"i32 {part.into}_nan = 0;")
+                    clauses += f" reduction(f{part.op}: {part.into}) reduction(|: {part.into}_nan)"
+                else:
+                    clauses += f" reduction({_SIMD_OPERATORS[part.op]}: {part.into})"
             code.line(f"#pragma omp simd{clauses}")
             with code.loop(lane, start, end):
                 self._statements(varying, writes, [f for f in folds if f.per_lane] + parts)
                 for value, place in save.items():
                     code.line(f"{place} = {self.names[value]};")
             for fold, part in zip(across, parts):
-                code.line(f"{fold.into} = {_combined(fold.op, fold.into, part.into)};")
+                if part.flags_nan:
+                    code.line(f"if ({part.into}_nan) {part.into} = NAN_F;")
+                code.line(fold.statement(part.into))
         self.saved.update(save)
 
     def _statements(
@@ -318,9 +335,7 @@ class _NestEmitter:
             text = self.saved[value] if value in earlier else self._expression(value)
             self.code.line(f"const {_VALUE_TYPES[value.dtype]} {self.names[value]} = {text};")
         for fold in folds:
-            self.code.line(
-                f"{fold.into} = {_combined(fold.op, fold.into, self.names[fold.value])};"
-            )
+            self.code.line(fold.statement(self.names[fold.value]))
         for store in stores:
             text, dtype = self.names[store.value], store.buffer.dtype
             text = f"to_{dtype}({text})" if dtype in ir.HALF_TYPES else text
@@ -397,10 +412,6 @@ def _fits_one_block(axes: Sequence[ir.Axis]) -> bool:
 
 def _total_type(op: str, dtype: str) -> str:
     return "double" if (op, dtype) == ("sum", "float32") else _VALUE_TYPES[dtype]
-
-
-def _combined(reduction: str, a: str, b: str) -> str:
-    return OPS[REDUCTIONS[reduction].combine].c.format(a, b)
 
 
 def _times(factors: Iterable[ir.Size]) -> str:

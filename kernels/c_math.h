@@ -12,6 +12,7 @@ typedef __UINT32_TYPE__ u32;
 #define MAXIMUM(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
 #define MINIMUM(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
 /* Contraction is off, so that a value has the same bits in every kernel that computes it. */
 #ifdef __FP_FAST_FMAF
 #define FMA __builtin_fmaf
@@ -33,8 +34,9 @@ typedef __UINT32_TYPE__ u32;
         } \
     }
 
-#pragma omp declare reduction(nanmax : float : omp_out = MAXIMUM(omp_out, omp_in)) initializer(omp_priv = -INF)
-#pragma omp declare reduction(nanmin : float : omp_out = MINIMUM(omp_out, omp_in)) initializer(omp_priv = INF)
+/* Clang's own max and min start from a finite value. */
+#pragma omp declare reduction(fmax : float : omp_out = GREATER(omp_out, omp_in)) initializer(omp_priv = -INF)
+#pragma omp declare reduction(fmin : float : omp_out = LESSER(omp_out, omp_in)) initializer(omp_priv = INF)
 
 INLINE u32 bits_of(float x) { u32 b; __builtin_memcpy(&b, &x, 4); return b; }
 INLINE float float_of(u32 b) { float x; __builtin_memcpy(&x, &b, 4); return x; }
@@ -65,15 +67,16 @@ INLINE u32 to_float16(float x) {
 INLINE float exp_f(float x) {
     /* Lanes that underflow are computed at 0: making a subnormal is very slow on some CPUs. */
     float inside = x < -104.0f ? 0.0f : x;
-    inside = inside > 89.0f ? 89.0f : inside;
-    float shifted = FMA(inside, 1.44269504f, 12582912.0f), n = shifted - 12582912.0f;
-    float r = FMA(n, -1.42860682e-6f, FMA(n, -0.693145752f, inside));
-    float p = FMA(FMA(FMA(0.00139464554f, r, 0.00836915716f), r, 0.041666263f), r, 0.166665159f);
-    p = FMA(FMA(FMA(p, r, 0.5f), r, 1.0f), r, 1.0f);
+    inside = 89.0f < inside ? 89.0f : inside;
+    /* Adding 1.5 * 2^23 + 254 leaves n + 254 in the low bits: two exponents, with their biases. */
+    float shifted = FMA(inside, 1.44269504f, 12583166.0f), n = shifted - 12583166.0f;
+    float r = FMA(n, -1.42860682e-6f, FMA(n, -0.693145752f, inside)), z = r * r;
+    float p = FMA(0.00139464554f, z, FMA(0.00836915716f, r, 0.041666263f));
+    p = FMA(FMA(p, z, FMA(0.166665159f, r, 0.5f)), z, r) + 1.0f;
     /* 2^n in two factors, since n reaches beyond the exponents of normal numbers. */
-    u32 scale = bits_of(shifted) << 22, half = scale & 0xff800000u;
-    float y = float_of(bits_of(p) + half) * float_of(0x3f800000u + scale + scale - half);
-    return x < -104.0f ? 0.0f : x != x ? x : y;
+    u32 both = bits_of(shifted), half = both >> 1;
+    float y = p * float_of(half << 23) * float_of((both - half) << 23);
+    return x < -104.0f ? 0.0f : y;
 }
 
 INLINE float expm1_f(float x) {

@@ -126,3 +126,8 @@ def test_an_error_still_restores_the_inputs():
     with pytest.raises(KeyError):
         ascend.explain(fails, x)
     assert not x.any()
+
+
+def test_it_says_when_nothing_reached_the_backend():
+    report = ascend.explain(torch.compile(lambda x: x + 1, backend="eager"), torch.ones(2))
+    assert "Dynamo gave this backend no graph" in report.eager_ops[0].reason

@@ -178,6 +178,8 @@ def test_threads_can_call_one_compiled_function_at_once(two_threads):
 
     run, together = compiled(fn), threading.Barrier(4)
     inputs = [(leaf(512, 256), leaf(256)) for _ in range(4)]
+    if torch.__version__ < "2.8":  # Its Dynamo cannot compile a forward beside a backward.
+        observe(run, inputs[0])
     with reporting() as report, ThreadPoolExecutor(4) as pool:
         results = list(pool.map(call_repeatedly, inputs))  # The first calls race to compile.
     for args, own in zip(inputs, results):

@@ -6,7 +6,7 @@ import operator_table
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, leaf
+from support import check, compiled, leaf
 
 aten = torch.ops.aten
 NAN, INF = math.nan, math.inf
@@ -132,3 +132,11 @@ def test_a_float_computed_from_dynamic_sizes():
 @pytest.mark.skipif(not hasattr(aten, "_fused_rms_norm_backward"), reason="lists newer operators")
 def test_the_table_of_operators_is_current():
     assert operator_table.PAGE.read_text() == operator_table.page(), "run tests/operator_table.py"
+
+
+def test_a_norm_and_its_backward_see_the_same_rounded_input():
+    def run(x, y):  # The sums differ before rounding to float16, and are equal after.
+        return torch.nn.functional.layer_norm(x + y, [2], eps=1e-9)
+
+    x, y = torch.full((3, 2), 64.0).half(), torch.tensor([0.0, 0.01]).half().expand(3, 2)
+    assert not compiled(run)(x, y).any()

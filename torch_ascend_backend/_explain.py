@@ -29,6 +29,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         private.watching_graph_breaks() as breaks,
     ):
         _run_backward(compiled(*args, **kwargs))
+    if not recording.runs and not recording.uncompiled:
+        reason = "Dynamo gave this backend no graph: it found no operators, skipped the function, "
+        reason += "or the function was compiled for another backend"
+        recording.uncompiled.append(EagerOp("the whole function", "forward", reason, None))
     return report_of(recording, breaks)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from ...kernels import expr as ex
 from ...kernels.expr import Expr, apply, reduce
 from ...kernels.sizes import exact_quotient
 from .reductions import moments
-from .rules import Call, Unsupported, as_value, count, mean, rule
+from .rules import EXACT_OPERANDS, Call, Unsupported, as_value, count, mean, rule
 
 aten = torch.ops.aten
 Maybe = Expr | None
+# The backward subtracts saved statistics from the input, so both must see it rounded alike.
+normalising = functools.partial(rule, kinds=[EXACT_OPERANDS])
 
 
 def _inverse_deviation(variance: Expr, eps: Any) -> Expr:
@@ -38,7 +41,7 @@ def _split_dims(x: Expr, normalized_shape: list[Any]) -> tuple[list[int], list[i
     return list(range(first)), list(range(first, len(x.shape)))
 
 
-@rule(aten.native_layer_norm)
+@normalising(aten.native_layer_norm)
 def _layer_norm(call: Call, x: Expr, shape: list[Any], weight: Maybe, bias: Maybe, eps: Any) -> Any:
     if 0 in shape:
         raise Unsupported("it normalises nothing")
@@ -47,7 +50,7 @@ def _layer_norm(call: Call, x: Expr, shape: list[Any], weight: Maybe, bias: Mayb
     return _affine((x - centre) * rstd, weight, bias), centre, rstd
 
 
-@rule(aten.native_layer_norm_backward)
+@normalising(aten.native_layer_norm_backward)
 def _layer_norm_backward(
     call: Call, grad: Expr, x: Expr, shape: Any, centre: Expr, rstd: Expr, weight: Maybe, *_: Any
 ) -> Any:
@@ -59,13 +62,13 @@ def _layer_norm_backward(
 
 if hasattr(aten, "_fused_rms_norm_backward"):
 
-    @rule(aten._fused_rms_norm)
+    @normalising(aten._fused_rms_norm)
     def _rms_norm(call: Call, x: Expr, shape: list[Any], weight: Maybe, eps: Any) -> Any:
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         rstd = _inverse_deviation(mean(x * x, _split_dims(x, shape)[1]), eps)
         return _affine(x * rstd, weight), rstd
 
-    @rule(aten._fused_rms_norm_backward)
+    @normalising(aten._fused_rms_norm_backward)
     def _rms_norm_backward(
         call: Call, grad: Expr, x: Expr, shape: list[Any], rstd: Expr, weight: Maybe, *_: Any
     ) -> Any:
@@ -85,7 +88,7 @@ def _shaped(x: Maybe, shape: list[Any]) -> Any:
     return None if x is None else ex.reshape(x, shape)
 
 
-@rule(aten.native_group_norm)
+@normalising(aten.native_group_norm)
 def _group_norm(call: Call, x: Expr, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
     shape, eps = _grouped(*rest[:4]), rest[4]
     x, by_channel = ex.reshape(x, shape), [*shape[1:3], 1]
@@ -95,7 +98,7 @@ def _group_norm(call: Call, x: Expr, weight: Maybe, bias: Maybe, *rest: Any) -> 
     return _affine(normal, _shaped(weight, by_channel), _shaped(bias, by_channel)), centre, rstd
 
 
-@rule(aten.native_group_norm_backward)
+@normalising(aten.native_group_norm_backward)
 def _group_norm_backward(
     call: Call, grad: Expr, x: Expr, centre: Expr, rstd: Expr, weight: Maybe, *rest: Any
 ) -> Any:
@@ -114,14 +117,14 @@ def _by_channel(x: Expr, *vectors: Maybe) -> list[Any]:
     return [others, *(_shaped(vector, shape) for vector in vectors)]
 
 
-@rule(aten._native_batch_norm_legit_no_training)
+@normalising(aten._native_batch_norm_legit_no_training)
 def _frozen_batch_norm(call: Call, x: Expr, *rest: Any) -> Any:
     _, weight, bias, centre, variance = _by_channel(x, *rest[:4])
     rstd = _inverse_deviation(variance, rest[5])
     return _affine((x - centre) * rstd, weight, bias), centre, rstd
 
 
-@rule(aten._native_batch_norm_legit_functional)
+@normalising(aten._native_batch_norm_legit_functional)
 def _batch_norm(call: Call, x: Expr, *rest: Any) -> Any:
     dims, weight, bias, old_centre, old_variance = _by_channel(x, *rest[:4])
     training, momentum, eps = rest[4:]
@@ -135,7 +138,7 @@ def _batch_norm(call: Call, x: Expr, *rest: Any) -> Any:
     return _affine((x - centre) * rstd, weight, bias), centre, rstd, new_centre, new_variance
 
 
-@rule(aten._native_batch_norm_legit.no_stats)
+@normalising(aten._native_batch_norm_legit.no_stats)
 def _batch_norm_without_history(call: Call, x: Expr, *rest: Any) -> Any:
     dims, weight, bias = _by_channel(x, *rest[:2])
     variance, centre = moments(x, dims)
@@ -143,7 +146,7 @@ def _batch_norm_without_history(call: Call, x: Expr, *rest: Any) -> Any:
     return _affine((x - centre) * rstd, weight, bias), centre, rstd
 
 
-@rule(aten.native_batch_norm_backward)
+@normalising(aten.native_batch_norm_backward)
 def _batch_norm_backward(call: Call, grad: Expr, x: Expr, weight: Maybe, *rest: Any) -> Any:
     training, eps = rest[4:6]
     dims, weight, centre, spread = _by_channel(x, weight, *(rest[2:4] if training else rest[:2]))
