@@ -19,7 +19,7 @@ _SIMD_OPERATORS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 _SUM_BLOCK = 1024  # Floats are summed in blocks of this many, and the blocks in double.
 _STREAM_TILE = 4096
 _COLUMN_TILE = 128
-_TRANSPOSE_TILE = 32
+_TRANSPOSE_TILE = 16  # Each lane holds a cache line, and they may all fall in a few sets.
 _WORTH_KEEPING = 6  # A value that costs this much is kept for later sweeps, not computed again.
 _STACK_ELEMENTS = 1024
 
@@ -40,12 +40,13 @@ def emit_c(kernel: ir.Kernel) -> str:
 
     code, calls = _Code(), []
     for number, nest in enumerate(kernel.nests()):
-        signature = ", ".join([*parameters, "i64 first", "i64 last"])
-        with code.block(f"static __attribute__((noinline)) int nest{number}({signature})"):
-            tasks = _NestEmitter(nest, code).emit()
+        signature = ",\n        ".join([*parameters, "i64 first, i64 last"])
+        with code.block(f"NEST int nest{number}({signature})"):
+            emitter = _NestEmitter(nest, code)
+            tasks = emitter.emit()
         code.line("")
         call = f"nest{number}({', '.join([*names, 'first', 'last'])})"
-        calls.append(f"SHARE({tasks}, {_work(nest)}, {call})")
+        calls.append(f"SHARE({tasks}, {_work(nest, emitter.needed)}, {call})")
     with code.block(f"int {ENTRY}({', '.join([*parameters, 'int threads'])})"):
         for line in ("int fault = 0;", *calls, "return fault;"):
             code.line(line)
@@ -103,9 +104,9 @@ class _NestEmitter:
         self.names = {value: f"v{number}" for number, value in enumerate(values)}
         by_column = bool(nest.axes) and (not nest.sweeps or nest.lane is nest.axes[-1])
         self.lane = nest.axes[-1] if by_column else None
-        self.crossing = _crossing_axis(nest)
+        self.crossing = _crossing_axis(nest, self.lane) if self.lane else None
         self.tile = _COLUMN_TILE if nest.sweeps else _STREAM_TILE
-        if self.crossing and not nest.sweeps:
+        if self.crossing:
             self.tile = _TRANSPOSE_TILE
         self.kept, self.needed = _plan_row_buffers(nest, self.lane)
         self.saved: dict[ir.Value, str] = {}  # Where to find what an earlier loop has computed.
@@ -163,7 +164,7 @@ class _NestEmitter:
             counts[self.lane] = (
                 -(-size // tile) if is_static else f"(({size} + {tile - 1}) / {tile})"
             )
-            if self.crossing:  # Neighbouring tasks then use the rest of each cache line.
+            if self.crossing in counts:  # Neighbouring tasks then use the rest of each cache line.
                 counts[self.crossing] = counts.pop(self.crossing)
         return counts
 
@@ -388,19 +389,19 @@ def _cost(value: ir.Value) -> int:
     return OPS[value.op].cost if isinstance(value, ir.Apply) else 1
 
 
-def _work(nest: ir.Nest) -> str:
+def _work(nest: ir.Nest, computed: dict[ir.Sweep, list[ir.Value]]) -> str:
     """About how many additions the nest makes."""
     per_row = [str(2 + sum(_cost(step) for step in nest.body if isinstance(step, ir.Value)))]
-    for sweep in nest.sweeps:
-        per_row.append(_times([*(a.size for a in sweep.axes), 2 + sum(map(_cost, sweep.values))]))
+    for sweep, values in computed.items():
+        per_row.append(_times([*(a.size for a in sweep.axes), 2 + sum(map(_cost, values))]))
     return f"{_times(axis.size for axis in nest.axes)} * (0.0 + {' + '.join(per_row)})"
 
 
-def _crossing_axis(nest: ir.Nest) -> ir.Axis | None:
-    """An outer axis along which some operand is dense though the lanes stride across it."""
+def _crossing_axis(nest: ir.Nest, lane: ir.Axis) -> ir.Axis | None:
+    """An axis along which some operand is dense though the lanes stride across it."""
     for access in nest.accesses():
-        for axis in nest.axes[:-1]:
-            if access.at.stride(axis) == 1 and access.at.stride(nest.axes[-1]) != 0:
+        for axis, stride in access.at.terms:
+            if stride == 1 and access.at.stride(lane) not in (0, 1):
                 return axis
     return None
 

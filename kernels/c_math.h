@@ -7,6 +7,7 @@ typedef __UINT16_TYPE__ u16;
 typedef __UINT32_TYPE__ u32;
 
 #define INLINE static inline __attribute__((always_inline, unused))
+#define NEST static __attribute__((noinline))
 #define INF __builtin_inff()
 #define NAN_F __builtin_nanf("")
 #define MAXIMUM(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))

@@ -43,6 +43,8 @@ def _arithmetic_objections(nest: Nest, chip: Chip, integers: Integers) -> Iterat
             yield f"Ascend has no fast and exact form of {value.op}"
         if isinstance(value, Reduce) and value.op == "prod" and value.dtype != "float32":
             yield "Huawei's compiler cannot reduce integers by multiplying"
+        if isinstance(value, Reduce) and value.op == "prod" and chip.is_950:
+            yield f"{chip.name} reduces by multiplying one element at a time"
         if not chip.is_950 and integers.needs_int64_arithmetic(value):
             yield scalar
     for access in () if chip.is_950 else nest.accesses():

@@ -175,7 +175,10 @@ def test_the_c_is_readable():
         """\
 #include "c_math.h"
 
-static __attribute__((noinline)) int nest0(const float *restrict in0, const float *restrict in1, float *restrict out0, i64 first, i64 last) {
+NEST int nest0(const float *restrict in0,
+        const float *restrict in1,
+        float *restrict out0,
+        i64 first, i64 last) {
     int fault = 0;
     for (i64 task = first; task < last; task++) {
         const i64 i0 = task;

@@ -120,9 +120,7 @@ def test_storing_part_of_a_reshaped_tile_leaves_the_other_rows():
     check(store, torch.randn(1, 8, 24), torch.full((8, 24), 7.0), eager=None)
 
 
-@pytest.mark.skipif(
-    torch.__version__ < "2.8", reason="this Dynamo guards on max(), whatever the backend"
-)
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this Dynamo guards on max()")
 def test_a_size_with_a_floor_compiles_once_for_both_sides_of_it():
     def fn(x):
         return x.new_full((max(len(x), 8), 3), 2.0) + x.mean()

@@ -137,7 +137,7 @@ def test_retained_graphs_and_two_forwards_before_a_backward():
 
 @pytest.mark.skipif(
     torch.__version__ < "2.8",
-    reason="this Dynamo misses a change of requires_grad, whatever the backend",
+    reason="this Dynamo misses a change of requires_grad",
 )
 def test_tied_weights_and_weights_frozen_for_a_while():
     def script(model, prepare):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from operator_cases import Case, run_case
 
 from torch_ascend_backend.kernels import ops

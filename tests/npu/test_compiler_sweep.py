@@ -159,4 +159,6 @@ def test_operator_table(soc):
     for op, dtype in REDUCED:
         kernels.append(row_reduction(op, dtype, 999, 50_000))
         kernels.append(column_reduction(op, dtype, 9999, 1000, find_chip(soc).cores))
-    require_vector_code(soc, kernels)
+    declined = [kernel for kernel in kernels if NpuTarget(find_chip(soc)).declines(kernel)]
+    assert all(kernel.name.startswith("prod") and "950" in soc for kernel in declined)
+    require_vector_code(soc, [kernel for kernel in kernels if kernel not in declined])
