@@ -14,7 +14,9 @@ def lora_model():
     sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.Qwen3Config(num_hidden_layers=2, use_cache=False, **sizes, **heads)
-    model = transformers.Qwen3ForCausalLM(config).to("npu", torch.bfloat16)
+    # torch_npu's own attention fixes the length while Dynamo traces, for any backend.
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = model.to("npu", torch.bfloat16)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"])
     return peft.get_peft_model(model, lora).train()
