@@ -32,7 +32,7 @@ _OPTIONAL = (
     ("-fopenmp", "-fopenmp-simd"),
     ("-march=native", "-mcpu=native"),
     # GCC: these passes turn selects into branches, which its vectoriser then gives up on.
-    ("-fno-tree-sink -fno-tree-pre -fno-thread-jumps --param=vect-epilogues-nomask=0",),
+    ("-fno-tree-sink -fno-tree-pre -fno-thread-jumps",),
 )
 
 

@@ -19,7 +19,7 @@ _SIMD_OPERATORS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 _SUM_BLOCK = 1024  # Floats are summed in blocks of this many, and the blocks in double.
 _STREAM_TILE = 4096
 _COLUMN_TILE = 128
-_TRANSPOSE_TILE = 16  # Each lane holds a cache line, and they may all fall in a few sets.
+_TRANSPOSE_TILE = 32  # Each lane holds a cache line, and they may all fall in a few sets.
 _WORTH_KEEPING = 6  # A value that costs this much is kept for later sweeps, not computed again.
 _STACK_ELEMENTS = 1024
 
@@ -107,7 +107,7 @@ class _NestEmitter:
         self.crossing = _crossing_axis(nest, self.lane) if self.lane else None
         self.tile = _COLUMN_TILE if nest.sweeps else _STREAM_TILE
         if self.crossing:
-            self.tile = _TRANSPOSE_TILE
+            self.tile = _TRANSPOSE_TILE // 2 if nest.sweeps else _TRANSPOSE_TILE
         self.kept, self.needed = _plan_row_buffers(nest, self.lane)
         self.saved: dict[ir.Value, str] = {}  # Where to find what an earlier loop has computed.
 
