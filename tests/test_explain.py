@@ -88,8 +88,13 @@ def test_explaining_changes_nothing(trains):
     model[0].bias.grad = torch.ones(4)
     pending = model[0].weight.square().sum()  # Its backward needs the weight's version unchanged.
 
+    @torch.compiler.disable
+    def jitter(x):
+        x.mul_(2 + random.random())
+
     def step(x):
-        loss = model(x.mul_(2 + random.random())).square().sum()
+        jitter(x)
+        loss = model(x.add_(1)).square().sum()
         if trains:
             loss.backward()
             optimizer.step()

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from operator_cases import Case, run_case
 
 from torch_ascend_backend.kernels import ops
@@ -21,13 +20,13 @@ SAMPLE = {
     "int64": "argmin bitwise_xor floor_divide masked_fill remainder sigmoid",
 }
 PAIRS = [(name, dtype) for dtype, names in SAMPLE.items() for name in names.split()]
+# A dynamic channel count is not known to divide into groups, so group norm may then stay in eager.
+CASES = [Case(*pair, n % 3 == 0 and "group_norm" not in pair[0]) for n, pair in enumerate(PAIRS)]
 
 
-@pytest.mark.parametrize("case", [Case(*pair, n % 3 == 0) for n, pair in enumerate(PAIRS)], ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_agrees_with_eager(case):
     outcome = run_case(case, 2)
-    if outcome["status"] == "shared" and torch.__version__ < "2.13":
-        pytest.skip("this torch cannot trace it, whatever the backend")
     assert outcome["status"] == "agrees", "\n".join(outcome["details"])
     assert outcome["kernels"]
 
