@@ -11,7 +11,7 @@ TEST_PYTHON := OMP_NUM_THREADS=1 $(BIN)/python
 SIMULATE := OMP_NUM_THREADS=1 $(BIN)/ascend-backend simulate
 PYTEST := pytest -q -n $(JOBS) --dist worksteal
 # These run the Triton text itself. The other device tests run the same kernels as C, which is quicker.
-TRITON_TESTS := $(wildcard tests/npu/test_*triton*.py) tests/simulator/test_simulated_kernels.py
+TRITON_TESTS := $(wildcard tests/npu/kernels/test_*triton*.py) tests/simulator/test_simulated_kernels.py
 DEVICE_TESTS := tests/npu tests/simulator $(addprefix --ignore=,$(TRITON_TESTS))
 
 .PHONY: demo test test-host test-simulated test-slow test-npu test-versions conformance \

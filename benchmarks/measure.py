@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from torch_ascend_backend.kernels.host import HostTarget
+from torch_ascend_backend.kernels.host.target import HostTarget
 from torch_ascend_backend.kernels.ir import Kernel
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

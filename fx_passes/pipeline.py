@@ -6,23 +6,16 @@ from collections.abc import Callable, Collection, Iterator
 
 from torch.fx import Graph
 
-from . import (
-    fold_constants,
-    fuse,
-    place,
-    softmax_backward,
-    tidy_views,
-    unroll_foreach,
-    valid_shapes,
-    vendor_ops,
-    zero_size,
-)
-from .context import Context
+from .fusion import fuse
+from .graph.context import Context
+from .npu import place, vendor_ops
+from .simplify import fold_constants, softmax_backward, tidy_views, unroll_foreach, zero_size
+from .valid_shapes import bounds
 
 PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
     "unroll_foreach": unroll_foreach.run,
     "tidy_views": tidy_views.run,
-    "valid_shapes": valid_shapes.run,  # Before zero_size, which would drop its checks.
+    "valid_shapes": bounds.run,  # Before zero_size, which would drop its checks.
     "zero_size": zero_size.run,
     "fold_constants": fold_constants.run,
     "softmax_backward": softmax_backward.run,

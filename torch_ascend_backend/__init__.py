@@ -11,13 +11,13 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._explain import explain
-    from ._tiles.algebra import ValidShapeError
+    from ._explain.run import explain
     from ._tiles.api import assemble, reshape, valid_shape, view
+    from .fx_passes.ops.tile_algebra import ValidShapeError
 
 _MODULES = {
-    "explain": "_explain",
-    "ValidShapeError": "_tiles.algebra",
+    "explain": "_explain.run",
+    "ValidShapeError": "fx_passes.ops.tile_algebra",
     **dict.fromkeys(("assemble", "reshape", "valid_shape", "view"), "_tiles.api"),
 }
 __all__ = ["ValidShapeError", "assemble", "explain", "reshape", "valid_shape", "view"]
@@ -32,4 +32,4 @@ def __getattr__(name: str) -> Any:
 
 # After `import torch`, importing this package is enough to register `torch.ops.ascend`.
 if "torch" in sys.modules:
-    importlib.import_module(".fx_passes.softmax_grad_op", __name__)
+    importlib.import_module(".fx_passes.ops.softmax_grad", __name__)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from .kernels.chips import find_chip
-from .kernels.host import HostTarget
+from .kernels.ascend.chips import find_chip
+from .kernels.host.target import HostTarget
 from .kernels.notices import warn_once
 from .kernels.target import BuildError, Target
 
@@ -34,7 +34,7 @@ def target_for(device: torch.device, strict: bool) -> Target | str:
 
 
 def _npu_target(device: torch.device) -> Target | str:
-    from .kernels.npu import NpuTarget
+    from .kernels.ascend.target import NpuTarget
 
     name = torch.npu.get_device_name(device.index)  # type: ignore[attr-defined]
     chip = find_chip(name)

@@ -11,18 +11,20 @@ from typing import Any
 from functorch.compile import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
-from . import _graph_cache, _overlap, _targets
+from . import _targets
 from . import _torch_private as private
-from ._codegen import generate
-from ._dump import Dump
-from ._graph_cache import StoredProgram
-from ._loading import LoadedProgram
+from ._codegen.dump import Dump
+from ._codegen.generate import generate
+from ._codegen.program import Program
 from ._options import Options, parse_options
-from ._program import Program
+from ._runtime import graph_cache, overlap
+from ._runtime.graph_cache import StoredProgram
+from ._runtime.loading import LoadedProgram
 from ._tiles.tile import require_rules_were_applied
-from .fx_passes import nodes, tidy_views
-from .fx_passes.context import Context
+from .fx_passes.graph import nodes
+from .fx_passes.graph.context import Context
 from .fx_passes.pipeline import run_passes
+from .fx_passes.simplify import tidy_views
 
 
 def ascend(
@@ -34,7 +36,7 @@ def ascend(
 ) -> Callable[..., Any]:
     settings = parse_options(mode, options)
     require_rules_were_applied(captured.graph, example_inputs)
-    key = _graph_cache.key_for(captured, example_inputs, settings)
+    key = graph_cache.key_for(captured, example_inputs, settings)
     mutated: list[int] = []
 
     def load(program: Program, changes: list[int]) -> LoadedProgram:
@@ -66,10 +68,10 @@ def ascend(
             backward_pass_autocast="off",  # As when `backward()` is called outside autocast.
             guess_tangent_strides_as_outputs=False,  # Real gradients are far more often contiguous.
         ),
-        _graph_cache.serving(key, load) if key else contextlib.nullcontext(),
+        graph_cache.serving(key, load) if key else contextlib.nullcontext(),
     ):
         compiled = capture(captured, example_inputs)
-    return _overlap.guarded(compiled, captured, mutated) if mutated else compiled
+    return overlap.guarded(compiled, captured, mutated) if mutated else compiled
 
 
 def compile_graph(module: GraphModule, phase: str, options: Options) -> Program:

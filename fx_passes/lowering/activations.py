@@ -10,9 +10,9 @@ import torch
 from torch.utils._pytree import tree_map
 
 from ... import _torch_private as private
-from ...kernels import expr as ex
-from ...kernels.expr import Expr, apply, where
 from ...kernels.ir import Size, value_type
+from ...kernels.ir import expr as ex
+from ...kernels.ir.expr import Expr, apply, where
 from .pointwise import discontinuous, elementwise, formula
 from .rules import (
     ELEMENTWISE,

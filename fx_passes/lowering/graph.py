@@ -12,15 +12,15 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from ...kernels import expr as ex
-from ...kernels.indexing import Output
 from ...kernels.ir import HALF_TYPES, value_type
-from ...kernels.sizes import product, tidy
+from ...kernels.ir import expr as ex
+from ...kernels.ir.sizes import product, tidy
+from ...kernels.schedule.indexing import Output
 from ...kernels.target import Target
-from .. import nodes
-from ..context import EAGER_REASON, Context
-from ..nodes import is_tensor, offset_of, shape_of, strides_of, traced
-from ..symbols import exposed_by, symbols_in, symbols_of
+from ..graph import nodes
+from ..graph.context import EAGER_REASON, Context
+from ..graph.nodes import is_tensor, offset_of, shape_of, strides_of, traced
+from ..graph.symbols import exposed_by, symbols_in, symbols_of
 from . import rules
 from .rules import Call, Unsupported, is_listed, rule_for, type_name
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ...kernels import expr as ex
-from ...kernels.expr import Expr, apply, reduce, where
+from ...kernels.ir import expr as ex
+from ...kernels.ir.expr import Expr, apply, reduce, where
 from .activations import log_sigmoid, sigmoid
 from .pointwise import absolute, numeric
 from .rules import Call, Unsupported, as_value, count, dims_of, mean, rule

@@ -8,11 +8,11 @@ from typing import Any
 import sympy
 import torch
 
-from ...kernels import expr as ex
-from ...kernels.expr import Expr
 from ...kernels.ir import Size
-from ...kernels.sizes import product, tidy
-from ..nodes import shape_of
+from ...kernels.ir import expr as ex
+from ...kernels.ir.expr import Expr
+from ...kernels.ir.sizes import product, tidy
+from ..graph.nodes import shape_of
 from .rules import GENERATORS, VIEWS, Call, Unsupported, as_value, index_type, rule
 
 aten = torch.ops.aten

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ...kernels import expr as ex
-from ...kernels.expr import Expr, apply, reduce
-from ...kernels.sizes import exact_quotient
+from ...kernels.ir import expr as ex
+from ...kernels.ir.expr import Expr, apply, reduce
+from ...kernels.ir.sizes import exact_quotient
 from .reductions import moments
 from .rules import EXACT_OPERANDS, Call, Unsupported, as_value, count, mean, rule
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ...kernels import expr as ex
-from ...kernels.expr import Expr, apply, where
+from ...kernels.ir import expr as ex
+from ...kernels.ir.expr import Expr, apply, where
 from .rules import ELEMENTWISE, EXACT_OPERANDS, Call, Unsupported, as_value, rounded, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ...kernels import expr as ex
-from ...kernels.expr import Expr, apply, reduce, where
-from ...kernels.ops import identity
-from ...kernels.sizes import product
-from .. import softmax_grad_op  # noqa: F401  Registers the operator.
+from ...kernels.ir import expr as ex
+from ...kernels.ir.expr import Expr, apply, reduce, where
+from ...kernels.ir.ops import identity
+from ...kernels.ir.sizes import product
+from ..ops import softmax_grad  # noqa: F401  Registers the operator.
 from .pointwise import absolute, is_nan, numeric
 from .rules import EXACT_OPERANDS, Call, Unsupported, count, dims_of, index_type, mean, rule
 

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...kernels import expr as ex
 from ...kernels.ir import HALF_TYPES, ITEM_BYTES, Size, value_type
-from ...kernels.sizes import Shapes, product
-from ..nodes import shape_of
+from ...kernels.ir import expr as ex
+from ...kernels.ir.sizes import Shapes, product
+from ..graph.nodes import shape_of
 
 Rule = Callable[..., Any]  # Takes a Call and the operator's arguments; gives its results.
 R = TypeVar("R", bound=Rule)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._tiles.markers import ops
-from ...kernels import expr as ex
-from ...kernels.expr import Expr
 from ...kernels.ir import Size
+from ...kernels.ir import expr as ex
+from ...kernels.ir.expr import Expr
+from ..ops.tile_markers import ops
 from .movement import placed
 from .rules import Call, rule
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from operator_cases import Case, run_case
 
-from torch_ascend_backend.kernels import ops
+from torch_ascend_backend.kernels.ir import ops
 
 SAMPLE = {
     "float32": "add addcmul cat clamp lerp logsumexp max.reduction_with_dim native_batch_norm "

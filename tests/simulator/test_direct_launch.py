@@ -12,7 +12,9 @@ from types import SimpleNamespace
 def test_direct_launch_calls_the_launcher_as_triton_does(tmp_path):
     environment = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_CACHE_DIR"] = str(tmp_path)
-    environment["PYTHONPATH"] += os.pathsep + os.path.dirname(os.path.dirname(__file__))
+    environment["PYTHONPATH"] += os.pathsep + os.path.join(
+        os.path.dirname(__file__), "..", "support"
+    )
     done = subprocess.run(
         [sys.executable, __file__], env=environment, capture_output=True, text=True
     )
@@ -25,9 +27,9 @@ def compare_launches():
     import triton
     from handmade_ir import N, row_reduction
 
-    from torch_ascend_backend.kernels.chips import find_chip
-    from torch_ascend_backend.kernels.npu_driver import Driver
-    from torch_ascend_backend.kernels.npu_launch import KernelLauncher
+    from torch_ascend_backend.kernels.ascend.chips import find_chip
+    from torch_ascend_backend.kernels.ascend.driver import Driver
+    from torch_ascend_backend.kernels.ascend.launch import KernelLauncher
 
     backend = triton.backends.backends["ascend"].compiler
     internals = backend.add_stages.__globals__

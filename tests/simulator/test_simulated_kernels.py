@@ -8,8 +8,8 @@ import pytest
 import torch
 from handmade_ir import N, column_reduction, pointwise
 
-from torch_ascend_backend.kernels.chips import find_chip
-from torch_ascend_backend.kernels.npu import NpuTarget
+from torch_ascend_backend.kernels.ascend.chips import find_chip
+from torch_ascend_backend.kernels.ascend.target import NpuTarget
 from torch_ascend_backend.kernels.target import BuildError
 from torch_ascend_backend.simulator import record_launches, session
 

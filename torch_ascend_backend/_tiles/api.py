@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .algebra import ValidShapeError
-from .markers import box_of, ops, write
+from ..fx_passes.ops.tile_algebra import ValidShapeError
+from ..fx_passes.ops.tile_markers import box_of, ops, write
 from .movement import reshaped
 from .padded import Padded, infer, lift
 from .tile import CAN_TRACE, Tile, unwrap, wrap

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .algebra import Sizes, ValidShapeError, reshape_groups
+from ..fx_passes.ops.tile_algebra import Sizes, ValidShapeError, reshape_groups
 from .padded import (
     Padded,
     as_list,

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .algebra import Sizes
-from .markers import Extents, ops
+from ..fx_passes.ops.tile_algebra import Sizes
+from ..fx_passes.ops.tile_markers import Extents, ops
 
 
 class Padded:

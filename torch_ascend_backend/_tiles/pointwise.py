@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .algebra import ValidShapeError
-from .markers import Extents
+from ..fx_passes.ops.tile_algebra import ValidShapeError
+from ..fx_passes.ops.tile_markers import Extents
 from .padded import Padded, broadcast_extents, common_extents, is_operand, lift, mask, masked
 
 

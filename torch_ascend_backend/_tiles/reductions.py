@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .algebra import ValidShapeError
+from ..fx_passes.ops.tile_algebra import ValidShapeError
 from .movement import transpose, unsqueeze
 from .padded import (
     Padded,

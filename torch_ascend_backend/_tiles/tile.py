@@ -14,9 +14,9 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
 from torch.fx import Graph
 
+from ..fx_passes.ops.tile_algebra import ValidShapeError
+from ..fx_passes.ops.tile_markers import box_of, cells, ops
 from . import movement, pointwise, reductions
-from .algebra import ValidShapeError
-from .markers import box_of, cells, ops
 from .padded import Padded, mask, masked
 
 # Before torch 2.8 Dynamo cannot trace a tensor subclass, so tiles break the graph and run in eager.

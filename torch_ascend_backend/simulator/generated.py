@@ -10,14 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_ascend_backend.kernels.chips import Chip
-from torch_ascend_backend.kernels.host import HostTarget
+from torch_ascend_backend.kernels.ascend.chips import Chip
+from torch_ascend_backend.kernels.ascend.emit.triton_emitter import Program, stage_name
+from torch_ascend_backend.kernels.ascend.launch import programs_for, with_plain_scalars
+from torch_ascend_backend.kernels.ascend.target import NpuTarget
+from torch_ascend_backend.kernels.host.target import HostTarget
 from torch_ascend_backend.kernels.ir import Apply, Constant, Kernel, Load, Nest
-from torch_ascend_backend.kernels.npu import NpuTarget
-from torch_ascend_backend.kernels.npu_launch import programs_for, with_plain_scalars
 from torch_ascend_backend.kernels.target import BuildError, Launcher
-from torch_ascend_backend.kernels.triton_emitter import Program, stage_name
-from torch_ascend_backend.simulator import check, graphs, interpreter, session
+from torch_ascend_backend.simulator import graphs, interpreter, session
+from torch_ascend_backend.simulator.compiler import check
 from torch_ascend_backend.simulator.memory import host_view, plain_cpu
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_ascend_backend.kernels.npu_driver import define
-from torch_ascend_backend.kernels.triton_emitter import Program
+from torch_ascend_backend.kernels.ascend.driver import define
+from torch_ascend_backend.kernels.ascend.emit.triton_emitter import Program
 
 _functions: dict[tuple[object, ...], Any] = {}
 

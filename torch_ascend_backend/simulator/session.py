@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch_ascend_backend.kernels.chips import find_chip
+from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.simulator import installation
 
 DEFAULT_SOC = "Ascend910B2"

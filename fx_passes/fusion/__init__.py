@@ -1,0 +1,1 @@
+"""The pass that groups operators into kernels."""

@@ -1,0 +1,146 @@
+"""Writes a schedule out as a graph in which each group that pays is one node."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ...kernels.schedule.build import Built
+from ..graph import nodes
+from ..graph.context import EAGER_REASON, Context
+from ..lowering.graph import LoweredGraph, Unit
+from .groups import FusedCall, Group
+
+aten = torch.ops.aten
+
+_NAME_LENGTH = 30  # Ascend keeps only the end of a long name.
+_SEVERAL_LAUNCHES = (torch.ops.ascend.softmax_grad_ext, aten.slice_backward, aten.select_backward)
+
+
+class _Copier:
+    """Copies nodes into a new graph, and the free nodes that they need along with them."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.copies: dict[Node, Node] = {}
+
+    def copy(self, node: Node) -> Node:
+        pending = [node]
+        while pending:
+            if missing := [arg for arg in pending[-1].all_input_nodes if arg not in self.copies]:
+                pending += missing if pending[-1] not in self.copies else []
+            if (ready := pending[-1]) in self.copies:
+                pending.pop()
+            elif not missing:
+                self.copies[ready] = self.graph.node_copy(ready, self.copies.__getitem__)
+        return self.copies[node]
+
+    def copy_units(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            for node in (unit.node, *unit.outputs):
+                self.copy(node)
+
+
+def outline(
+    order: list[Node | Group],
+    lowered: LoweredGraph,
+    reasons: dict[Unit, list[str]],
+    context: Context,
+) -> Graph:
+    main, count = _Copier(), 0
+    for step in order:
+        if isinstance(step, Node):
+            main.copy(step)
+        elif reason := _why_no_kernel(step, context):
+            for unit in step.units:
+                unit.node.meta[EAGER_REASON] = reason
+            main.copy_units(step.units)
+        else:
+            call = _fused_call(step, count)
+            call.ends_because = _boundaries(step, lowered, reasons)
+            fused = main.graph.call_function(call, tuple(map(main.copy, step.inputs)))
+            for position, result in enumerate(step.results):
+                main.copies[result] = main.graph.create_node(
+                    "call_function", operator.getitem, (fused, position), name=result.name
+                )
+                main.copies[result].meta["val"] = nodes.traced(result)
+            for unit in step.units:
+                if unit.updates:
+                    main.copies[unit.node] = main.copies[unit.updates]
+            count += 1
+    for node in lowered.free & main.copies.keys():
+        main.copies[node].meta.setdefault(EAGER_REASON, "it only fills a tensor for eager to use")
+    return main.graph
+
+
+def _why_no_kernel(group: Group, context: Context) -> str | None:
+    if isinstance(built := group.kernel, str):
+        return built
+    if not context.fusion_must_pay or not group.units[0].target.stages_are_launches:
+        return None
+    if not all(nodes.is_contiguous(result) for result in group.results):
+        return None  # torch_npu gives contiguous results, which would then have to be copied.
+    if any(nodes.packet_of(unit.node) in _SEVERAL_LAUNCHES for unit in group.units):
+        return None
+    moved = sum(group.flow.bytes_of([*unit.reads, *unit.outputs]) for unit in group.units)
+    if len(built.kernel.stages) < len(group.units) or (
+        len(built.kernel.stages) == len(group.units) > 1 and built.traffic < moved
+    ):
+        return None
+    return "a kernel would save neither launches nor memory traffic"
+
+
+def _fused_call(group: Group, number: int) -> FusedCall:
+    inner = _Copier()
+    for node in group.inputs:
+        inner.copies[node] = inner.graph.placeholder(node.name)
+        inner.copies[node].meta["val"] = nodes.traced(node)
+    inner.copy_units(group.units)
+
+    def renamed(key: Any) -> Any:
+        return inner.copy(key) if isinstance(key, Node) else key
+
+    built = group.kernel
+    assert isinstance(built, Built)
+    words = dict.fromkeys(nodes.op_name(u.node).rpartition(".")[2].strip("_") for u in group.units)
+    first, *longer = itertools.accumulate(words, "{}_{}".format)
+    name = [first, *(name for name in longer if len(name) <= _NAME_LENGTH)][-1]
+    lines = dict.fromkeys(nodes.source_line(unit.node) for unit in group.units)
+    kernel = dataclasses.replace(
+        built.kernel, name=f"fused_{name}_{number}", comments=tuple(line for line in lines if line)
+    )
+    built = dataclasses.replace(
+        built,
+        kernel=kernel,
+        buffers=list(map(renamed, built.buffers)),
+        scalars=list(map(renamed, built.scalars)),
+    )
+    inner.graph.output(tuple(inner.copies[result] for result in group.results))
+    return FusedCall(
+        inner.graph,
+        built,
+        group.units[0].target,
+        operators=[inner.copies[unit.node] for unit in group.units],
+        updated=[inner.copies[unit.updates] for unit in group.units if unit.updates],
+    )
+
+
+def _boundaries(group: Group, lowered: LoweredGraph, reasons: dict[Unit, list[str]]) -> list[str]:
+    """Why each of the group's results is stored, instead of being used in the same kernel."""
+    found = [reason for unit in group.units for reason in reasons.get(unit, ())]
+    explained, inside = bool(found), {unit.node for unit in group.units}
+    for reader in (r for result in group.results for r in group.flow.readers[result]):
+        if reader.op == "output":
+            found.append("its result leaves the graph")
+        elif reader not in lowered.units or EAGER_REASON in reader.meta:
+            found.append(f"{nodes.op_name(reader)} reads its result in eager")
+        elif reader not in inside and not explained:
+            found.append(f"{nodes.op_name(reader)} runs only after this result was needed")
+    found += ["it updates an input in place" for unit in group.units if unit.updates]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,1 @@
+"""What every pass works with: nodes, symbols, patterns and its context."""

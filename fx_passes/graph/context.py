@@ -1,0 +1,45 @@
+"""What a pass is given besides the graph, and where it records its decisions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...kernels.ir.sizes import Shapes
+from ...kernels.target import Target
+
+# Set in `node.meta`: why the node runs in eager. A pass sets it to keep a node out of every kernel.
+EAGER_REASON = "ascend_eager_reason"
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    pass_name: str
+    description: str
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A tensor known at compile time. It is kept on the CPU, so that it can be pickled."""
+
+    data: torch.Tensor
+    device: torch.device
+
+
+@dataclass
+class Context:
+    phase: str  # "forward" or "backward".
+    shapes: Shapes
+    target_for: Callable[[torch.device], Target | str]  # A string says why there is none.
+    attributes: dict[str, Any]  # What `get_attr` nodes name.
+    strict: bool = False
+    cpu_ops: frozenset[str] = frozenset()
+    fusion_must_pay: bool = True
+    rewrites: list[Rewrite] = field(default_factory=list)
+    pass_name: str = ""
+
+    def record(self, description: str) -> None:
+        self.rewrites.append(Rewrite(self.pass_name, description))

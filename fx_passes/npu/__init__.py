@@ -1,0 +1,1 @@
+"""Passes and tables for what is particular to torch_npu."""

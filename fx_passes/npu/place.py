@@ -1,0 +1,194 @@
+"""Moves to the CPU the operators that have no NPU kernel, and those named in `cpu_ops`.
+
+torch_npu would copy each one's operands over and its results back. Here a result stays on the CPU
+for the next such operator, through any views between them, and returns only if the NPU needs it.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..graph import nodes
+from ..graph.context import EAGER_REASON, Context
+
+aten = torch.ops.aten
+
+NO_KERNEL = "it has no NPU kernel, so it runs on the CPU"
+ASKED_FOR = "it runs on the CPU because of cpu_ops"
+_TRANSFER = "it moves a tensor to or from operators that run on the CPU"
+
+_CPU = torch.device("cpu")
+_ANY_DEVICE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+_STRUCTURED = "CompositeExplicitAutogradNonFunctional"
+# What these save for their gradients differs between devices, so the two never part.
+_INSEPARABLE = ("dropout", "max_pool", "ctc_loss", "log_sigmoid", "embedding_bag", "layer_norm")
+_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd")
+
+
+def run(graph: Graph, context: Context) -> Graph:
+    if not hasattr(torch, "npu"):
+        return graph
+    regions, names = _Regions(graph), []
+    for node in list(graph.nodes):
+        if reason := _why_on_cpu(node, context.cpu_ops):
+            regions.move(node, reason)
+            names.append(nodes.op_name(node))
+    if names:
+        listed = ", ".join(dict.fromkeys(names))
+        context.record(f"moved {listed} to the CPU, with {regions.finish()} transfer(s)")
+    return graph
+
+
+def _why_on_cpu(node: Node, cpu_ops: frozenset[str]) -> str | None:
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    tensors = [x for own in (node, *node.all_input_nodes) for x in _tensors(own)]
+    if not any(x.device.type == "npu" for x in tensors) or not _tensors(node):
+        return None
+    if not (_lacks_npu(op) or _is_listed(op, cpu_ops)):
+        return None
+    # A view has no work to move. torch_npu's own fallback knows how to write an argument back.
+    if nodes.is_alias(node) or nodes.written_by(node) or node.kwargs.get("generator"):
+        return None
+    is_transfer = op in (aten._to_copy.default, aten.copy.default) and any(
+        x.is_cpu for x in tensors
+    )
+    if is_transfer or any(x.layout != torch.strided or x.is_quantized for x in tensors):
+        return None
+    if _lacks_npu(op):
+        return NO_KERNEL
+    return ASKED_FOR if _has_kernel(op, "CPU", _STRUCTURED, *_ANY_DEVICE) else None
+
+
+def _tensors(node: Node) -> list[Tensor]:
+    return [x for x in tree_leaves(nodes.traced(node)) if isinstance(x, Tensor)]
+
+
+def _has_kernel(op: Any, *keys: str) -> bool:
+    name = op.name()
+    is_known = torch._C._dispatch_has_kernel(name)
+    return is_known and any(torch._C._dispatch_has_kernel_for_dispatch_key(name, k) for k in keys)
+
+
+def _lacks_npu(op: Any) -> bool:
+    if _has_kernel(op, "PrivateUse1", "AutogradPrivateUse1", *_ANY_DEVICE):
+        return False
+    if not _has_kernel(op, _STRUCTURED):
+        return _has_kernel(op, "CPU")
+    # Such an operator allocates its result on any device, and then calls its `out` form.
+    forms = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
+    outs = [form for form in forms if any(formal.is_out for formal in form._schema.arguments)]
+    on_npu = any(_has_kernel(form, "PrivateUse1") for form in outs)
+    is_copy = torch.Tag.view_copy in op.tags
+    return not on_npu and not is_copy and any(_has_kernel(form, "CPU") for form in outs)
+
+
+@functools.lru_cache(4096)
+def _is_listed(op: Any, cpu_ops: frozenset[str]) -> bool:
+    if str(op) in cpu_ops:
+        return True
+    own, is_gradient = _family(str(op.overloadpacket))
+    for name in (name for name in cpu_ops if name.count(".") == 1 or is_gradient):
+        family, names_gradient = _family(".".join(name.split(".")[:2]))
+        is_whole = is_gradient or not names_gradient or any(part in own for part in _INSEPARABLE)
+        if family == own and is_whole:
+            return True
+    return False
+
+
+def _family(name: str) -> tuple[str, bool]:
+    """The name that a user knows an operator by, and whether this one is its gradient."""
+    namespace, _, rest = name.partition(".")
+    stem, backward, _ = rest.lstrip("_").removeprefix("native_").partition("_backward")
+    for suffix in ("_forward", "_with_indices", "_dense"):
+        stem = stem.removesuffix(suffix)
+    return f"{namespace}.{stem}", bool(backward)
+
+
+def _on_cpu(value: Tensor) -> Tensor:
+    return value.new_empty_strided(value.shape, value.stride(), device=_CPU)
+
+
+class _Regions:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.twins: dict[Node, Node] = {}  # For a value on the NPU, the same value on the CPU.
+        self.returns: set[Node] = set()  # The transfers back to the NPU.
+        self.transfers: list[Node] = []
+
+    def move(self, node: Node, reason: str) -> None:
+        node.args, node.kwargs = torch.fx.map_arg(
+            (node.args, node.kwargs), lambda arg: self._twin(arg, node)
+        )
+        self._convert_statistics(node)
+        if "device" in node.kwargs:
+            node.update_kwarg("device", _CPU)
+        for result in [node] if nodes.is_tensor(node) else list(node.users):
+            if nodes.is_tensor(result) and not nodes.traced(result).is_cpu:
+                self._send_back(result)
+        if not nodes.is_tensor(node):
+            node.meta["val"] = tree_map_only(Tensor, _on_cpu, nodes.traced(node))
+        node.meta[EAGER_REASON] = reason
+
+    def _convert_statistics(self, node: Node) -> None:
+        """A norm's saved statistics are fp32 on the NPU, and in the weight's type on the CPU."""
+        if not nodes.op_name(node).endswith("norm_backward"):
+            return
+        formals = node.target._schema.arguments  # type: ignore[union-attr]
+        given = dict(zip((formal.name for formal in formals), node.args))
+        dtype = nodes.traced(given.get("weight") or node.args[0]).dtype
+        for position, (name, value) in enumerate(given.items()):
+            if (
+                name in _STATISTICS
+                and isinstance(value, Node)
+                and nodes.traced(value).dtype != dtype
+            ):
+                node.prepend(
+                    cast := nodes.add_like(value, aten._to_copy.default, value, dtype=dtype)
+                )
+                cast.meta.update({"val": nodes.traced(value).to(dtype), EAGER_REASON: _TRANSFER})
+                node.update_arg(position, cast)
+
+    def _send_back(self, result: Node) -> None:
+        value = nodes.traced(result)
+        # The CPU's type may not be the traced one. The NPU chooses its own for float64.
+        dtype = {} if value.dtype == torch.float64 else {"dtype": value.dtype}
+        back = self._transfer(result, device=value.device, **dtype)
+        result.append(back)
+        result.replace_all_uses_with(back, delete_user_cb=lambda user: user is not back)
+        result.meta["val"] = _on_cpu(value)
+        self.twins[back] = result
+        self.returns.add(back)
+
+    def _twin(self, value: Node, user: Node) -> Node:
+        if value not in self.twins and any(not x.is_cpu for x in _tensors(value)):
+            if nodes.is_alias(value) and self._is_view_of_result(value):
+                with self.graph.inserting_before(user):
+                    twin = self.graph.node_copy(value, lambda arg: self._twin(arg, user))
+                twin.meta[EAGER_REASON] = _TRANSFER
+            else:
+                user.prepend(twin := self._transfer(value, device=_CPU))
+            twin.meta["val"] = tree_map_only(Tensor, _on_cpu, nodes.traced(value))
+            self.twins[value] = twin
+        return self.twins.get(value, value)
+
+    def _is_view_of_result(self, view: Node) -> bool:
+        return nodes.storage_root(view) in self.returns and not nodes.written_by(view)
+
+    def _transfer(self, value: Node, **where: Any) -> Node:
+        transfer = nodes.add_like(value, aten._to_copy.default, value, **where)
+        transfer.meta[EAGER_REASON] = _TRANSFER
+        self.transfers.append(transfer)
+        return transfer
+
+    def finish(self) -> int:
+        """Remove the transfers that nothing needs, and count the rest."""
+        nodes.remove_unused(self.graph, [*filter(nodes.is_alias, self.twins), *self.transfers])
+        return sum(not transfer._erased for transfer in self.transfers)

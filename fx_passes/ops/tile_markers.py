@@ -1,0 +1,173 @@
+"""The operators through which valid shapes reach a graph. Each also runs as it is, in eager.
+
+An *extent* is a 0-d int64 CPU tensor, or None for a dimension that is valid throughout. Being data,
+it can change without recompiling. The `valid_shapes` pass swaps each operator for its `box`
+overload, which takes integers instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tile_algebra import Sizes, apply_rule
+
+Extents = Sequence[Tensor | None]
+
+ops = torch.ops.ascend
+_library = torch.library.Library("ascend", "FRAGMENT")
+
+
+def as_extent(number: int) -> Tensor:
+    return torch.tensor(number, dtype=torch.int64, device="cpu")
+
+
+def read_extent(extent: Tensor) -> int:
+    return int(extent)
+
+
+def box_of(extents: Extents, shape: Sizes) -> list[int]:
+    return [size if extent is None else int(extent) for extent, size in zip(extents, shape)]
+
+
+def cells(x: Tensor, box: Sizes, starts: Sizes | None = None) -> Tensor:
+    """The view of `x` that a box covers."""
+    for dim, extent in enumerate(box):
+        if extent != x.shape[dim]:
+            x = x.narrow(dim, starts[dim] if starts else 0, extent)
+    return x
+
+
+def write(out: Tensor, x: Tensor, offsets: Sizes, box: Sizes) -> Tensor:
+    starts = apply_rule("fit", box, x.shape, [*out.shape, *offsets])
+    source = cells(x, box)
+    # An empty copy is still recorded, so that gradients are zeros rather than missing.
+    if source.numel() or (torch.is_grad_enabled() and x.requires_grad):
+        cells(out, box, starts).copy_(source)
+    return out
+
+
+def _infer(rule: str, extents: Extents, shape: Sizes, numbers: Sizes, count: int) -> list[Tensor]:
+    return [as_extent(n) for n in apply_rule(rule, box_of(extents, shape), shape, numbers)]
+
+
+def _mask(x: Tensor, fill: Any, box: Sizes) -> Tensor:
+    if list(box) == list(x.shape):
+        return x.clone(memory_format=torch.contiguous_format)
+    return write(x.new_full(x.shape, fill), x, [0] * x.dim(), box)
+
+
+def _window(x: Tensor, shape: Sizes, offsets: Sizes, box: Sizes) -> Tensor:
+    starts = apply_rule("fit", box, shape, [*x.shape, *offsets])
+    return write(x.new_zeros(shape), cells(x, box, starts), [0] * x.dim(), box)
+
+
+def _place(out: Tensor, x: Tensor, offsets: Sizes, box: Sizes) -> Tensor:
+    return write(out.clone(memory_format=torch.contiguous_format), x, offsets, box)
+
+
+def _matmul(a: Tensor, b: Tensor, clear: bool, box: Sizes) -> Tensor:
+    """`box` is the batch if any, rows, columns and inner size. `clear` zeroes what lies outside."""
+    *batch, rows, columns, inner = box
+    result = a.new_empty((*a.shape[:-1], b.shape[-1]))
+    part = cells(result, box[:-1])
+    if inner == 0 or (clear and part is not result):
+        result.zero_()
+    if inner and part.numel():
+        a, b = cells(a, [*batch, rows, inner]), cells(b, [*batch, inner, columns])
+        (torch.bmm if batch else torch.mm)(a, b, out=part)
+    return result
+
+
+def _define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    name = _library.define(schema) and schema.partition("(")[0]
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ascend::{name}", fake, lib=_library)
+
+
+def _define_marker(
+    name: str,
+    parameters: str,
+    compute: Callable[..., Tensor],
+    tile_shape: Callable[..., Sizes],
+    result_shape: Callable[..., Sizes],
+    gradients: Callable[..., tuple[Tensor | None, ...]],
+) -> None:
+    def fake(*args: Any) -> Tensor:
+        return args[0].new_empty(result_shape(*args))
+
+    def with_extents(*args: Any) -> Tensor:
+        return compute(*args[:-1], box_of(args[-1], tile_shape(*args)))
+
+    _define(f"{name}({parameters}, Tensor?[] extents) -> Tensor", with_extents, fake)
+    _define(f"{name}.box({parameters}, SymInt[] box) -> Tensor", compute, fake)
+    operator = getattr(ops, name).default
+
+    # `register_autograd` cannot take a list that mixes tensors with None.
+    class TileMarker(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Tensor:
+            ctx.arguments = [arg.shape if isinstance(arg, Tensor) else arg for arg in args]
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator(*args)
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            found = gradients(grad, *ctx.arguments)
+            return *found, *[None] * (len(ctx.arguments) - len(found))
+
+    _library.impl(name, TileMarker.apply, "Autograd")
+
+
+_define(
+    "tile_infer(str rule, Tensor?[] extents, SymInt[] shape, SymInt[] numbers, int count)"
+    " -> Tensor[]",
+    _infer,
+    lambda *args: [torch.empty((), dtype=torch.int64, device="cpu") for _ in range(args[-1])],
+)
+_define_marker(
+    "tile_mask",  # `x` inside the box, and `fill` outside it.
+    "Tensor x, Scalar fill",
+    _mask,
+    tile_shape=lambda x, *_: x.shape,
+    result_shape=lambda x, *_: x.shape,
+    gradients=lambda grad, _, fill, extents: (ops.tile_mask.default(grad, 0, extents),),
+)
+_define_marker(
+    "tile_window",  # A new tile that holds the box at `offsets` of `x`, and zeros.
+    "Tensor x, SymInt[] shape, SymInt[] offsets",
+    _window,
+    tile_shape=lambda x, shape, *_: shape,
+    result_shape=lambda x, shape, *_: shape,
+    gradients=lambda grad, whole, _, offsets, extents: (
+        ops.tile_place.default(grad.new_zeros(whole), grad, offsets, extents),
+    ),
+)
+_define_marker(
+    "tile_place",  # A copy of `out` with the box of `x` at `offsets`.
+    "Tensor out, Tensor x, SymInt[] offsets",
+    _place,
+    tile_shape=lambda out, x, *_: x.shape,
+    result_shape=lambda out, *_: out.shape,
+    gradients=lambda grad, _, shape, offsets, extents: (
+        ops.tile_place.default(grad, grad.new_zeros(shape), offsets, extents),
+        ops.tile_window.default(grad, shape, offsets, extents),
+    ),
+)
+# What stands for a tile itself in Dynamo's graph. Rules never read it, so nothing should.
+_library.define("tile_handle(Tensor(a) x) -> Tensor(a)")
+_library.impl("tile_handle", torch.ops.aten.alias.default, "CompositeImplicitAutograd")
+# Only the pass makes these two, after autograd and functionalisation.
+_define(
+    "tile_matmul(Tensor a, Tensor b, bool clear, SymInt[] box) -> Tensor",
+    _matmul,
+    lambda a, b, *_: a.new_empty((*a.shape[:-1], b.shape[-1])),
+)
+_define(
+    "tile_write_(Tensor(a!) out, Tensor x, SymInt[] offsets, SymInt[] box) -> Tensor(a!)",
+    write,
+    lambda out, *_: out,
+)

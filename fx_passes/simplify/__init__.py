@@ -1,0 +1,1 @@
+"""Passes that make one forward or backward graph smaller."""

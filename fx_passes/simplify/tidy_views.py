@@ -1,0 +1,125 @@
+"""Collapses chains of views, and removes views and copies that change nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ..graph import nodes
+from ..graph.context import Context
+from ..graph.nodes import (
+    is_tensor,
+    offset_of,
+    packet_of,
+    shape_of,
+    storage_root,
+    strides_of,
+    traced,
+)
+from ..graph.symbols import measurable_in, symbols_of
+
+aten = torch.ops.aten
+
+_RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
+_PERMUTES = (aten.permute, aten.transpose, aten.t)
+_VIEWS = (*_RESHAPES, *_PERMUTES, aten.expand, aten.slice, aten.alias, aten.detach)
+_COPIES = (aten.clone, aten._to_copy)
+_PARTITIONER_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")
+
+
+def run(graph: Graph, context: Context) -> Graph:
+    returned = set(graph.output_node().all_input_nodes)
+    escaping = {storage_root(node) for node in returned}
+    written = {storage_root(arg) for node in graph.nodes for arg in nodes.written_by(node)}
+    measurable = measurable_in(graph)
+    views = copies = 0
+    for node in graph.nodes:
+        source: Any = node.args[0] if node.args else None
+        if not (is_tensor(node) and is_tensor(source)) or node.meta.get("unbacked_bindings"):
+            continue
+        if _is_view(node, _VIEWS):
+            if symbols_of(node) <= measurable and (shorter := _shortened(node)):
+                is_returned = node in returned
+                nodes.replace(node, shorter)
+                node, source, views = shorter, shorter.args[0], views + 1
+                returned.update([node] if is_returned else [])
+            # What the graph returns stays an object of its own, as autograd expects.
+            if node not in returned and _same_layout(node, source):
+                nodes.replace(node, source)
+                views += 1
+        elif packet_of(node) in _COPIES and _same_layout(node, source):
+            root = storage_root(source)
+            if root in written or node in written or node.kwargs.get("pin_memory"):
+                continue
+            if node in escaping:
+                if root in escaping or root.op != "call_function" or not _same_layout(node, root):
+                    continue
+                escaping.add(root)
+                returned.update([source] if node in returned else [])
+            nodes.replace(node, source)
+            copies += 1
+    if views:
+        context.record(f"collapsed or removed {views} view(s)")
+    if copies:
+        context.record(f"removed {copies} copy(ies) that changed nothing")
+    return graph
+
+
+def remove_inner_copies(joint: Graph) -> None:
+    """Before partitioning, so that a tensor and its copy are not both saved for the backward.
+
+    A copy from an input or into an output stays: the caller may change either before the backward.
+    """
+    visible = {storage_root(node) for node in joint.output_node().all_input_nodes}
+    visible |= {storage_root(arg) for node in joint.nodes for arg in nodes.written_by(node)}
+    for node in joint.find_nodes(op="call_function", target=aten.clone.default):
+        source = node.args[0]
+        root = storage_root(source)
+        is_inner = root.op == "call_function" and not visible & {node, root}
+        same_policy = all(node.meta.get(tag) == root.meta.get(tag) for tag in _PARTITIONER_TAGS)
+        is_same = is_tensor(node) and _same_layout(node, source) and _same_layout(node, root)
+        if is_inner and same_policy and is_same:
+            nodes.replace(node, source)
+
+
+def _is_view(node: Any, kinds: tuple[Any, ...]) -> bool:
+    return packet_of(node) in kinds and node.target is not aten.view.dtype
+
+
+def _same_layout(a: Node, b: Node) -> bool:
+    """Equal shapes are not enough: the transpose of a square has the same."""
+
+    def layout(node: Node) -> Any:
+        value, shape = traced(node), shape_of(node)
+        steps = [step for size, step in zip(shape, strides_of(node)) if size != 1]
+        flags = value.dtype, value.device, value.is_conj(), value.is_neg()
+        return shape, steps, offset_of(node), flags
+
+    return is_tensor(b) and layout(a) == layout(b)
+
+
+def _shortened(node: Node) -> Node | None:
+    """One view in place of this one and the one that it reads."""
+    inner: Any = node.args[0]
+    if inner.meta.get("unbacked_bindings"):
+        return None
+    if _is_view(node, _RESHAPES) and _is_view(inner, _RESHAPES):
+        sizes = [nodes.add_size(node, size) for size in traced(node).shape]
+        return nodes.add_like(node, aten.view.default, inner.args[0], sizes)
+    if _is_view(node, _PERMUTES) and _is_view(inner, _PERMUTES):
+        first = _order(inner)
+        order = [first[dim] for dim in _order(node)]
+        return nodes.add_like(node, aten.permute.default, inner.args[0], order)
+    return None
+
+
+def _order(node: Any) -> list[int]:
+    order = list(range(traced(node).dim()))
+    if packet_of(node) is aten.permute:
+        return [order[dim] for dim in node.args[1]]
+    if order:
+        a, b = node.args[1:] or (0, -1)
+        order[a], order[b] = order[b], order[a]
+    return order

@@ -1,0 +1,84 @@
+"""Replaces what is known to be empty, or to come from nothing, and removes the work that fed it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ..graph import nodes
+from ..graph.context import Context
+from ..graph.nodes import argument, is_tensor, packet_of, shape_of, traced
+from ..graph.symbols import measurable_in, symbols_of
+
+aten = torch.ops.aten
+
+# What these give when their first operand is empty and their result is not.
+_FROM_NOTHING = {
+    **dict.fromkeys((aten.sum, aten.nansum, aten.any, aten.count_nonzero), 0),
+    **dict.fromkeys((aten.mm, aten.bmm, aten.matmul, aten.mv, aten.dot), 0),
+    **dict.fromkeys((aten.slice_backward, aten.embedding_dense_backward), 0),
+    **dict.fromkeys((aten.prod, aten.all), 1),
+    aten.mean: math.nan,
+    aten.logsumexp: -math.inf,
+}
+
+
+def run(graph: Graph, context: Context) -> Graph:
+    measurable = measurable_in(graph)
+    for node in reversed(graph.nodes):  # From the end, so that dead work is never rewritten.
+        if not (nodes.is_pure(node) and is_tensor(node) and node.all_input_nodes):
+            continue
+        if not symbols_of(node) <= measurable:
+            continue
+        name = f"{nodes.op_name(node)} of shape {list(shape_of(node))}"
+        if _is_empty(node):
+            if node.target is not aten.empty_strided.default and not _must_stay_a_view(node):
+                context.record(f"{name} is empty")
+                nodes.replace(node, _empty_like(node))
+        elif (number := _value_from_nothing(node)) is not None:
+            context.record(f"{name} reads nothing, so it is {number} everywhere")
+            nodes.replace(node, nodes.add_filled(node, number))
+        elif packet_of(node) is aten.cat:
+            _drop_empty_pieces(node, context)
+    return graph
+
+
+def _is_empty(node: Any) -> bool:
+    return is_tensor(node) and 0 in shape_of(node)
+
+
+def _must_stay_a_view(node: Node) -> bool:
+    """A view of an input costs nothing, and the caller can tell it from a new tensor."""
+    root = nodes.storage_root(node)
+    return root is not node and root.op == "placeholder"
+
+
+def _empty_like(node: Node) -> Node:
+    value = traced(node)
+    sizes, strides = (
+        [nodes.add_size(node, n) for n in own] for own in (value.shape, value.stride())
+    )
+    options = {"dtype": value.dtype, "device": value.device}
+    return nodes.add_like(node, aten.empty_strided.default, sizes, strides, **options)
+
+
+def _value_from_nothing(node: Node) -> Any:
+    if not node.args or not _is_empty(node.args[0]) or traced(node).is_complex():
+        return None
+    if packet_of(node) is aten.constant_pad_nd:
+        return argument(node, 2, "value", 0)
+    return _FROM_NOTHING.get(packet_of(node))
+
+
+def _drop_empty_pieces(node: Node, context: Context) -> None:
+    pieces: Any = node.args[0]
+    # An empty piece still takes part in type promotion.
+    empty = [x for x in pieces if _is_empty(x)]
+    kept = [x for x in pieces if x not in empty]
+    if empty and any(traced(x).dtype == traced(node).dtype for x in kept):
+        context.record(f"aten.cat drops {len(empty)} empty piece(s)")
+        node.update_arg(0, kept)
+        nodes.remove_unused(node.graph, empty)

@@ -1,0 +1,1 @@
+"""The pass that turns the extents of padded tiles into loop bounds."""

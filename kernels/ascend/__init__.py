@@ -1,0 +1,1 @@
+"""The NPU target: chips, what they decline, and launching through triton-ascend."""

@@ -1,0 +1,66 @@
+"""The NPU target: generated Triton, compiled by triton-ascend."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..ir import Kernel, comment_text
+from ..target import BuildError, Launcher
+from .chips import Chip
+from .emit.triton_emitter import emit, module_text
+from .launch import KernelLauncher
+from .limits import objection
+
+_SHOWN_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class NpuTarget:
+    chip: Chip
+
+    name = "triton"
+    stages_are_launches = True
+    launch_bytes = 4 << 20  # A few microseconds at about 1 TiB/s.
+
+    @property
+    def cores(self) -> int:
+        return self.chip.cores
+
+    def workers(self, rows: int) -> int:
+        return self.chip.cores
+
+    def unavailable(self) -> str | None:
+        # Looked for, not imported: importing Triton takes seconds.
+        spec = importlib.util.find_spec("triton")
+        if spec is None or spec.origin is None:
+            return "triton-ascend is not installed: run `pip install triton-ascend`"
+        if not (Path(spec.origin).parent / "backends" / "ascend").is_dir():
+            return (
+                "the installed Triton has no Ascend backend: run "
+                "`pip uninstall triton triton-ascend`, then `pip install triton-ascend`"
+            )
+        return None
+
+    def declines(self, kernel: Kernel) -> str | None:
+        return objection(kernel, self.chip)
+
+    def source(self, kernel: Kernel) -> str:
+        notes = [comment_text(line) for line in kernel.comments]
+        if kernel.sizes:
+            notes.append(f"Tiles are chosen at launch. These are for sizes of {_SHOWN_SIZE}.")
+        programs = emit(kernel, dict.fromkeys(kernel.sizes, _SHOWN_SIZE), self.chip)
+        for program in programs:
+            blocks = "".join(f", {name}={size}" for name, size in program.constants.items())
+            notes.append(f"Launched as {program.name}[({program.grid},)](...{blocks})")
+        comments = "".join(f"# {note}\n" for note in notes)
+        return comments + module_text([program.function for program in programs])
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
+        """Each is compiled at its first launch, when its device and its sizes are known."""
+        try:
+            return [KernelLauncher(kernel, self.chip) for kernel in kernels]
+        except BuildError as error:
+            return [error] * len(kernels)

@@ -1,0 +1,1 @@
+"""The host target: C text, and the compiler that builds it."""

@@ -1,0 +1,155 @@
+"""Finds the C compiler and turns C text into a shared library in the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import platform
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import cache
+from ..target import BuildError
+
+TIMEOUT_SECONDS = 120
+PRELUDE = Path(__file__).with_name("c_math.h").read_text(encoding="utf-8")
+_TIMEOUTS_TO_GIVE_UP = 2
+
+# -xc lets CC be a C++ compiler, as triton-ascend needs it to be.
+_REQUIRED = (
+    *("-xc", "-O2", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+)
+# From each group, the first set of flags that the compiler accepts.
+_OPTIONAL = (
+    ("-fopenmp", "-fopenmp-simd"),
+    ("-march=native", "-mcpu=native"),
+    # GCC: these passes turn selects into branches, which its vectoriser then gives up on.
+    ("-fno-tree-sink -fno-tree-pre -fno-thread-jumps",),
+)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    fingerprint: str  # Of the program and of this CPU, got without running anything.
+    _timeouts: list[str] = field(default_factory=list, compare=False)  # Since it last finished.
+    _probing: threading.Lock = field(default_factory=threading.Lock, compare=False)
+
+    def library(self, code: str) -> Path:
+        """The path of `code`, built now unless the cache has it."""
+        key = cache.key_of(self.fingerprint, _REQUIRED, _OPTIONAL, PRELUDE, code)
+        if found := cache.find("c", key):
+            return found
+        return cache.write("c", key, self.build(PRELUDE + code, self.flags()))
+
+    def flags(self) -> list[str]:
+        key = cache.key_of(self.fingerprint, _REQUIRED, _OPTIONAL)
+        with self._probing:
+            if (known := cache.read("flags", key)) is None:
+                cache.write("flags", key, known := " ".join(self._accepted_flags()).encode())
+        return known.decode().split()
+
+    def build(self, text: str, flags: list[str]) -> bytes:
+        if len(self._timeouts) >= _TIMEOUTS_TO_GIVE_UP:
+            raise _Timeout(self._timeouts[0])  # Or every later graph would wait as long again.
+        with tempfile.TemporaryDirectory(prefix="torch-ascend-build-") as folder:
+            source, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
+            source.write_text(text, encoding="utf-8")
+            try:
+                _run([*self.command, *_REQUIRED, *flags, str(source), "-o", str(library), "-lm"])
+            except _Timeout as error:
+                self._timeouts.append(str(error))
+                raise
+            self._timeouts.clear()
+            if not library.exists() or not library.stat().st_size:
+                raise BuildError(f"{self.command[0]} wrote no library")
+            return library.read_bytes()
+
+    def _accepted_flags(self) -> list[str]:
+        preferred = [group[0] for group in _OPTIONAL]
+        if self._accepts(*preferred):
+            return preferred
+        self.build("int probe;", [])  # If it cannot build anything, say why.
+        return [next(filter(self._accepts, group), "") for group in _OPTIONAL]
+
+    def _accepts(self, *flags: str) -> bool:
+        try:
+            self.build("int probe;", ["-Werror", *" ".join(flags).split()])
+        except _Timeout:
+            raise
+        except BuildError:
+            return False
+        return True
+
+
+class _Timeout(BuildError):
+    pass
+
+
+def find_compiler() -> Compiler | None:
+    return _find(os.environ.get("CC", ""), os.environ.get("PATH"))
+
+
+@functools.cache
+def _find(chosen: str, path: str | None) -> Compiler | None:
+    for candidate in [chosen] if chosen.strip() else ["cc", "gcc", "clang"]:
+        program, *arguments = _words(candidate)
+        if found := shutil.which(program, path=path):
+            # In "ccache gcc" the compiler is an argument.
+            programs = filter(None, [found, *(shutil.which(a, path=path) for a in arguments)])
+            fingerprint = cache.key_of([*map(_identity, programs)], arguments, _cpu_features())
+            return Compiler((os.path.abspath(found), *arguments), fingerprint)
+    return None
+
+
+def _words(command: str) -> list[str]:
+    with contextlib.suppress(ValueError):
+        if not os.path.isfile(command):  # A path may hold spaces.
+            return shlex.split(command)
+    return [command]
+
+
+def _identity(program: str) -> tuple[str, int, int]:
+    status = os.stat(program)
+    return os.path.realpath(program), status.st_size, status.st_mtime_ns
+
+
+def _cpu_features() -> tuple[str, ...]:
+    lines: list[str] = []
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    wanted = ("flags", "Features", "model name", "CPU implementer", "CPU part")
+    return platform.machine(), *(line for line in lines if line.startswith(wanted))
+
+
+def _run(command: list[str]) -> None:
+    # In a session of its own, so that a timeout also ends the programs that the driver started.
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise _Timeout(f"{command[0]} did not finish in {TIMEOUT_SECONDS} s") from None
+        finally:
+            if process.returncode is None:  # Also after Ctrl-C, which that session does not get.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        lines = output.strip().splitlines() or [f"exit status {process.returncode}"]
+        error = next((line for line in lines if "error" in line), lines[-1])
+        raise BuildError(f"{command[0]} failed: {error.strip()[-300:]}")

@@ -1,0 +1,83 @@
+"""The host target: C kernels for CPU tensors, on torch's own OpenMP threads."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import ir
+from ..ir.ops import FAULTS
+from ..target import BuildError, Launcher
+from .c_compiler import Compiler, find_compiler
+from .c_emitter import ENTRY, emit_c
+
+
+@dataclass(frozen=True)
+class HostTarget:
+    """Its figures are fixed, not measured, so that results do not depend on the thread count."""
+
+    name: str = "c"
+    cores: int = 4
+    launch_bytes: int = 1 << 17
+    stages_are_launches: bool = False
+
+    def workers(self, rows: int) -> int:
+        return max(2, min(rows // 32, 256))
+
+    def unavailable(self) -> str | None:
+        if find_compiler():
+            return None
+        missing = f"CC={os.environ['CC']} was" if os.environ.get("CC") else "a C compiler was"
+        return (
+            f"{missing} not found. Install one (apt install gcc, or dnf install gcc), "
+            "or set CC to its path"
+        )
+
+    def declines(self, kernel: ir.Kernel) -> str | None:
+        return None
+
+    def source(self, kernel: ir.Kernel) -> str:
+        comments = "".join(f"// {ir.comment_text(line)}\n" for line in kernel.comments)
+        return f'{comments}#include "c_math.h"\n\n{emit_c(kernel)}'
+
+    def load(self, kernels: Sequence[ir.Kernel]) -> list[Launcher | BuildError]:
+        if (compiler := find_compiler()) is None:
+            return [BuildError(self.unavailable())] * len(kernels)
+        codes = [emit_c(kernel) for kernel in kernels]
+        distinct = dict(zip(codes, kernels))
+        failures: list[BuildError] = []  # A compiler that fails once tends to fail slowly again.
+
+        def build(code: str) -> Launcher | BuildError:
+            try:
+                if len(failures) > 2:
+                    return failures[0]
+                return _launcher(compiler, code, distinct[code])
+            except (BuildError, OSError) as error:
+                failures.append(BuildError(str(error)))
+                return failures[-1]
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            built = dict(zip(distinct, pool.map(build, distinct)))
+        return [built[code] for code in codes]
+
+
+def _launcher(compiler: Compiler, code: str, kernel: ir.Kernel) -> Launcher:
+    function = ctypes.CDLL(str(compiler.library(code)))[ENTRY]
+    count = len(kernel.buffers)
+    scalars = [ctypes.c_double if s.dtype == "float32" else ctypes.c_int64 for s in kernel.scalars]
+    sizes = [ctypes.c_int64] * len(kernel.sizes)
+    function.argtypes = [*[ctypes.c_void_p] * count, *sizes, *scalars, ctypes.c_int]
+    address, threads = torch.Tensor.data_ptr, torch.get_num_threads
+
+    def launch(*arguments: Any) -> None:
+        if status := function(*map(address, arguments[:count]), *arguments[count:], threads()):
+            fault = next(fault for fault in FAULTS.values() if status & fault.bit)
+            raise fault.error(fault.message)
+
+    return launch

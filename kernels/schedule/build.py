@@ -1,0 +1,97 @@
+"""From tensor expressions to a finished kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+
+import sympy
+
+from .. import ir
+from ..ir.sizes import Shapes
+from ..target import Target
+from . import cost
+from .affine import Unfusable
+from .indexing import Output, evaluate
+from .layout import lay_out
+from .nests import arrange
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A buffer that the caller allocates for partial results."""
+
+    dtype: str
+    elements: ir.Size
+
+
+@dataclass
+class Built:
+    """A kernel, with what to pass for each of its arguments."""
+
+    kernel: ir.Kernel
+    buffers: list[Hashable]  # A source's key, or a Scratch.
+    sizes: list[ir.Size]
+    scalars: list[Hashable]
+    time: float
+    traffic: int
+    is_serial: bool  # Much work, in too few rows to share out.
+
+
+def build_kernel(
+    outputs: Sequence[Output], computed: Collection[Hashable], target: Target, shapes: Shapes
+) -> Built:
+    """One kernel that stores `outputs`. Raises Unfusable, with the reason, if there is none."""
+    evaluation = evaluate(outputs, computed, shapes)
+    arrangement = arrange(evaluation.stores, target, shapes)
+    nests = [nest for stage in arrangement.stages for nest in stage]
+
+    keys: dict[ir.Buffer, Hashable] = {buffer: key for key, buffer in evaluation.buffers.items()}
+    keys.update({buffer: Scratch(buffer.dtype, n) for buffer, n in arrangement.scratch.items()})
+    written = {write.buffer for nest in nests for write in nest.all_writes()}
+    used = {access.buffer for nest in nests for access in nest.accesses()}
+    roles = {
+        "in": [buffer for buffer in keys if buffer in used and buffer not in written],
+        "out": [buffer for buffer in evaluation.buffers.values() if buffer in written],
+        "partial": list(arrangement.scratch),
+    }
+    buffers = {
+        buffer: dataclasses.replace(buffer, name=f"{role}{number}")
+        for role, own in roles.items()
+        for number, buffer in enumerate(own)
+    }
+    scalars = {
+        value: ir.Scalar(value.dtype, value.axes, (), f"a{number}")
+        for number, value in enumerate(evaluation.scalars)
+    }
+    sizes: dict[ir.Size, sympy.Symbol] = {}
+
+    def name_size(size: ir.Size) -> ir.Size:
+        if isinstance(size, int):
+            return size
+        return sizes.setdefault(size, sympy.Symbol(f"n{len(sizes)}"))
+
+    stages = [
+        [lay_out(nest, shapes, name_size, buffers, scalars) for nest in stage]
+        for stage in arrangement.stages
+    ]
+    names = tuple(map(str, sizes.values()))
+    kernel = ir.Kernel("kernel", tuple(buffers.values()), names, tuple(scalars.values()), stages)
+    if reason := target.declines(kernel):
+        raise Unfusable(reason)
+
+    hints = {symbol: shapes.hint(size) for size, symbol in sizes.items()}
+    named = Shapes(lambda _: False, hints.__getitem__)
+    traffic = {nest: cost.traffic(nest, named) for nest in kernel.nests()}
+    return Built(
+        kernel,
+        buffers=[keys[buffer] for buffer in buffers],
+        sizes=list(sizes),
+        scalars=list(evaluation.scalars.values()),
+        time=cost.time_of(stages, target, named),
+        traffic=sum(traffic.values()),
+        is_serial=any(
+            not nest.axes and moved > 16 * target.launch_bytes for nest, moved in traffic.items()
+        ),
+    )

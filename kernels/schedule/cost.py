@@ -1,0 +1,57 @@
+"""A rough model of a kernel's time, in bytes of memory traffic. It only ever ranks kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .. import ir
+from ..ir.ops import OPS
+from ..ir.sizes import Shapes
+from ..target import Target
+
+_BYTES_PER_ADDITION = 0.2
+_LANES = 8
+
+
+def traffic(nest: ir.Nest, shapes: Shapes) -> int:
+    """The bytes that a nest reads and writes."""
+    return sum(
+        ir.ITEM_BYTES[access.buffer.dtype]
+        * shapes.points(access.at.axes)
+        * (nest.workers if isinstance(access, ir.Accumulate) else 1)
+        for access in nest.accesses()
+    )
+
+
+def time_of(stages: list[list[ir.Nest]], target: Target, shapes: Shapes) -> float:
+    launches = len(stages) if target.stages_are_launches else 1
+    work = sum(_nest_time(nest, target, shapes) for stage in stages for nest in stage)
+    return launches * target.launch_bytes + work
+
+
+def busy_cores(nest: ir.Nest, target: Target, shapes: Shapes) -> int:
+    rows = shapes.points(nest.axes) // (_LANES if nest.lane in nest.axes else 1)
+    return max(1, min(rows, target.cores))
+
+
+def _nest_time(nest: ir.Nest, target: Target, shapes: Shapes) -> float:
+    additions = _additions((step for step in nest.body), nest.axes, shapes)
+    counted: set[ir.Value] = set()  # A later sweep finds costly values kept, not computed again.
+    for sweep in nest.sweeps:
+        fresh = [value for value in (*sweep.values, *sweep.reductions) if value not in counted]
+        additions += _additions(fresh, (*nest.axes, *sweep.axes), shapes)
+        counted.update(fresh)
+    work = traffic(nest, shapes) + additions * _BYTES_PER_ADDITION
+    return work * target.cores / busy_cores(nest, target, shapes)
+
+
+def _additions(steps: Iterable[object], loops: tuple[ir.Axis, ...], shapes: Shapes) -> float:
+    points, total = shapes.points(loops), 0.0
+    for value in steps:
+        if isinstance(value, ir.Reduce):
+            total += 2 * points
+        elif isinstance(value, ir.Apply) and value.axes:
+            # What does not vary along the innermost loop is computed outside it.
+            hoisted = 1 if loops[-1] in value.axes else max(1, shapes.hint(loops[-1].size))
+            total += OPS[value.op].cost * points / hoisted
+    return total

@@ -1,0 +1,43 @@
+"""The installed package works from outside the checkout, and brings nothing else with it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = """
+import sys, torch
+x = torch.randn(5)
+fused = torch.compile(lambda x: x.exp() + 1, backend="ascend", options={"strict": True})
+torch.testing.assert_close(fused(x), x.exp() + 1)
+import torch_ascend_backend as ascend
+assert len(ascend.explain(fused, x).kernels) == 1
+assert "torch_npu" not in sys.modules
+print(sys.modules["torch_ascend_backend.kernels.host.target"].__file__)
+"""
+
+
+def pip(*arguments):
+    subprocess.run(
+        [sys.executable, "-m", "pip", *map(str, arguments), "--no-deps", "-q"], check=True
+    )
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="installs from the repository")
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_install_compiles(route, tmp_path):
+    source, site = f"git+{ROOT.as_uri()}", tmp_path / "site"
+    if route == "wheel":
+        pip("wheel", source, "--wheel-dir", tmp_path)
+        [source] = tmp_path.glob("*.whl")
+    pip("install", source, "--target", site)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "torch_ascend_backend",
+    }
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    used = subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=tmp_path, env=environment)
+    assert Path(used.decode().strip()).is_relative_to(site)

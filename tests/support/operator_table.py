@@ -1,0 +1,163 @@
+"""Writes docs/operators.md, by putting an example of each lowered operator through the fuser."""
+
+import textwrap
+from pathlib import Path
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from torch_ascend_backend import _torch_private as private
+from torch_ascend_backend.fx_passes.fusion import fuse
+from torch_ascend_backend.fx_passes.fusion.groups import FusedCall
+from torch_ascend_backend.fx_passes.graph.context import Context
+from torch_ascend_backend.fx_passes.lowering import rules
+from torch_ascend_backend.kernels.ascend.chips import find_chip
+from torch_ascend_backend.kernels.ascend.target import NpuTarget
+from torch_ascend_backend.kernels.host.target import HostTarget
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+TARGETS = {
+    "Host": HostTarget(),
+    "Ascend 910B and 910_93": NpuTarget(find_chip("Ascend910B1")),
+    "Ascend 950": NpuTarget(find_chip("Ascend950PR_9579")),
+}
+TYPES = {"float": torch.float32, "int32": torch.int32, "int64": torch.int64}
+
+INTRODUCTION = """\
+# Operators that fuse
+
+`python tests/operator_table.py` writes this page, and a test checks that it is current.
+
+The names are ATen's, as `explain` prints them. Functions that PyTorch builds from these, such as
+`cross_entropy`, `square` and `instance_norm`, fuse too, and so do the `_foreach_*` forms. Any other
+operator runs in eager, and `explain` says why. So does anything in float64, a complex type, or an
+integer type narrower than 32 bits.
+
+A cell lists the operand types for which a small, contiguous example becomes a kernel; `float` is
+float32, float16 and bfloat16. Other arguments can change the answer: `x ** 2` fuses on an NPU,
+though `x ** y` does not. On an NPU a kernel is used only where it saves launches or memory traffic.
+"""
+
+# An example is made from the operator's schema. Its arguments are these, by name or else by type;
+# a tuple is the shape of a tensor.
+X, ROW, COLUMN = (4, 8), (8,), (4, 1)
+BY_NAME = {"dim": 1, "reduction": 1, "ignore_index": -100, "index": 0, "normalized_shape": [8]}
+BY_NAME |= {"dims": [0], "shifts": [1], "pad": [1, 1], "repeats": [2, 1], "size": [4, 8]}
+BY_NAME |= {"input_sizes": [4, 8], "output_mask": [True] * 3, "total_weight": (), "N": 4, "C": 8}
+BY_NAME |= {"HxW": 1, "group": 2, "mean": COLUMN, "rstd": COLUMN, "split_sizes": [2, 2]}
+BY_NAME |= {"half_to_float": False, "start": 0, "end": 8, "dtype": torch.bfloat16}
+BY_TYPE = {"Tensor": X, "Optional[Tensor]": ROW, "List[Tensor]": [X, X], "number": 2, "int": 1}
+BY_TYPE |= {"float": 1.0, "bool": True, "List[int]": [1], "Optional[List[int]]": [1]}
+BY_OPERATOR = {
+    "_fused_rms_norm_backward": {"output_mask": [True] * 2},
+    "_native_batch_norm_legit_functional": {"running_mean": ROW, "running_var": ROW},
+    "_native_batch_norm_legit_no_training": {"running_mean": ROW, "running_var": ROW},
+    "glu_backward": {"grad_output": (4, 4)},
+    "lerp": {"end": X},
+    "native_group_norm_backward": {"mean": (4, 2), "rstd": (4, 2)},
+    "nll_loss2d_backward": {"grad_output": (), "self": (4, 8, 2, 2), "target": (4, 2, 2)},
+    "nll_loss2d_forward": {"self": (4, 8, 2, 2), "target": (4, 2, 2)},
+    "nll_loss_backward": {"grad_output": (), "target": (4,)},
+    "nll_loss_forward": {"target": (4,)},
+    "permute_copy": {"dims": [1, 0]},
+    "select_backward": {"grad_output": (4,)},
+    "select_scatter": {"src": (4,)},
+    "clamp": {"min": 0},
+    "roll": {"dims": [1]},
+}
+
+
+def _example(op, dtype):
+    name = op.overloadpacket.__name__
+    chosen = BY_OPERATOR.get(name, {})
+
+    def value(formal):
+        kind = str(formal.real_type).replace("SymInt", "int")
+        if kind == "ScalarType" and formal.name != "dtype":
+            return dtype
+        found = (BY_NAME | chosen).get(formal.name, BY_TYPE.get(str(formal.type)))
+        found = [found] if "List" in kind and isinstance(found, int) else found
+        own = torch.bool if formal.name in ("condition", "mask") else dtype
+        own = torch.int64 if formal.name == "target" and name.startswith("nll") else own
+        if kind == "List[Tensor]":
+            return [torch.ones(shape, dtype=own) for shape in found]
+        return torch.ones(found, dtype=own) if isinstance(found, tuple) else found
+
+    formals = op._schema.arguments
+    return {f.name: value(f) for f in formals if not f.has_default_value() or f.name in chosen}
+
+
+def _graph(op, dtype):
+    """A graph of one call, or None if eager does not take this type."""
+    example = _example(op, dtype)
+    positional = [f.name for f in op._schema.arguments if not f.kwarg_only and f.name in example]
+
+    def call(given):
+        options = {name: value for name, value in example.items() if name not in positional}
+        return op(*((example | given)[name] for name in positional), **options)
+
+    tensors = {name: value for name, value in example.items() if _holds_tensors(value)}
+    try:
+        if op.name() != "aten::_fused_rms_norm_backward" or not dtype.is_floating_point:
+            call(tensors)  # That one has no CPU kernel.
+    except RuntimeError:
+        return None
+    return make_fx(call, tracing_mode="fake")(tensors)
+
+
+def _holds_tensors(value):
+    return isinstance(value[0] if isinstance(value, list) else value, torch.Tensor)
+
+
+def _fuses(module, target):
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    shapes = private.shapes_of(module)
+    context = Context("forward", shapes, lambda _: target, {}, strict=True, fusion_must_pay=False)
+    return any(isinstance(node.target, FusedCall) for node in fuse.run(graph, context).nodes)
+
+
+def _overloads():
+    """The first functional overload of each operator that has a rule, by name."""
+    found = {}
+    for key in rules.RULES:
+        packet = getattr(key, "overloadpacket", key)
+        own = [key] if key is not packet else [getattr(key, name) for name in key.overloads()]
+        own = [op for op in own if not any(formal.is_out for formal in op._schema.arguments)]
+        if own[0].namespace == "aten":
+            found.setdefault(packet.__name__, own[0])
+    return dict(sorted(found.items(), key=lambda item: item[0].lstrip("_")))
+
+
+def _row(name, op):
+    graphs = {label: graph for label, dtype in TYPES.items() if (graph := _graph(op, dtype))}
+    cells = [
+        ", ".join(label for label, graph in graphs.items() if _fuses(graph, target)) or "no"
+        for target in TARGETS.values()
+    ]
+    assert cells[0] != "no", f"the example of {op} makes no kernel: add one to BY_OPERATOR"
+    return f"| `{name}` | {' | '.join(cells)} |"
+
+
+def page():
+    operators = _overloads()
+    free = [
+        name
+        for name, op in operators.items()
+        if rules.is_listed(op, rules.VIEWS) or rules.is_listed(op, rules.GENERATORS)
+    ]
+    lines = [
+        INTRODUCTION,
+        "## Views, fills and ranges\n",
+        "These become index arithmetic or constants in whichever kernel reads them.\n",
+        textwrap.fill(", ".join(f"`{name}`" for name in free), 100),
+        "\n## Computed in kernels\n",
+        f"| Operator | {' | '.join(TARGETS)} |",
+        "|---" * (len(TARGETS) + 1) + "|",
+        *(_row(name, op) for name, op in operators.items() if name not in free),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

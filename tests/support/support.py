@@ -1,0 +1,123 @@
+"""One way to compare compiled with eager, shared by all tests."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torch_ascend_backend import _targets
+from torch_ascend_backend._explain.run import report_of
+from torch_ascend_backend._runtime import recordings
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def compiled(fn, dynamic=False, fullgraph=False, **options):
+    options = {"strict": True, **options}
+    return torch.compile(
+        fn, backend="ascend", dynamic=dynamic, fullgraph=fullgraph, options=options
+    )
+
+
+@contextlib.contextmanager
+def reporting():
+    """Gives a function that reports on the compiled graphs that have run inside the block."""
+    with recordings.record() as recording:
+        yield lambda: report_of(recording)
+
+
+@contextlib.contextmanager
+def use_target(target, must_pay=False):
+    """Compile CPU tensors for `target`."""
+    torch._dynamo.reset()
+    with mock.patch.multiple(_targets, HOST=target, FUSION_MUST_PAY=must_pay):
+        yield
+    torch._dynamo.reset()
+
+
+def observe(fn, args):
+    """All that a caller can see of `fn(*args)` and its backward. `args` are left as they were."""
+    args = copy.deepcopy(args)  # Keeps strides and shared storage.
+    outputs = [x for x in tree_leaves(fn(*args)) if isinstance(x, torch.Tensor)]
+    inputs = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+    for module in (x for x in args if isinstance(x, torch.nn.Module)):
+        inputs += [*module.parameters(), *module.buffers()]
+    if roots := [x for x in outputs if x.requires_grad]:
+        generator = torch.Generator().manual_seed(1)
+        upstream = [torch.randn(x.shape, generator=generator).to(x) for x in roots]
+        torch.autograd.backward(roots, upstream)
+    return {
+        "outputs": [x.detach() for x in outputs],
+        "inputs": [x.detach() for x in inputs],
+        "gradients": [x.grad for x in inputs if x.requires_grad and x.is_leaf],
+    }
+
+
+def assert_same(got, want, tol=None):
+    for kind in want:
+        assert len(got[kind]) == len(want[kind]), kind
+        for number, (a, b) in enumerate(zip(got[kind], want[kind])):
+            if a is None or b is None:
+                assert all(x is None or not x.any() for x in (a, b)), f"{kind}[{number}]"
+                continue
+            limit = TOLERANCES.get(b.dtype, 0) if tol is None else tol
+            finite = b[b.isfinite()].abs() if b.is_floating_point() else b.new_zeros(0)
+            scale = max(1.0, finite.max().item()) if finite.numel() else 1.0
+            torch.testing.assert_close(
+                a,
+                b,
+                rtol=limit,
+                atol=limit * scale,
+                equal_nan=True,
+                msg=lambda text, where=f"{kind}[{number}]": f"{where}: {text}",
+            )
+
+
+def check(fn, *args, kernels=None, eager=(), tol=None, dynamic=False, **options):
+    """Require eager's outputs, updates and gradients; return the report.
+
+    `kernels` is the exact number of launches, forward and backward; None means at least one.
+    `eager` names the operators that may stay in eager; None allows any.
+    """
+    torch._dynamo.reset()
+    with reporting() as report:
+        got = observe(compiled(fn, dynamic=dynamic, **options), args)
+    report = report()
+    assert_same(got, observe(fn, args), tol)
+    assert len(report.kernels) == kernels if kernels is not None else report.kernels, str(report)
+    if eager is not None:
+        assert {op.op.removeprefix("aten.") for op in report.eager_ops} <= set(eager), str(report)
+    return report
+
+
+class _PlansOnly:
+    """A target that decides as another does, but whose kernels never run."""
+
+    def __init__(self, target):
+        self._target, self.kernels = target, []
+
+    def __getattr__(self, name):
+        return getattr(self._target, name)
+
+    def unavailable(self):
+        return None
+
+    def load(self, kernels):
+        self.kernels += kernels
+        return [lambda *arguments: None for _ in kernels]
+
+
+def kernels_of(fn, *args, target, dynamic=False, must_pay=False):
+    """The kernels to which `fn` and its backward lower for `target`, given CPU tensors."""
+    planner = _PlansOnly(target)
+    with use_target(planner, must_pay):
+        outputs = tree_leaves(compiled(fn, dynamic=dynamic, verify="off", tune=False)(*args))
+        if roots := [x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]:
+            torch.autograd.backward(roots, [torch.ones_like(x) for x in roots])
+    return planner.kernels

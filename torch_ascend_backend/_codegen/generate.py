@@ -1,0 +1,176 @@
+"""Turns the graph that the passes leave into a Program."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ..fx_passes.fusion.groups import FusedCall
+from ..fx_passes.graph import nodes
+from ..fx_passes.graph.context import EAGER_REASON, Context
+from ..fx_passes.graph.symbols import symbols_in, symbols_of
+from ..fx_passes.npu import vendor_ops
+from ..kernels.schedule.build import Scratch
+from .program import EagerOp, KernelPlan, Program
+from .python_source import (
+    FunctionBody,
+    Namespace,
+    is_kernel_result,
+    size_text,
+    sizes_text,
+    tuple_text,
+    variable,
+)
+from .replay_plan import plan_replay
+
+_CONVERSIONS = {"float32": "float", "bool": "bool"}
+
+
+def generate(graph: Graph, context: Context) -> Program:
+    namespace = Namespace(context.attributes)
+    functions: list[str] = []
+    plans: list[KernelPlan] = []
+    calls: dict[Node, str] = {}
+    for node in graph.nodes:
+        if isinstance(call := node.target, FusedCall):
+            number, symbols = len(plans), _symbols_used_by(call)
+            inputs = call.original.find_nodes(op="placeholder")
+            parameters = ", ".join([*map(variable, inputs), *map(str, symbols)])
+            bodies = {f"original_{number}": _eager_body(call.original, namespace, symbols)}
+            with_vendor, vendor = vendor_ops.alternative_to(call.original)
+            if vendor:
+                bodies[f"original_{number}_vendor"] = _eager_body(with_vendor, namespace, symbols)
+            fallback = f"original_{number}({parameters})"
+            bodies[f"launch_{number}"] = _launch_body(node, call, number, context.phase, fallback)
+            functions += [f"def {name}({parameters}):\n{body}" for name, body in bodies.items()]
+            arguments = [*map(variable, node.args), *map(str, symbols)]
+            calls[node] = f"kernel_{number}({', '.join(arguments)})"
+            plans.append(_plan(call, number, vendor, is_dynamic=bool(symbols)))
+    names = tuple_text(map(variable, graph.find_nodes(op="placeholder")))
+    body = FunctionBody(graph, namespace, calls=calls).text([f"{names} = args", "args.clear()"])
+    source = "\n\n".join([namespace.header(), *functions, f"def graph(args):\n{body}"])
+    eager = [node for node in graph.nodes if _does_work_in_eager(node)]
+    eager_ops = [
+        EagerOp(nodes.op_name(node), context.phase, _reason(node), nodes.source_line(node))
+        for node in eager
+    ]
+    program = Program(context.phase, source, namespace.objects, plans, eager_ops, context.rewrites)
+    program.replay = plan_replay(graph, context.phase) if plans or eager else None
+    return program
+
+
+def _plan(call: FusedCall, number: int, vendor: str | None, is_dynamic: bool) -> KernelPlan:
+    inputs = call.original.find_nodes(op="placeholder")
+    dtypes = {nodes.traced(n).dtype for n in call.original.nodes if nodes.is_tensor(n) and n.args}
+    return KernelPlan(
+        number,
+        call.built.kernel,
+        call.target,
+        nodes.traced(_any_result(call)).device,
+        [(nodes.op_name(op), nodes.source_line(op)) for op in call.operators],
+        [inputs.index(tensor) for tensor in call.updated],
+        call.ends_because,
+        vendor,
+        is_dynamic,
+        next((half for half in (torch.bfloat16, torch.float16) if half in dtypes), torch.float32),
+    )
+
+
+def _eager_body(graph: Graph, namespace: Namespace, symbols: list[Any]) -> str:
+    """Later kernels read its results unchecked, as they read those of the kernel."""
+    body = FunctionBody(graph, namespace, symbols)
+    body.lines[-1:-1] = map(_check_as_traced, graph.output_node().all_input_nodes)
+    return body.text()
+
+
+def _check_as_traced(tensor: Node) -> str:
+    name, dtype = variable(tensor), nodes.traced(tensor).dtype
+    shape, strides = sizes_text(nodes.shape_of(tensor)), sizes_text(nodes.strides_of(tensor))
+    return (
+        f"if {name}.dtype is not {dtype} or {name}.shape != {shape}: "
+        f"{name} = runtime.as_traced({name}, {shape}, {strides}, {dtype})"
+    )
+
+
+def _symbols_used_by(call: FusedCall) -> list[Any]:
+    built = call.built
+    sizes = [*built.sizes, *(key for key in built.scalars if not isinstance(key, Node))]
+    sizes += [key.elements for key in built.buffers if isinstance(key, Scratch)]
+    # A number that is an input may depend on symbols that only an earlier graph knew.
+    named = (
+        n for n in call.original.nodes if nodes.is_tensor(n) or n.target is nodes.symbolic_size
+    )
+    return sorted(symbols_in(sizes).union(*map(symbols_of, named)), key=str)
+
+
+def _launch_body(node: Node, call: FusedCall, number: int, phase: str, fallback: str) -> str:
+    built, device = call.built, nodes.traced(_any_result(call)).device
+    pairs = zip(node.args, call.original.find_nodes(op="placeholder"))
+    read = {inner: outer for outer, inner in pairs if inner in built.buffers}
+    lines = [
+        _check_as_traced(inner)
+        for inner, outer in read.items()
+        if inner not in call.updated and _is_unchecked(outer, phase)
+    ]
+    if device.type == "npu" and read:
+        # No guard covers a tensor's format, so it is asked at every launch.
+        tensors = ", ".join(map(variable, read))
+        lines.append(f"if runtime.has_private_format({tensors}): return {fallback}")
+
+    def allocation(shape: Any, strides: Any, dtype: Any) -> str:
+        layout = f"{sizes_text(shape)}, {sizes_text(strides)}"
+        if device.type == "cpu":
+            return f"runtime.empty_on_cpu({layout}, {dtype})"
+        return f"torch.empty_strided({layout}, dtype={dtype}, device={str(device)!r})"
+
+    results: Any = call.original.output_node().args[0]
+    for result in results:
+        layout = nodes.shape_of(result), nodes.strides_of(result), nodes.traced(result).dtype
+        lines.append(f"{variable(result)} = {allocation(*layout)}")
+    arguments = [
+        allocation([key.elements], [1], f"torch.{key.dtype}")
+        if isinstance(key, Scratch)
+        else variable(key)  # type: ignore[arg-type]
+        for key in built.buffers
+    ]
+    arguments += map(size_text, built.sizes)
+    for key, scalar in zip(built.scalars, built.kernel.scalars):
+        text = _number_text(key) if isinstance(key, Node) else size_text(key)
+        arguments.append(f"{_CONVERSIONS.get(scalar.dtype, 'int')}({text})")
+    launch = f"run_{number}({', '.join(arguments)})"
+    written = [*results, *call.updated]
+    if not any(all(isinstance(n, int) and n for n in nodes.shape_of(x)) for x in written):
+        launch = f"if {' or '.join(f'{variable(x)}.numel()' for x in written)}: {launch}"
+    lines += [launch, f"return {tuple_text(map(variable, results))}"]
+    return "".join(f"    {line}\n" for line in lines)
+
+
+def _number_text(node: Node) -> str:
+    return f"{variable(node)}.item()" if nodes.is_tensor(node) else variable(node)
+
+
+def _any_result(call: FusedCall) -> Node:
+    return [*call.original.output_node().all_input_nodes, *call.updated][0]
+
+
+def _is_unchecked(tensor: Any, phase: str) -> bool:
+    """Dynamo's guards vouch for a forward's inputs; only tracing vouches for an eager result."""
+    return phase == "backward" if tensor.op == "placeholder" else not is_kernel_result(tensor)
+
+
+def _does_work_in_eager(node: Node) -> bool:
+    if not node.op.startswith("call") or isinstance(node.target, FusedCall):
+        return False
+    if node.target is operator.getitem or (nodes.is_alias(node) and not nodes.written_by(node)):
+        return False
+    results = torch.utils._pytree.tree_leaves(nodes.traced(node))
+    is_allocation = nodes.op_name(node).startswith(("aten.empty", "aten.new_empty"))
+    reads_data = nodes.op_name(node) == "aten._local_scalar_dense"
+    return reads_data or (any(isinstance(r, torch.Tensor) for r in results) and not is_allocation)
+
+
+def _reason(node: Node) -> str:
+    return node.meta.get(EAGER_REASON, "the fuse pass is disabled")

@@ -1,0 +1,109 @@
+"""Decides, from the graph alone, whether a replay of its launches would do all that it does."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from .. import _torch_private as private
+from ..fx_passes.fusion.groups import FusedCall
+from ..fx_passes.graph import nodes
+from .program import ReplayPlan
+
+aten = torch.ops.aten
+
+_DEVICE_NAMESPACES = ("aten", "prims", "npu", "ascend")
+_TRANSFERS = (aten._to_copy, aten.copy, aten.copy_)
+_ABSOLUTE_VIEWS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+# The values of CPU inputs tell one capture from another, so they are read at every call.
+_MOST_HOST_VALUES = 16
+
+
+def plan_replay(graph: Graph, phase: str) -> ReplayPlan | None:
+    devices = {x.device for node in graph.nodes for x in _tensors(node) if x.device.type == "npu"}
+    if not devices:
+        return None
+    written = {nodes.storage_root(x) for node in graph.nodes for x in _written_by(node)}
+    inputs = graph.find_nodes(op="placeholder")
+    obstacles = (_input_obstacle(node, node in written) for node in inputs)
+    obstacle = next(filter(None, (*obstacles, *map(_obstacle, graph.nodes))), None)
+    outputs = len(graph.output_node().args[0])  # type: ignore[arg-type]
+    return ReplayPlan(
+        min(devices, key=str),
+        "it uses more than one NPU" if len(devices) > 1 else obstacle,
+        [position for position, node in enumerate(inputs) if node in written],
+        private.returned_count(outputs) if phase == "forward" else outputs,
+    )
+
+
+def _tensors(node: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(nodes.traced(node)) if isinstance(x, Tensor)]
+
+
+def _written_by(node: Node) -> list[Any]:
+    if isinstance(call := node.target, FusedCall):
+        inputs = call.original.find_nodes(op="placeholder")
+        return [outer for outer, inner in zip(node.args, inputs) if inner in call.updated]
+    return nodes.written_by(node)
+
+
+def _input_obstacle(node: Node, is_written: bool) -> str | None:
+    value = nodes.traced(node)
+    if isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool | None):
+        return None
+    if not nodes.is_tensor(node):
+        return "one of its inputs is neither a number nor a plain tensor"
+    if value.device.type == "npu":
+        return None
+    if is_written:
+        return "it changes a tensor on the CPU"
+    is_small = isinstance(value.numel(), int) and value.numel() <= _MOST_HOST_VALUES
+    return None if is_small else "it reads a tensor on the CPU"
+
+
+def _obstacle(node: Node) -> str | None:
+    if not node.op.startswith("call") or node.target is operator.getitem:
+        return None
+    name, results = nodes.op_name(node), _tensors(node)
+    operands = [x for arg in node.all_input_nodes for x in _tensors(arg)]
+    if isinstance(node.target, FusedCall):
+        inner = (n for n in node.target.original.nodes if nodes.packet_of(n) in _ABSOLUTE_VIEWS)
+        return next(filter(None, map(_obstacle, inner)), None)
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return f"{name} runs Python code" if operands or results else None
+    if node.target.namespace not in _DEVICE_NAMESPACES:
+        return f"{name} may do more than launch kernels, which is all that a replay repeats"
+    reads_npu, writes_npu = (any(not x.is_cpu for x in own) for own in (operands, results))
+    if reads_npu and (node.meta.get("unbacked_bindings") or _reads_values(node)):
+        return f"{name} makes the host wait for a value from the device"
+    if nodes.is_random(node) and not writes_npu:
+        return f"{name} draws random numbers on the CPU"
+    if nodes.packet_of(node) in _TRANSFERS and len({x.device for x in operands + results}) > 1:
+        return "it copies between the CPU and the NPU"
+    if writes_npu and any(x.is_cpu and x.dim() for x in operands) and "attention" not in name:
+        return f"{name} reads a tensor on the CPU"
+    if nodes.packet_of(node) in _ABSOLUTE_VIEWS:
+        is_input = nodes.storage_root(node.all_input_nodes[0]).op == "placeholder"
+        return f"{name} depends on where an input lies in its storage" if is_input else None
+    return (
+        f"{name} keeps its dropout seed on the host" if _is_attention_with_dropout(node) else None
+    )
+
+
+def _reads_values(node: Node) -> bool:
+    tags = node.target.tags  # type: ignore[union-attr]
+    return torch.Tag.data_dependent_output in tags or nodes.packet_of(node) is aten.nonzero
+
+
+def _is_attention_with_dropout(node: Node) -> bool:
+    """Captured, v3 leaves its seed on the device, where only a captured gradient can read it."""
+    if "fusion_attention" not in nodes.op_name(node):
+        return False
+    formals = enumerate(node.target._schema.arguments)  # type: ignore[union-attr]
+    given = {own.name: nodes.argument(node, n, own.name, own.default_value) for n, own in formals}
+    return given.get("keep_prob", 1.0) != 1.0

@@ -1,0 +1,1 @@
+"""Runs a Program: loading, verification, tuning, replay and the graph cache."""

@@ -1,0 +1,34 @@
+"""Lets `explain` see which compiled graphs run. Global: a backward may have its own thread."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._codegen.program import EagerOp
+
+
+@dataclass(eq=False)
+class Recording:
+    before_write: Callable[[Iterable[Any]], None]  # Given the inputs that a graph will change.
+    runs: list[Any] = field(default_factory=list)  # A LoadedProgram for each call.
+    uncompiled: list[EagerOp] = field(default_factory=list)
+
+
+active: list[Recording] = []
+
+
+@contextlib.contextmanager
+def record(before_write: Callable[[Iterable[Any]], None] = lambda _: None) -> Iterator[Recording]:
+    active.append(recording := Recording(before_write))
+    try:
+        yield recording
+    finally:
+        active.remove(recording)
+
+
+def note_run(program: Any) -> None:
+    for recording in active:
+        recording.runs.append(program)

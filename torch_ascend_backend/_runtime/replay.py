@@ -1,0 +1,179 @@
+"""`replay`: when a graph is captured, and which capture, if any, may serve a call.
+
+A capture fixes every size, number and address that it was made with, so all of them are in the key
+that finds it. Inputs that change address are copied into buffers instead, and leave the key.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch_private as private
+from .._codegen.program import ReplayPlan
+from .._options import Options
+from ..kernels.notices import warn_once
+from . import npu_device
+from .capture import Capture, is_on_npu, storage_id
+from .kernel_site import KernelSite
+
+_MOST_SIGNATURES = 8  # Each capture has a memory pool of its own.
+_REMEMBERED_SIGNATURES = 256
+_WASTED_CAPTURES = 8  # And one more for each so many replays.
+_SHARE_OF_MEMORY = 0.25  # For all captures together, beyond the first of each graph.
+
+# The storages that forward captures lend, or read parameters from: a backward reads them in place.
+_anchors: weakref.WeakValueDictionary[int, Capture] = weakref.WeakValueDictionary()
+_extra_captures: weakref.WeakSet[Capture] = weakref.WeakSet()
+_capturing = threading.Lock()  # torch_npu allows one capture at a time.
+
+_Key = tuple[Any, tuple[int | None, ...]]  # A signature, and the addresses that are read in place.
+
+
+class Replayer:
+    """Called as the graph is. `reason` says why the last call was not a replay, if it was not."""
+
+    def __init__(
+        self,
+        graph: Callable[[list[Any]], Any],
+        plan: ReplayPlan,
+        phase: str,
+        sites: Sequence[KernelSite],
+        options: Options,
+    ) -> None:
+        self.reason: str | None = None
+        self._graph, self._plan, self._phase, self._sites = graph, plan, phase, sites
+        self._obstacle: str | None = None
+        self._lock = threading.Lock()
+        self._captures: dict[_Key, Capture] = {}
+        self._seen: set[Any] = set()
+        self._first_places: dict[int, tuple[Any, int]] = {}
+        self._moving: set[int] = set()  # The inputs that have been seen in two places.
+        self._kept: set[int] = set()  # The outputs that callers keep until the next call.
+        self._replays = self._wasted = 0
+        if obstacle := plan.obstacle or _setting_in_the_way(options, sites):
+            self._give_up(obstacle)
+
+    def __call__(self, args: list[Any]) -> Any:
+        if self._obstacle or not self._lock.acquire(blocking=False):
+            return self._graph(args)
+        try:
+            found = self._capture_for(args)
+            if isinstance(found, Capture):
+                outputs = found.replay(args, self._kept)
+                self.reason, self._replays = None, self._replays + 1
+                args.clear()
+                return outputs
+        finally:
+            self._lock.release()
+        self.reason = found
+        return self._graph(args)
+
+    def _capture_for(self, args: Sequence[Any]) -> Capture | str:
+        if npu_device.is_capturing(self._plan.device):
+            return "it is part of a graph that the caller is capturing"
+        key = self._signature(args), self._addresses(args)
+        if capture := self._captures.get(key):
+            if not (held := capture.held_outputs()):
+                return capture
+            if max(held) >= self._plan.returned:
+                return "the backward of an earlier call still needs what that call saved"
+            self._kept.update(held)
+            self._discard([key])
+        return self._why_not_yet(key[0]) or self._capture(key, args)
+
+    def _signature(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        stream = npu_device.module().current_stream(self._plan.device).stream_id
+        return stream, torch.is_inference_mode_enabled(), *map(_described, args)
+
+    def _addresses(self, args: Sequence[Any]) -> tuple[int | None, ...]:
+        return tuple(
+            x.data_ptr() if is_on_npu(x) and self._stays_put(position, x) else None
+            for position, x in enumerate(args)
+        )
+
+    def _stays_put(self, position: int, x: Tensor) -> bool:
+        """A guess that only affects speed. One graph may serve many layers, each with a capture."""
+        if isinstance(x, torch.nn.Parameter) or position in self._plan.mutated:
+            return True
+        if self._phase == "backward" and storage_id(x) in _anchors:
+            return True
+        if position not in self._moving:
+            if position not in self._first_places:
+                weak = private.StorageWeakRef(x.untyped_storage())
+                self._first_places[position] = weak, x.data_ptr()
+            storage, address = self._first_places[position]
+            if (storage.cdata, address) != (storage_id(x), x.data_ptr()):
+                self._moving.add(position)
+                self._discard([key for key in self._captures if key[1][position] == address])
+        return position not in self._moving
+
+    def _why_not_yet(self, signature: Any) -> str | None:
+        if signature not in self._seen:
+            if len(self._seen) >= _REMEMBERED_SIGNATURES:
+                self._seen.clear()
+            self._seen.add(signature)
+            return "it is captured when the same sizes and numbers come a second time"
+        if not all(site.is_settled for site in self._sites):
+            return "one of its kernels has not been verified and tuned yet"
+        self._discard([key for key, capture in self._captures.items() if capture.is_stale()])
+        if self._wasted > _WASTED_CAPTURES + self._replays // _WASTED_CAPTURES:
+            return "its parameters, or the inputs that it changes, keep moving in memory"
+        if len({signature, *(own for own, _ in self._captures)}) > _MOST_SIGNATURES:
+            return f"it has been captured for {_MOST_SIGNATURES} other sets of sizes and numbers"
+        if self._captures:
+            total = npu_device.module().get_device_properties(self._plan.device).total_memory
+            expected = max(capture.bytes for capture in self._captures.values())
+            if expected + sum(own.bytes for own in _extra_captures) > _SHARE_OF_MEMORY * total:
+                return "another capture would take too much of the device's memory"
+        return None
+
+    def _capture(self, key: _Key, args: Sequence[Any]) -> Capture | str:
+        moving = [n for n, x in enumerate(args) if is_on_npu(x) and key[1][n] is None]
+        try:
+            with _capturing:
+                capture = Capture(self._graph, args, moving, self._plan.device)
+        except RuntimeError as error:  # Captured work has not run, so the call can start afresh.
+            headline = str(error).strip().partition("\n")[0]
+            return self._give_up(f"capturing it failed: {headline}")
+        if self._captures:
+            _extra_captures.add(capture)
+        self._captures[key] = capture
+        if self._phase == "forward":
+            parameters = [storage_id(x) for x in args if isinstance(x, torch.nn.Parameter)]
+            _anchors.update(dict.fromkeys([*capture.storages(), *parameters], capture))
+        return capture
+
+    def _discard(self, keys: Sequence[_Key]) -> None:
+        if keys:
+            npu_device.module().synchronize(self._plan.device)  # One of them may still be running.
+        for key in keys:
+            del self._captures[key]
+        self._wasted += len(keys)
+
+    def _give_up(self, obstacle: str) -> str:
+        self.reason = self._obstacle = obstacle
+        self._discard(list(self._captures))
+        warn_once(f"a graph cannot be replayed, so it runs launch by launch: {obstacle}.")
+        return obstacle
+
+
+def _setting_in_the_way(options: Options, sites: Sequence[KernelSite]) -> str | None:
+    if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
+        return "torch_npu refuses to capture under TASK_QUEUE_ENABLE=2; set it to 1"
+    if options.verify == "always" and sites:
+        return 'verify="always" checks every launch, which a replay cannot'
+    return None
+
+
+def _described(x: Any) -> Any:
+    if is_on_npu(x):
+        return x.shape, x.stride(), x.dtype
+    # As text, so that NaN equals itself, and 0.0 differs from -0.0 and from 0.
+    return repr(x.tolist() if isinstance(x, Tensor) else x)

@@ -1,0 +1,92 @@
+"""Saves a kernel that failed verification as a script, and runs what was saved."""
+
+from __future__ import annotations
+
+import ast
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._codegen.program import KernelPlan, Program
+from ..fx_passes.graph.context import Constant
+from ..kernels.cache import cache_root
+from ..kernels.target import BuildError
+from . import verification
+from .support import copied
+
+_SCRIPT = '''"""Runs a kernel beside the operators that it replaces, and fails if they disagree.
+
+`kernel.txt` is the kernel's source. `case.pt` is a pickle of the kernel and its real inputs.
+"""
+
+{definitions}
+
+
+if __name__ == "__main__":
+    from torch_ascend_backend._runtime.reproduction import run
+
+    raise SystemExit(run(__file__, globals()))
+'''
+
+
+@dataclass
+class _Input:
+    data: Tensor  # On the CPU, and without the rest of its storage.
+    strides: tuple[int, ...]
+    device: torch.device
+
+
+def save(program: Program, plan: KernelPlan, args: Sequence[Any], root: str | None) -> Path:
+    """The path of a new script, in a folder of its own under `root` or the cache folder."""
+    parent = Path(root) if root else cache_root() / "mismatches"
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{plan.kernel.name}-", dir=parent))
+    definitions = _definitions(program.source, plan.number)
+    named = set(re.findall(r"\w+", definitions))
+    objects = {name: value for name, value in program.objects.items() if name in named}
+    inputs = [
+        _Input(x.detach().to("cpu", copy=True), x.stride(), x.device)
+        if isinstance(x, Tensor)
+        else x
+        for x in args
+    ]
+    torch.save((plan, objects, inputs), folder / "case.pt")
+    (folder / "kernel.txt").write_text(plan.target.source(plan.kernel), encoding="utf-8")
+    script = folder / "reproduce.py"
+    script.write_text(_SCRIPT.format(definitions=definitions), encoding="utf-8")
+    return script
+
+
+def _definitions(source: str, number: int) -> str:
+    """The kernel's two functions, with the imports and operators that they name."""
+    statements = ast.parse(source).body
+    wanted = (f"original_{number}", f"launch_{number}")
+    functions = [ast.unparse(own) for own in statements if getattr(own, "name", None) in wanted]
+    named = set(re.findall(r"\w+", " ".join(functions)))
+    header = [
+        ast.unparse(own)
+        for own in statements
+        if isinstance(own, ast.Import | ast.ImportFrom)
+        or (isinstance(own, ast.Assign) and ast.unparse(own.targets[0]) in named)
+    ]
+    return "\n\n\n".join(["\n".join(header), *functions])
+
+
+def run(script: str, namespace: dict[str, Any]) -> int:
+    plan, objects, inputs = torch.load(Path(script).with_name("case.pt"), weights_only=False)
+    for name, value in objects.items():
+        namespace[name] = value.data.to(value.device) if isinstance(value, Constant) else value
+    if isinstance(launcher := plan.target.load([plan.kernel])[0], BuildError):
+        raise launcher
+    namespace[f"run_{plan.number}"] = launcher
+    args = [copied(x.data, x.strides, x.device) if isinstance(x, _Input) else x for x in inputs]
+    got = verification.effects_of(namespace[f"launch_{plan.number}"], plan, args)
+    found = verification.disagreement(got, namespace[f"original_{plan.number}"], plan, args)
+    print(f"{plan.kernel.name}: {found or 'agrees with eager'}")
+    return 1 if found else 0

@@ -1,0 +1,87 @@
+"""The `ascend-backend` command. It imports no torch, which may be the thing that is broken."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch_ascend_backend.cli import doctor
+from torch_ascend_backend.simulator import installation, session
+from torch_ascend_backend.simulator.compiler import check
+from torch_ascend_backend.simulator.errors import SimulatorError
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return options.run(options)
+    except (SimulatorError, OSError) as error:
+        print(f"ascend-backend: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ascend-backend", description='Tools for torch.compile(backend="ascend").'
+    )
+    commands = parser.add_subparsers(required=True, metavar="{doctor,simulate}")
+    summary = "say what is installed, what will be used, and how to mend each fault"
+    examine = commands.add_parser("doctor", help=summary, description=summary)
+    examine.set_defaults(run=lambda _: doctor.report())
+
+    summary = "run a torch_npu script with neither an NPU nor CANN"
+    simulate = commands.add_parser(
+        "simulate",
+        help=summary,
+        description=summary,
+        usage="%(prog)s --setup\n"
+        "       %(prog)s [--soc NAME] [--check] [--interpret] (SCRIPT | -m MODULE) [ARGS]",
+    )
+    simulate.set_defaults(run=_simulate, refuse=simulate.error)
+    flags = {
+        "--setup": "fetch Huawei's wheels into a private folder",
+        "--check": "put every generated kernel through Huawei's compiler",
+        "--interpret": "run generated kernels in Triton's interpreter, which is slow",
+    }
+    for flag, meaning in flags.items():
+        simulate.add_argument(flag, action="store_true", help=meaning)
+    simulate.add_argument(
+        "--soc", default=session.DEFAULT_SOC, metavar="NAME", help="the chip (%(default)s)"
+    )
+    simulate.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    simulate.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and the script's arguments"
+    )
+    return parser
+
+
+def _simulate(options: argparse.Namespace) -> int:
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not (program or options.setup):
+        options.refuse("give a script, -m MODULE or --setup")
+    if not options.soc.startswith("Ascend"):
+        options.refuse("--soc takes a name such as Ascend910B2, Ascend910_9392 or Ascend950PR_9589")
+    if options.setup:
+        print(f"The simulator is ready in {installation.set_up()}", flush=True)
+    if not program:
+        return 0
+    python_arguments = ["-m", *program] if options.is_module else program
+    installation.require_set_up()
+    print(f"Simulating {options.soc} on the CPU: no result is from hardware.", file=sys.stderr)
+    if not options.check:
+        return session.run(python_arguments, session.environment(options.soc, options.interpret))
+    with tempfile.TemporaryDirectory() as folder:
+        simulated = session.environment(options.soc, options.interpret, Path(folder))
+        status = session.run(python_arguments, simulated)
+        requests = check.collected(Path(folder))
+    if status and not requests:
+        return status
+    verdict = check.report(requests)
+    return status or verdict

@@ -1,0 +1,257 @@
+"""`ascend-backend doctor`: what is installed, whether it fits together, and how to mend it.
+
+Anything that imports torch runs in a process of its own, since that import may fail or crash.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from torch_ascend_backend.kernels.ascend.chips import find_chip
+from torch_ascend_backend.simulator import installation, session
+
+__all__: list[str] = []
+
+_OLDEST_TORCH = (2, 7, 1)
+_TOOLKIT_ROOTS = ("/usr/local/Ascend", "~/Ascend")
+_MISSING_CANN = re.compile(r"lib(hccl|ascendcl|acl_\w+|ge_runner|graph|ascend_hal)\.so")
+
+_DEVICE_PROBE = """
+import torch
+answer = {}
+if importlib.util.find_spec("torch_npu"):
+    import torch_npu
+    if torch.npu.is_available():
+        answer = {"count": torch.npu.device_count(), "soc": torch.npu.get_device_name(0)}
+    with contextlib.suppress(Exception):
+        answer["cann"] = torch_npu.npu.utils.get_cann_version()
+"""
+
+_KERNEL_PROBE = """
+import torch, torch_ascend_backend
+if device == "npu":
+    import torch_npu
+def f(x):
+    return (x * 2 + 1).relu().sum(-1)
+x = torch.linspace(-1, 1, 64 * 100).view(64, 100).to(device)
+compiled = torch.compile(f, backend="ascend", options={"strict": True})
+torch.testing.assert_close(compiled(x).cpu(), f(x).cpu(), rtol=1e-4, atol=1e-4)
+answer = {"kernels": len(torch_ascend_backend.explain(f, x).kernels)}
+"""
+
+
+@dataclass(frozen=True)
+class _Finding:
+    state: Literal["ok", "note", "FAULT"]
+    subject: str
+    detail: str
+    remedy: str = ""
+
+
+def report() -> int:
+    """Print each finding as it is made. The exit status is 1 if any is a fault."""
+    faults = 0
+    for finding in _examine():
+        faults += finding.state == "FAULT"
+        print(f"{finding.state:<6}{finding.subject:<14}{finding.detail}", flush=True)
+        if finding.remedy:
+            print(f"{'':<20}-> {finding.remedy}")
+    print(f"\n{faults} to mend." if faults else "\nNothing to mend.")
+    return 1 if faults else 0
+
+
+def _examine() -> Iterator[_Finding]:
+    yield _Finding("ok", "Python", f"{platform.python_version()} on {platform.machine()}")
+    torch, torch_npu = _version("torch"), _version("torch-npu")
+    yield _torch(torch)
+    yield _torch_npu(torch_npu, torch)
+    device = _probe(_DEVICE_PROBE) if torch else {}
+    if "error" in device:
+        yield _failed_import(device, has_torch_npu=bool(torch_npu))
+    elif torch_npu:
+        yield _cann(device)
+        yield _chip(device)
+    on_npu = "soc" in device and find_chip(device["soc"]) is not None
+    yield _triton(needed=on_npu, torch_npu=torch_npu, cann=device.get("cann"))
+    yield _compiler("C compiler", os.environ.get("CC") or "cc", "gcc", needed=True)
+    # triton-ascend builds its launcher with $CC when that is set.
+    cxx = os.environ.get("CC") or ("clang++" if _banner("clang++") else "g++")
+    yield _compiler("C++ compiler", cxx, "g++", needed=on_npu)
+    if torch:
+        yield _kernel("cpu", autoload="error" not in device)
+    if on_npu:
+        yield _kernel("npu", autoload=True)
+    if "soc" not in device:
+        yield _simulator(has_torch=bool(torch))
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def _dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
+
+
+def _probe(code: str, autoload: bool = True) -> dict[str, Any]:
+    """The `answer` that the code sets, or its last line of `error` and its whole `log`."""
+    script = f"import contextlib, importlib.util, json\n{code}\nprint('\\n=' + json.dumps(answer))"
+    environment = os.environ | ({} if autoload else {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", script],
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=300,
+        )
+    except subprocess.TimeoutExpired:
+        return {"error": "no answer in five minutes", "log": ""}
+    if answers := re.findall(r"^=(\{.*)", done.stdout, re.MULTILINE):
+        return json.loads(answers[-1])
+    errors = re.findall(r"^[\w.]*(?:Error|Exception|Failed)\b.*", done.stderr, re.MULTILINE)
+    error = errors[-1] if errors else f"Python ended with status {done.returncode}"
+    return {"error": error[:300], "log": done.stderr}
+
+
+def _torch(version: str | None) -> _Finding:
+    remedy = f"pip install 'torch>={_dotted(_OLDEST_TORCH)}'"
+    if version is None:
+        return _Finding("FAULT", "torch", "not installed", remedy)
+    if _release(version) < _OLDEST_TORCH:
+        return _Finding("FAULT", "torch", f"{version} is too old", remedy)
+    return _Finding("ok", "torch", version)
+
+
+def _torch_npu(version: str | None, torch: str | None) -> _Finding:
+    remedy = f"pip install 'torch-npu=={_dotted(_release(torch))}.*'" if torch else ""
+    if version is None:
+        remedy = remedy and f"on a machine with an NPU and CANN: {remedy}"
+        return _Finding("note", "torch_npu", "not installed, so only the CPU is used", remedy)
+    if torch and _release(version) != _release(torch):
+        return _Finding("FAULT", "torch_npu", f"{version} does not fit torch {torch}", remedy)
+    return _Finding("ok", "torch_npu", version)
+
+
+def _failed_import(probe: dict[str, Any], has_torch_npu: bool) -> _Finding:
+    if missing := _MISSING_CANN.search(probe["log"]):
+        detail = f"torch_npu cannot load {missing[0]}, so `import torch` fails"
+        return _Finding("FAULT", "CANN", detail, _cann_remedy())
+    packages = "torch torch-npu" if has_torch_npu else "torch"
+    remedy = f"see `python -c 'import torch'`; to start afresh: pip uninstall {packages}"
+    return _Finding("FAULT", "import torch", probe["error"], remedy)
+
+
+def _cann_remedy() -> str:
+    for root in _TOOLKIT_ROOTS:
+        for name in ("cann", "ascend-toolkit"):
+            if os.path.exists(script := Path(root, name, "set_env.sh").expanduser()):
+                return f"source {script}"
+    return (
+        "install CANN and source its set_env.sh; with no NPU, pip uninstall torch-npu "
+        "(or export TORCH_DEVICE_BACKEND_AUTOLOAD=0)"
+    )
+
+
+def _cann(device: dict[str, Any]) -> _Finding:
+    if session.is_simulated():
+        return _Finding("note", "CANN", "the simulator's stand-in")
+    if "ASCEND_HOME_PATH" not in os.environ:
+        return _Finding("FAULT", "CANN", "ASCEND_HOME_PATH is not set", _cann_remedy())
+    version = device.get("cann") or "an unknown version"
+    return _Finding("ok", "CANN", f"{version} in {os.environ['ASCEND_HOME_PATH']}")
+
+
+def _chip(device: dict[str, Any]) -> _Finding:
+    if "soc" not in device:
+        remedy = (
+            "run `npu-smi info`, and check ASCEND_RT_VISIBLE_DEVICES and access to /dev/davinci*"
+        )
+        return _Finding("FAULT", "chip", "torch_npu sees no NPU", remedy)
+    found = f"{device['count']} x {device['soc']}{' (simulated)' * session.is_simulated()}"
+    if chip := find_chip(device["soc"]):
+        sizes = f"{chip.cores} vector cores, {chip.buffer_bytes // 1024} KiB of buffer each"
+        return _Finding("ok", "chip", f"{found}: {sizes}")
+    return _Finding("note", "chip", f"{found} is older or unknown: torch_npu's operators are used")
+
+
+def _triton(needed: bool, torch_npu: str | None, cann: str | None) -> _Finding:
+    ascend, upstream = _version("triton-ascend"), _version("triton")
+    reinstall = "pip uninstall triton triton-ascend && pip install triton-ascend"
+    if not ascend:
+        found = f"upstream {upstream} has no Ascend backend" if upstream else "not installed"
+        if not needed:
+            return _Finding("note", "Triton", f"{found}; only an NPU needs triton-ascend")
+        remedy = reinstall if upstream else "pip install triton-ascend"
+        return _Finding("FAULT", "Triton", f"{found}, so the NPU gets no fused kernels", remedy)
+    if upstream and _location("triton") == _location("triton-ascend"):
+        detail = f"triton {upstream} and triton-ascend {ascend} have overwritten each other"
+        return _Finding("FAULT", "Triton", detail, reinstall)
+    documented = _release(torch_npu or "") == (2, 7, 1) and _release(cann or "") == (8, 5, 0)
+    if _release(ascend) == (3, 2, 0) and needed and not documented:
+        detail = f"triton-ascend {ascend}, which is documented for CANN 8.5.0 and torch_npu 2.7.1"
+        return _Finding("note", "Triton", detail)
+    return _Finding("ok", "Triton", f"triton-ascend {ascend}")
+
+
+def _location(distribution: str) -> str:
+    return str(importlib.metadata.distribution(distribution).locate_file(""))
+
+
+def _banner(command: str) -> str | None:
+    try:
+        done = subprocess.run(
+            [*shlex.split(command), "--version"], capture_output=True, text=True, timeout=30
+        )
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.partition("\n")[0] if done.returncode == 0 else None
+
+
+def _compiler(subject: str, command: str, package: str, needed: bool) -> _Finding:
+    if banner := _banner(command):
+        return _Finding("ok", subject, banner)
+    install = f"apt install {package} (or dnf install {package.replace('g++', 'gcc-c++')})"
+    remedy = "unset CC, or point it at a compiler" if os.environ.get("CC") else install
+    if needed:
+        return _Finding("FAULT", subject, f"`{command}` does not run", remedy)
+    return _Finding("note", subject, f"`{command}` does not run; only an NPU needs it")
+
+
+def _kernel(device: str, autoload: bool) -> _Finding:
+    subject = f"{device.upper()} kernel"
+    answer = _probe(f"device = {device!r}\n{_KERNEL_PROBE}", autoload)
+    if "InvalidBackend" in answer.get("log", ""):
+        remedy = "pip install torch-ascend-backend, or `pip install -e .` in its source folder"
+        return _Finding("FAULT", subject, 'torch.compile does not know "ascend"', remedy)
+    if not answer.get("kernels"):
+        detail = answer.get("error", "the test function ran, but with no generated kernel")
+        return _Finding("FAULT", subject, detail, "mend the faults above; if none, report this")
+    where = " (simulated)" if device == "npu" and session.is_simulated() else ""
+    return _Finding("ok", subject, f"builds, runs and agrees with eager{where}")
+
+
+def _simulator(has_torch: bool) -> _Finding:
+    if has_torch and installation.is_set_up():
+        return _Finding("ok", "simulator", f"set up in {installation.folder()}")
+    remedy = "to run NPU scripts with no NPU: ascend-backend simulate --setup"
+    return _Finding("note", "simulator", "not set up", remedy)

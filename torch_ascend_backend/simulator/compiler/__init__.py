@@ -1,0 +1,1 @@
+"""Huawei's compiler, run with no device."""
