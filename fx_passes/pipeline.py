@@ -1,4 +1,4 @@
-"""The passes, in the order in which they run on each forward and backward graph."""
+"""The passes of each stage, in the order in which they run."""
 
 from __future__ import annotations
 
@@ -8,11 +8,23 @@ from torch.fx import Graph
 
 from .fusion import fuse
 from .graph.context import Context
+from .graph.modules import copy_of
+from .joint import inner_copies
 from .npu import place, vendor_ops
 from .simplify import fold_constants, softmax_backward, tidy_views, unroll_foreach, zero_size
 from .valid_shapes import bounds
 
-PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
+Stage = dict[str, Callable[[Graph, Context], Graph]]
+
+# On Dynamo's graph, whose nodes are the user's own calls. What is added here needs a gradient,
+# and is kept only if the pass records a rewrite.
+PRE_AUTOGRAD: Stage = {}
+# On the forward and the backward together, in ATen, before the partitioner splits them.
+JOINT: Stage = {
+    "inner_copies": inner_copies.run,
+}
+# On each forward and each backward.
+PER_GRAPH: Stage = {
     "unroll_foreach": unroll_foreach.run,
     "tidy_views": tidy_views.run,
     "valid_shapes": bounds.run,  # Before zero_size, which would drop its checks.
@@ -23,17 +35,18 @@ PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
     "vendor_ops": vendor_ops.run,
     "fuse": fuse.run,
 }
+PASSES: Stage = PRE_AUTOGRAD | JOINT | PER_GRAPH
+_PART_OF = {"inner_copies": "tidy_views"}  # Disabling the second disables the first.
 
 
 def run_passes(
-    captured: Graph, context: Context, disable: Collection[str] = ()
+    captured: Graph, context: Context, disable: Collection[str] = (), stage: Stage = PER_GRAPH
 ) -> Iterator[tuple[str, Graph]]:
     """The graph as captured, then after each pass. `captured` itself is left as it was."""
-    graph = Graph()
-    graph.output(graph.graph_copy(captured, {}))
+    graph = copy_of(captured)
     yield "captured", graph
-    for name, run in PASSES.items():
-        if name not in disable:
+    for name, run in stage.items():
+        if name not in disable and _PART_OF.get(name) not in disable:
             context.pass_name = name
             graph = run(graph, context)
             yield name, graph

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Options:
     cpu_ops: tuple[str, ...] = ()  # As "aten.sort", or "aten.sort.stable" for one overload.
     replay: bool = False
     dump_dir: str | None = None
+    activation_memory: int | str | None = None  # Bytes, or "auto".
 
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
@@ -47,6 +49,13 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
         if not isinstance(folder, str | os.PathLike):
             raise ValueError(f"ascend backend: dump_dir must be a path, not {folder!r}")
         given["dump_dir"] = os.fspath(folder)
+    if (budget := given.get("activation_memory")) not in (None, "auto"):
+        if type(budget) not in (int, float) or not 0 <= budget < math.inf or 0 < budget <= 1:
+            raise ValueError(
+                f"ascend backend: activation_memory must be a number of bytes, such as "
+                f"20 * 2**30, or 'auto', not {budget!r}"
+            )
+        given["activation_memory"] = int(budget)
     return Options(**given)
 
 

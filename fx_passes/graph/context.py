@@ -31,13 +31,14 @@ class Constant:
 
 @dataclass
 class Context:
-    phase: str  # "forward" or "backward".
+    phase: str  # "pre_autograd", "joint", "forward" or "backward".
     shapes: Shapes
     target_for: Callable[[torch.device], Target | str]  # A string says why there is none.
     attributes: dict[str, Any]  # What `get_attr` nodes name.
     strict: bool = False
     cpu_ops: frozenset[str] = frozenset()
     fusion_must_pay: bool = True
+    activation_memory: int | str | None = None  # Bytes, or "auto".
     rewrites: list[Rewrite] = field(default_factory=list)
     pass_name: str = ""
 

@@ -21,7 +21,9 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?: {4}(.*))?')
 
 def traced(node: Any) -> Any:
     """The fake value that tracing recorded for a node; any other argument stands for itself."""
-    return node.meta.get("val") if isinstance(node, Node) else node
+    if not isinstance(node, Node):
+        return node
+    return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")  # Dynamo's.
 
 
 def is_tensor(node: Any) -> bool:
@@ -47,6 +49,18 @@ def offset_of(node: Any) -> Size:
 
 def is_contiguous(node: Any) -> bool:
     return is_dense(shape_of(node), strides_of(node))
+
+
+def same_layout(a: Node, b: Node) -> bool:
+    """Equal shapes are not enough: the transpose of a square has the same."""
+
+    def layout(node: Node) -> tuple[object, ...]:
+        value, shape = traced(node), shape_of(node)
+        steps = [step for size, step in zip(shape, strides_of(node)) if size != 1]
+        flags = value.dtype, value.device, value.is_conj(), value.is_neg()
+        return shape, steps, offset_of(node), flags
+
+    return is_tensor(b) and layout(a) == layout(b)
 
 
 def packet_of(node: Any) -> Any:

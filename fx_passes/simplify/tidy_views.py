@@ -11,11 +11,8 @@ from ..graph import nodes
 from ..graph.context import Context
 from ..graph.nodes import (
     is_tensor,
-    offset_of,
     packet_of,
-    shape_of,
     storage_root,
-    strides_of,
     traced,
 )
 from ..graph.symbols import measurable_in, symbols_of
@@ -26,7 +23,6 @@ _RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 _PERMUTES = (aten.permute, aten.transpose, aten.t)
 _VIEWS = (*_RESHAPES, *_PERMUTES, aten.expand, aten.slice, aten.alias, aten.detach)
 _COPIES = (aten.clone, aten._to_copy)
-_PARTITIONER_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -46,15 +42,19 @@ def run(graph: Graph, context: Context) -> Graph:
                 node, source, views = shorter, shorter.args[0], views + 1
                 returned.update([node] if is_returned else [])
             # What the graph returns stays an object of its own, as autograd expects.
-            if node not in returned and _same_layout(node, source):
+            if node not in returned and nodes.same_layout(node, source):
                 nodes.replace(node, source)
                 views += 1
-        elif packet_of(node) in _COPIES and _same_layout(node, source):
+        elif packet_of(node) in _COPIES and nodes.same_layout(node, source):
             root = storage_root(source)
             if root in written or node in written or node.kwargs.get("pin_memory"):
                 continue
             if node in escaping:
-                if root in escaping or root.op != "call_function" or not _same_layout(node, root):
+                if (
+                    root in escaping
+                    or root.op != "call_function"
+                    or not nodes.same_layout(node, root)
+                ):
                     continue
                 escaping.add(root)
                 returned.update([source] if node in returned else [])
@@ -67,37 +67,8 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def remove_inner_copies(joint: Graph) -> None:
-    """Before partitioning, so that a tensor and its copy are not both saved for the backward.
-
-    A copy from an input or into an output stays: the caller may change either before the backward.
-    """
-    visible = {storage_root(node) for node in joint.output_node().all_input_nodes}
-    visible |= {storage_root(arg) for node in joint.nodes for arg in nodes.written_by(node)}
-    for node in joint.find_nodes(op="call_function", target=aten.clone.default):
-        source = node.args[0]
-        root = storage_root(source)
-        is_inner = root.op == "call_function" and not visible & {node, root}
-        same_policy = all(node.meta.get(tag) == root.meta.get(tag) for tag in _PARTITIONER_TAGS)
-        is_same = is_tensor(node) and _same_layout(node, source) and _same_layout(node, root)
-        if is_inner and same_policy and is_same:
-            nodes.replace(node, source)
-
-
 def _is_view(node: Any, kinds: tuple[Any, ...]) -> bool:
     return packet_of(node) in kinds and node.target is not aten.view.dtype
-
-
-def _same_layout(a: Node, b: Node) -> bool:
-    """Equal shapes are not enough: the transpose of a square has the same."""
-
-    def layout(node: Node) -> Any:
-        value, shape = traced(node), shape_of(node)
-        steps = [step for size, step in zip(shape, strides_of(node)) if size != 1]
-        flags = value.dtype, value.device, value.is_conj(), value.is_neg()
-        return shape, steps, offset_of(node), flags
-
-    return is_tensor(b) and layout(a) == layout(b)
 
 
 def _shortened(node: Node) -> Node | None:

@@ -43,7 +43,10 @@ def test_operators_can_be_named_in_any_usual_way(name):
 
 def test_dump_dir_holds_each_pass_and_each_kernel(tmp_path):
     report = check(lambda x: x.exp() * x, leaf(3), kernels=2, dump_dir=tmp_path)
-    for kernel, folder in zip(report.kernels, sorted(tmp_path.iterdir()), strict=True):
+    folders = sorted(tmp_path.iterdir())
+    assert [own.name[2:] for own in folders] == ["pre_autograd", "joint", "forward", "backward"]
+    assert "tangents" in next(folders[1].glob("*_inner_copies.txt")).read_text()
+    for kernel, folder in zip(report.kernels, folders[2:], strict=True):
         assert (folder / f"{kernel.name}.c").read_text() == kernel.source
         assert "aten.mul" in (folder / "0_captured.txt").read_text()
         assert kernel.name in next(folder.glob("*_fuse.txt")).read_text()

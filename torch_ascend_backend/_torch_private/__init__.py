@@ -18,10 +18,11 @@ import torch._functorch.config
 import torch.utils._triton
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import GraphModule
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
@@ -82,8 +83,10 @@ def caching_graphs_in(folder: str) -> Iterator[None]:
 
 
 def shapes_of(module: GraphModule) -> Shapes:
-    values = [node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder"]
-    mode = detect_fake_mode(values)
+    values = [n.meta.get("val", n.meta.get("example_value")) for n in module.graph.nodes]
+    context = TracingContext.try_get()
+    fakes = (x.fake_mode for x in values if isinstance(x, FakeTensor))
+    mode = next(fakes, None) or (context and context.fake_mode)
     env: Any = mode and mode.shape_env
 
     @functools.cache
@@ -97,6 +100,26 @@ def shapes_of(module: GraphModule) -> Shapes:
         return int(size.xreplace({s: known.get(s, default) for s in size.free_symbols}))
 
     return Shapes(proves, estimate)
+
+
+def lazy_graph_module(attributes: dict[str, object], graph: Graph) -> GraphModule:
+    """A module that prints its Python code only when that is first needed."""
+    return _LazyGraphModule(attributes, graph)
+
+
+def copy_graph_marks(original: Graph, copy: Graph, nodes: dict[Node, Node]) -> None:
+    """Carry over what `node_copy` does not: the calling convention, and each input's source."""
+    copy.set_codegen(original._codegen)
+    for node in original.find_nodes(op="placeholder"):
+        if hasattr(node, "_dynamo_source"):
+            nodes[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+
+
+def copy_module_marks(original: GraphModule, copy: GraphModule) -> None:
+    """Carry over what Dynamo has noted on a module for AOTAutograd."""
+    copy.meta.update(original.meta)
+    for name in vars(original).keys() - vars(copy).keys():
+        setattr(copy, name, vars(original)[name])
 
 
 def keep_saved_tensors() -> None:

@@ -1,0 +1,50 @@
+"""Graphs inside graphs, such as the body of a checkpoint, and copies that a pass may change."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+
+from torch.fx import Graph, GraphModule, Node
+
+from ... import _torch_private as private
+
+
+def attributes_of(module: GraphModule) -> dict[str, object]:
+    """What the module's `get_attr` and `call_module` nodes name."""
+    named = (n.target for n in module.graph.nodes if n.op in ("get_attr", "call_module"))
+    return {name: operator.attrgetter(name)(module) for name in named}
+
+
+def graphs_in(graph: Graph, attributes: Mapping[str, object]) -> Iterator[Graph]:
+    """Each graph nested in `graph`, innermost first, and then `graph` itself."""
+    for value in attributes.values():
+        if isinstance(value, GraphModule):
+            yield from graphs_in(value.graph, attributes_of(value))
+    yield graph
+
+
+def copy_of(original: Graph) -> Graph:
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in original.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    private.copy_graph_marks(original, graph, copies)
+    return graph
+
+
+def with_own_graphs(attributes: Mapping[str, object]) -> dict[str, object]:
+    """`attributes`, with a copy in place of each graph."""
+    return {
+        name: rebuilt(value, copy_of(value.graph), with_own_graphs(attributes_of(value)))
+        if isinstance(value, GraphModule)
+        else value
+        for name, value in attributes.items()
+    }
+
+
+def rebuilt(model: GraphModule, graph: Graph, attributes: Mapping[str, object]) -> GraphModule:
+    """A module that stands in for `model`, and runs `graph`."""
+    module = private.lazy_graph_module(dict(attributes), graph)
+    private.copy_module_marks(model, module)
+    return module
