@@ -12,19 +12,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import sympy
-import torch
 from torch.fx import Node
 
-from ..graph import nodes
-from ..graph.nodes import argument, is_tensor, packet_of, shape_of, traced
+from ...kernels.ir import Size
+from ..graph import match
+from ..graph.match import Either, Op, Var, kind
+from ..graph.nodes import argument, is_tensor, shape_of, traced
 
-aten = torch.ops.aten
-
-_SAME_VALUES = (aten.detach, aten.alias, aten.clone, aten.expand)
+_ARITHMETIC = ("mul", "div", "add", "pow", "sum", "cast", "copy", "detach", "expand")
 _REACH = 12  # Operators between the anchor of a pattern and its result.
 
 
@@ -48,189 +46,122 @@ class Backward:
     weight_grad: Node | None
 
 
-@dataclass
-class _Product:
-    coefficient: Any = 1
-    factors: Counter[Node] = field(default_factory=Counter)
+_repeats = match.any_of(match.is_same_values, lambda node: kind(node) == "detach")
 
 
-def _is_cast(node: Any) -> bool:
-    if packet_of(node) is not aten._to_copy:
-        return False
-    result, source = traced(node), traced(node.args[0])
-    floats = result.is_floating_point() and source.is_floating_point()
-    return floats and result.device == source.device
-
-
-def _source(node: Any) -> Any:
+def _source(node: object) -> Node:
     """The node whose values this one repeats exactly."""
-    while packet_of(node) in _SAME_VALUES or _is_cast(node):
-        is_exact = traced(node).dtype in (torch.float32, traced(node.args[0]).dtype)
-        if not is_exact or shape_of(node) != shape_of(node.args[0]):
-            break
-        node = node.args[0]
-    return node
+    return match.source(node, _repeats)
 
 
-def _number(value: Any) -> Any:
-    if isinstance(traced(value), torch.SymInt):
-        return nodes.size_of(traced(value))
-    return value if isinstance(value, int | float) else None
+def _product(root: Node, atoms: Collection[Node], x: Node) -> tuple[Size, Counter[Node]]:
+    """A coefficient and factors. It sees through rounding only to the type of `x`."""
+
+    def is_transparent(node: Node) -> bool:
+        rounds = match.is_cast(node) and traced(node).dtype == traced(x).dtype
+        return rounds or _repeats(node) or kind(node) == "expand"
+
+    product = match.product_of(
+        root, lambda node: node in atoms or traced(node).dim() < traced(x).dim(), is_transparent
+    )
+    tensors = product.tensors() or Counter([root])
+    return product.coefficient(), Counter(map(_source, tensors.elements()))
 
 
-def _product(root: Node, atoms: Collection[Node], x: Node) -> _Product:
-    """Rounding is looked through only if it is to the type of `x`, as a norm's own is."""
-    product, pending = _Product(), [(root, 1)]
-    for _ in range(8 * _REACH):
-        if not pending:
-            return product
-        node, power = pending.pop()
-        packet = packet_of(node)
-        args: Any = getattr(node, "args", None)
-        if (number := _number(node)) is not None:
-            product.coefficient *= number**power
-        elif node in atoms or not is_tensor(node) or traced(node).dim() < traced(x).dim():
-            product.factors[_source(node)] += power
-        elif packet is aten.mul:
-            pending += [(args[0], power), (args[1], power)]
-        elif packet is aten.div and _number(args[1]) and not node.kwargs.get("rounding_mode"):
-            product.coefficient /= _number(args[1]) ** power
-            pending.append((args[0], power))
-        elif packet is aten.pow and args[1] in (1, 2, 3):
-            pending.append((args[0], power * int(args[1])))
-        elif packet in _SAME_VALUES or (
-            _is_cast(node) and traced(node).dtype in (torch.float32, traced(x).dtype)
-        ):
-            pending.append((args[0], power))
-        else:
-            product.factors[node] += power
-    return _Product(factors=Counter([root]))
+def _is_product(root: Node, factors: list[Node], x: Node) -> bool:
+    return _product(root, factors, x) == (1, Counter(factors))
 
 
-def _reduced_dims(node: Any, packet: Any) -> set[int] | None:
-    if packet_of(node) is not packet or not (dims := argument(node, 1, "dim")):
-        return None
-    return {dim % max(traced(node.args[0]).dim(), 1) for dim in dims}
+def _reduced_dims(node: Node) -> set[int]:
+    return {dim % max(traced(node.args[0]).dim(), 1) for dim in argument(node, 1, "dim") or ()}
 
 
-def _reduces_rows(node: Any, packet: Any) -> bool:
-    dims = _reduced_dims(node, packet)
-    is_last = dims is not None and dims == {traced(node.args[0]).dim() - 1}
+def _reduces_rows(node: Node) -> bool:
+    is_last = _reduced_dims(node) == {traced(node.args[0]).dim() - 1}
     return is_last and bool(argument(node, 2, "keepdim"))
 
 
 def _downstream(start: Node) -> Iterator[Node]:
-    """Nearest first, through the operators that a pattern may hold."""
-    level, seen = [start], {start}
-    arithmetic = (aten.mul, aten.div, aten.add, aten.pow, aten.sum, aten._to_copy, *_SAME_VALUES)
-    for _ in range(_REACH):
-        users = dict.fromkeys(user for node in level for user in node.users)
-        level = [user for user in users if user not in seen and packet_of(user) in arithmetic]
-        seen.update(level)
-        yield from level
+    return match.downstream(start, lambda node: kind(node) in _ARITHMETIC, _REACH)
 
 
 def _with_final_cast(node: Node, x: Node) -> Node:
     only = next(iter(node.users)) if len(node.users) == 1 else None
-    return only if only and _is_cast(only) and traced(only).dtype == traced(x).dtype else node
+    return only if only and match.is_cast(only) and traced(only).dtype == traced(x).dtype else node
 
 
-def _is_plain_add(node: Any) -> bool:
-    return packet_of(node) is aten.add and argument(node, 2, "alpha", 1) == 1
-
-
-def _is_weight(node: Any, x: Node) -> bool:
+def _is_weight(node: object, x: Node) -> bool:
     return is_tensor(node) and shape_of(node) == shape_of(x)[-1:]
 
 
-def _is_host_scalar(node: Node) -> bool:
-    return is_tensor(node) and traced(node).is_cpu and not traced(node).dim()
+def _is_epsilon(value: object) -> bool:
+    is_host_scalar = is_tensor(value) and traced(value).is_cpu and not traced(value).dim()
+    return is_host_scalar or isinstance(value, float | int)
+
+
+_X = Var("x", is_tensor)
+_MEAN_SQUARE = Op("mean", Either(Op("pow", _X, 2), Op("mul", _X, _X)), where=_reduces_rows)
+_RSTD = Op("rsqrt", Op("add", _MEAN_SQUARE, Var("epsilon", _is_epsilon)))
+_ROW_SUM = Op("sum", Op("mul", Var("scaled", is_tensor), _X, name="summed"), where=_reduces_rows)
+_WEIGHTED = Op("mul", Var("grad", is_tensor), Var("weight"))
 
 
 def forward_at(rstd: Node) -> Forward | None:
-    if packet_of(rstd) is not aten.rsqrt or not _is_plain_add(shifted := rstd.all_input_nodes[0]):
+    if kind(rstd) != "rsqrt" or not (found := match.match(_RSTD, rstd, _repeats)):
         return None
-    mean, epsilon = shifted.args[:2]
-    if not _reduces_rows(mean, aten.mean) or not isinstance(epsilon, Node | float | int):
-        return None
-    if isinstance(epsilon, Node) and not _is_host_scalar(epsilon):
-        return None
-    square = _source(mean.args[0])  # type: ignore[union-attr]
-    if packet_of(square) not in (aten.pow, aten.mul) or not is_tensor(square.args[0]):
-        return None
-    x = _source(square.args[0])
-    if _product(square, [x], x) != _Product(1, Counter({x: 2})):
-        return None
+    x = found["x"]
     for node in _downstream(rstd):
-        if packet_of(node) is aten.mul and shape_of(node) == shape_of(x):
-            product = _product(node, [x, rstd], x)
-            weight = next((factor for factor in product.factors if _is_weight(factor, x)), None)
-            if weight and product == _Product(1, Counter([x, rstd, weight])):
-                return Forward(x, weight, epsilon, _with_final_cast(node, x), rstd)
+        if kind(node) == "mul" and shape_of(node) == shape_of(x):
+            factors = _product(node, [x, rstd], x)[1]
+            weight = next((factor for factor in factors if _is_weight(factor, x)), None)
+            if weight and _is_product(node, [x, rstd, weight], x):
+                return Forward(x, weight, found["epsilon"], _with_final_cast(node, x), rstd)
     return None
 
 
 def backward_at(total: Node) -> Backward | None:
     """`total` is `sum(g * w * x)`."""
-    if not _reduces_rows(total, aten.sum) or packet_of(summed := total.args[0]) is not aten.mul:
-        return None
-    operands = [_source(arg) for arg in summed.args]  # type: ignore[union-attr]
-    if not all(is_tensor(own) and shape_of(own) == shape_of(summed) for own in operands):
-        return None
-    for scaled, x in (operands, operands[::-1]):
-        is_rounded = _is_cast(scaled) and traced(scaled).dtype == traced(x).dtype
-        product = scaled.args[0] if is_rounded else scaled
-        pair = [_source(arg) for arg in product.args] if packet_of(product) is aten.mul else []
-        for grad, weight in (pair, pair[::-1]) if pair else ():
-            fits = _is_weight(weight, x) and is_tensor(grad) and shape_of(grad) == shape_of(x)
-            if fits and (found := _backward(total, scaled, grad, weight, x)):
-                return found
+    for found in match.matches(_ROW_SUM, total, _repeats) if kind(total) == "sum" else ():
+        scaled, x = found["scaled"], found["x"]
+        if not shape_of(scaled) == shape_of(x) == shape_of(found["summed"]):
+            continue
+        is_rounded = match.is_cast(scaled) and traced(scaled).dtype == traced(x).dtype
+        for pair in match.matches(_WEIGHTED, scaled.args[0] if is_rounded else scaled, _repeats):
+            grad, weight = pair["grad"], pair["weight"]
+            fits = _is_weight(weight, x) and shape_of(grad) == shape_of(x)
+            if fits and (backward := _backward(total, scaled, grad, weight, x)):
+                return backward
     return None
-
-
-def _terms(node: Node) -> list[Node]:
-    terms: list[Node] = []
-    pending = list(node.args[:2])
-    while pending:
-        term: Any = pending.pop()
-        if _is_plain_add(term) and len(term.users) == 1 and len(terms) < _REACH:
-            pending += term.args[:2]
-        else:
-            terms.append(term)
-    return terms
 
 
 def _backward(total: Node, scaled: Node, grad: Node, weight: Node, x: Node) -> Backward | None:
     for node in _downstream(total):
-        if not _is_plain_add(node) or shape_of(node) != shape_of(x):
+        terms = match.terms_of(node)
+        if len(terms) < 2 or not all(is_tensor(t) and shape_of(t) == shape_of(x) for t in terms):
             continue
-        if not all(is_tensor(term) and shape_of(term) == shape_of(x) for term in _terms(node)):
-            continue
-        products = [(term, _product(term, [total, scaled, x], x)) for term in _terms(node)]
-        through_rstd = [own for _, own in products if total in own.factors]
-        rest = through_rstd[0].factors - Counter([total, x]) if through_rstd else Counter()
+        products = [(term, *_product(term, [total, scaled, x], x)) for term in terms]
+        through_rstd = [(number, own) for _, number, own in products if total in own]
+        rest = through_rstd[0][1] - Counter([total, x]) if through_rstd else Counter()
         if len(rest) != 1 or shape_of(rstd := next(iter(rest))) != shape_of(total):
             continue
-        expected = Counter({total: 1, x: 1, rstd: 3})
-        error = sympy.sympify(sum(own.coefficient for own in through_rstd) * shape_of(x)[-1] + 1)
-        direct = [term for term, own in products if own == _Product(1, Counter([scaled, rstd]))]
+        error = sympy.sympify(sum(number for number, _ in through_rstd) * shape_of(x)[-1] + 1)
+        direct = [t for t, number, own in products if (number, own) == (1, Counter([scaled, rstd]))]
         if (
             len(direct) == 1
-            and all(own.factors == expected for own in through_rstd)
+            and all(own == Counter({total: 1, x: 1, rstd: 3}) for _, own in through_rstd)
             and error.is_number
             and abs(error) < 1e-9
         ):
-            addends = [t for t, own in products if total not in own.factors and t not in direct]
+            addends = [t for t, _, own in products if total not in own and t not in direct]
             result = node if addends else _with_final_cast(node, x)
             return Backward(grad, x, weight, rstd, result, addends, _weight_grad(grad, x, rstd))
     return None
 
 
 def _weight_grad(grad: Node, x: Node, rstd: Node) -> Node | None:
-    wanted = _Product(1, Counter([grad, x, rstd]))
     for node in _downstream(rstd):
-        if _reduced_dims(node, aten.sum) == set(range(traced(x).dim() - 1)):
-            summed: Any = node.args[0]
-            if shape_of(summed) == shape_of(x) and _product(summed, [grad, x, rstd], x) == wanted:
+        if kind(node) == "sum" and _reduced_dims(node) == set(range(traced(x).dim() - 1)):
+            summed = node.all_input_nodes[0]
+            if shape_of(summed) == shape_of(x) and _is_product(summed, [grad, x, rstd], x):
                 return node
     return None

@@ -1,0 +1,318 @@
+"""The pattern matcher that every rewrite uses, on Dynamo's graphs and on ATen's alike.
+
+    rstd = Op("rsqrt", Op("add", Op("mean", Var("square")), Var("epsilon")))
+    for found in matches(rstd, node, through=is_same_values):
+        found["epsilon"]
+
+Torch's `SubgraphMatcher` wants one exact spelling, and Inductor's matcher wants each operand order
+and each cast listed. Here an operator is known by its `kind`, operands that commute match either
+way round, a product is a bag of factors, and `through` says which nodes may stand between any two
+of the pattern's. Matching changes nothing and does not care who else reads a node.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .nodes import argument, is_tensor, packet_of, shape_of, size_of, traced
+
+Found = Mapping[str, Any]  # What each name is bound to: a node, or a literal argument.
+NodeTest = Callable[[Node], bool]
+
+_SYNONYMS = {
+    "add": "iadd",
+    "sub": "subtract isub",
+    "mul": "multiply imul",
+    "div": "truediv itruediv true_divide divide",
+    "softmax": "_softmax special_softmax _safe_softmax",
+    "log_softmax": "_log_softmax special_log_softmax",
+    "cast": "_to_copy to type type_as float half bfloat16 _npu_dtype_cast npu_dtype_cast",
+    "copy": "clone contiguous alias",
+    "reshape": "view _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze",
+    "expand": "expand_as broadcast_to",
+}
+_KINDS = {name: kind for kind, names in _SYNONYMS.items() for name in names.split()}
+_AUGMENTED = re.compile(
+    r"setitem|i(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|x?or|[lr]shift)"
+)
+_TORCH_MODULES = ("torch", "_operator")
+_COMMUTATIVE = ("add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or")
+# These change what the operator means, so a pattern must ask for them.
+_MODIFIERS = ("alpha", "rounding_mode", "out")
+_MOST_STEPS = 96  # Of expanding one product, which sharing could make exponential.
+
+
+def kind(node: object) -> str | None:
+    """One name for `a * b`, `a.mul(b)`, `torch.multiply` and `aten.mul`. None if not torch's.
+
+    In-place methods keep their underscore. `a *= b` is a "mul": Dynamo's later nodes read its
+    result, but a view of `a` sees the change too, which `is_in_place` lets a pass rule out.
+    """
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return None
+    target = packet_of(node) or node.target
+    module = getattr(target, "__module__", None) or "torch"
+    if node.op == "call_function" and module.partition(".")[0] not in _TORCH_MODULES:
+        return None
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    if name == "copy":
+        return "overwrite"  # ATen's takes the values of its second argument.
+    return _KINDS.get(name, name)
+
+
+def is_in_place(node: Node) -> bool:
+    """Whether a node of Dynamo's graph overwrites its first argument, or its `out`."""
+    if not node.op.startswith("call"):
+        return False
+    name = getattr(packet_of(node) or node.target, "__name__", str(node.target))
+    if node.target is getattr(operator, name, None):
+        return bool(_AUGMENTED.fullmatch(name))
+    is_method = name.endswith("_") and (
+        not name.endswith("__") or name.startswith(("__i", "__set"))
+    )
+    return is_method or bool(node.kwargs.get("inplace")) or node.kwargs.get("out") is not None
+
+
+# What a pattern may see through. Each such node stands for its first argument.
+
+
+def _keeps_type(node: Node) -> bool:
+    source = node.args[0] if node.args else None
+    return is_tensor(node) and is_tensor(source) and traced(node).dtype == traced(source).dtype
+
+
+def is_cast(node: object) -> bool:
+    """From one floating type to another, or the same, on one device."""
+    if not (isinstance(node, Node) and kind(node) == "cast" and is_tensor(node)):
+        return False
+    result, source = traced(node), traced(node.args[0])
+    floats = result.is_floating_point() and source.is_floating_point()
+    return floats and result.device == source.device
+
+
+def is_reshape(node: Node) -> bool:
+    return kind(node) == "reshape" and _keeps_type(node)
+
+
+def is_same_values(node: Node) -> bool:
+    """A copy, a view that keeps the shape, or a cast that loses nothing.
+
+    Not `detach`, which a pattern that has a gradient must notice.
+    """
+    if is_cast(node):
+        result, source = traced(node).dtype, traced(node.args[0]).dtype
+        return torch.promote_types(source, result) == result
+    is_like = kind(node) in ("copy", "reshape", "expand") and _keeps_type(node)
+    return is_like and shape_of(node) == shape_of(node.args[0])
+
+
+def any_of(*tests: NodeTest) -> NodeTest:
+    return lambda node: any(test(node) for test in tests)
+
+
+def nothing(node: Node) -> bool:
+    return False
+
+
+def sources(value: object, through: NodeTest) -> Iterator[Any]:
+    """`value`, and then each node that it stands for."""
+    yield value
+    while isinstance(value, Node) and through(value):
+        yield (value := value.args[0])
+
+
+def source(value: object, through: NodeTest) -> Any:
+    return [*sources(value, through)][-1]
+
+
+def downstream(start: Node, through: NodeTest, reach: int = 16) -> Iterator[Node]:
+    """The nodes that pass the test and are reached from `start` by such, nearest first."""
+    level, seen = [start], {start}
+    for _ in range(reach):
+        users = dict.fromkeys(user for node in level for user in node.users)
+        level = [user for user in users if user not in seen and through(user)]
+        seen.update(level)
+        yield from level
+
+
+def number(value: object) -> Any:
+    """A literal or a symbolic size as something to do arithmetic with, and else None."""
+    if isinstance(size := traced(value), torch.SymInt):
+        return size_of(size)
+    return value if isinstance(value, int | float) else None
+
+
+# Patterns
+
+
+@dataclass(frozen=True)
+class Var:
+    """Anything that passes `where`. Used twice, a name must stand for the same values."""
+
+    name: str
+    where: Callable[[Any], object] = lambda _: True
+
+
+class Op:
+    """A node of one of these kinds. A plain value in place of a pattern must equal the argument.
+
+    Operands are the leading positional arguments. Others are given as `name=(position, pattern)`,
+    and are None when absent.
+    """
+
+    def __init__(
+        self,
+        kinds: str | Collection[str],
+        *operands: object,
+        name: str | None = None,
+        where: Callable[[Node], object] = lambda _: True,
+        **arguments: tuple[int, object],
+    ) -> None:
+        self.kinds = (kinds,) if isinstance(kinds, str) else kinds
+        self.operands, self.name, self.where, self.arguments = operands, name, where, arguments
+
+
+class Either:
+    def __init__(self, *choices: object) -> None:
+        self.choices = choices
+
+
+def matches(
+    pattern: object, value: object, through: NodeTest = nothing, found: Found | None = None
+) -> Iterator[Found]:
+    """Every way in which `value` matches, each extending the names already `found`."""
+    found = found or {}
+    if isinstance(pattern, Either):
+        for choice in pattern.choices:
+            yield from matches(choice, value, through, found)
+    elif isinstance(pattern, Op):
+        for node in sources(value, through):
+            yield from _operator_matches(pattern, node, through, found)
+    elif not isinstance(pattern, Var):
+        if not isinstance(value, Node) and value == pattern:
+            yield found
+    elif pattern.name in found:
+        if source(found[pattern.name], through) == source(value, through):
+            yield found
+    else:  # The innermost first, as that is what a rewrite wants to read.
+        for candidate in reversed([*sources(value, through)]):
+            if pattern.where(candidate):
+                yield {**found, pattern.name: candidate}
+
+
+def match(
+    pattern: object, value: object, through: NodeTest = nothing, found: Found | None = None
+) -> Found | None:
+    return next(matches(pattern, value, through, found), None)
+
+
+def _operator_matches(pattern: Op, node: Node, through: NodeTest, found: Found) -> Iterator[Found]:
+    if kind(node) not in pattern.kinds or len(node.args) < len(pattern.operands):
+        return
+    if _is_modified(node, pattern.arguments) or not pattern.where(node):
+        return
+    if pattern.name:
+        if found.get(pattern.name, node) is not node:
+            return
+        found = {**found, pattern.name: node}
+    named = [(own, argument(node, at, key)) for key, (at, own) in pattern.arguments.items()]
+    commutes = kind(node) in _COMMUTATIVE and node.args[0] is not node.args[-1]
+    for operands in (node.args, node.args[1::-1]) if commutes else (node.args,):
+        yield from _all_match([*zip(pattern.operands, operands), *named], through, found)
+
+
+def _is_modified(node: Node, asked: Collection[str] = ()) -> bool:
+    given = {name: node.kwargs.get(name) for name in _MODIFIERS}
+    if kind(node) in ("add", "sub"):
+        given["alpha"] = argument(node, 2, "alpha")
+    return any(value not in (None, 1) for name, value in given.items() if name not in asked)
+
+
+def _all_match(
+    pairs: Sequence[tuple[object, object]], through: NodeTest, found: Found
+) -> Iterator[Found]:
+    if not pairs:
+        yield found
+        return
+    for more in matches(*pairs[0], through, found):
+        yield from _all_match(pairs[1:], through, more)
+
+
+# Products and sums, in any order and grouping
+
+
+@dataclass
+class Product:
+    factors: Counter[Any] = field(default_factory=Counter)  # Nodes and numbers, with their powers.
+    divisors: Counter[Any] = field(default_factory=Counter)
+
+    def without(self, wanted: Sequence[object]) -> Product | None:
+        """The rest, if each of `wanted` is a factor."""
+        needed = Counter(wanted)
+        return Product(self.factors - needed, self.divisors) if needed <= self.factors else None
+
+    def coefficient(self) -> Any:
+        """All its numbers and symbolic sizes, multiplied out. Only divisors of 0 are left out."""
+        result = 1
+        for bag, sign in ((self.factors, 1), (self.divisors, -1)):
+            for item, power in bag.items():
+                if (value := number(item)) is not None and (sign > 0 or value != 0):
+                    result *= value ** (sign * power)
+        return result
+
+    def tensors(self) -> Counter[Node] | None:
+        """The factors that `coefficient` leaves out. None if it leaves out a divisor too."""
+        if not all(map(number, self.divisors)):
+            return None
+        return Counter({item: n for item, n in self.factors.items() if number(item) is None})
+
+
+def is_scaling(node: object) -> bool:
+    """Whether it is a plain product or quotient."""
+    return isinstance(node, Node) and kind(node) in ("mul", "div") and not _is_modified(node)
+
+
+def product_of(root: object, is_whole: NodeTest = nothing, through: NodeTest = nothing) -> Product:
+    """`root` as factors and divisors. Divisors, and nodes that are `is_whole`, are not opened."""
+    product, pending = Product(), [(root, 1)]
+    for _ in range(_MOST_STEPS):
+        if not pending:
+            return product
+        node, power = pending.pop()
+        if not (isinstance(node, Node) and is_tensor(node)) or is_whole(node):
+            product.factors[node] += power
+        elif is_scaling(node):
+            if kind(node) == "mul":
+                pending.append((node.args[1], power))
+            else:
+                product.divisors[node.args[1]] += power
+            pending.append((node.args[0], power))
+        elif kind(node) == "pow" and node.args[1:] in ((1,), (2,), (3,)):
+            pending.append((node.args[0], power * int(node.args[1])))  # type: ignore[arg-type]
+        elif through(node):
+            pending.append((node.args[0], power))
+        else:
+            product.factors[node] += power
+    return Product(Counter([root]))
+
+
+def terms_of(root: Node) -> list[Any]:
+    """`root` as a sum. A partial sum that something else reads stays one term."""
+    terms: list[object] = []
+    pending: list[object] = [root]
+    while pending:
+        term = pending.pop()
+        is_sum = isinstance(term, Node) and kind(term) == "add" and not _is_modified(term)
+        if isinstance(term, Node) and is_sum and (term is root or len(term.users) == 1):
+            pending += term.args[:2]
+        else:
+            terms.append(term)
+    return terms
