@@ -13,6 +13,7 @@ from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
+from ...kernels.reasons import Cause, Reason
 from ...kernels.schedule.build import Built
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
@@ -59,16 +60,19 @@ class _Fuser:
                 self._place(unit)
         return self.order
 
-    def _stays_eager(self, unit: Unit, alone: Group) -> str | None:
+    def _stays_eager(self, unit: Unit, alone: Group) -> Reason | None:
         if unit.updates:
             last = [r for r in self.flow.storage_readers[unit.updates] if r.op != "output"][-1]
             if last is not unit.node:
-                return "the tensor that it updates is used again afterwards"
+                return Cause.DECLINED.because("the tensor that it updates is used again afterwards")
         if isinstance(alone.kernel, str):
             # A target may accept it with its producer, as when that shows an int64 to be small.
-            return None if any(read in self.units for read in unit.reads) else alone.kernel
+            has_producer = any(read in self.units for read in unit.reads)
+            return None if has_producer else Cause.DECLINED.because(alone.kernel)
         if alone.kernel.is_serial and self.context.fusion_must_pay:
-            return "its kernel would run on one core, so torch's own operator is faster"
+            return Cause.NO_GAIN.because(
+                "its kernel would run on one core, so torch's own operator is faster"
+            )
         return None
 
     def _must_follow(self, unit: Unit) -> list[Node]:

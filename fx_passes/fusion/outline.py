@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ...kernels.reasons import Cause, Reason
 from ...kernels.schedule.build import Built
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
@@ -75,13 +76,15 @@ def outline(
                     main.copies[unit.node] = main.copies[unit.updates]
             count += 1
     for node in lowered.free & main.copies.keys():
-        main.copies[node].meta.setdefault(EAGER_REASON, "it only fills a tensor for eager to use")
+        main.copies[node].meta.setdefault(
+            EAGER_REASON, Cause.BOOKKEEPING.because("it only fills a tensor for eager to use")
+        )
     return main.graph
 
 
-def _why_no_kernel(group: Group, context: Context) -> str | None:
+def _why_no_kernel(group: Group, context: Context) -> Reason | None:
     if isinstance(built := group.kernel, str):
-        return built
+        return Cause.DECLINED.because(built)
     if not context.fusion_must_pay or not group.units[0].target.stages_are_launches:
         return None
     if not all(nodes.is_contiguous(result) for result in group.results):
@@ -93,7 +96,7 @@ def _why_no_kernel(group: Group, context: Context) -> str | None:
         len(built.kernel.stages) == len(group.units) > 1 and built.traffic < moved
     ):
         return None
-    return "a kernel would save neither launches nor memory traffic"
+    return Cause.NO_GAIN.because("a kernel would save neither launches nor memory traffic")
 
 
 def _fused_call(group: Group, number: int) -> FusedCall:

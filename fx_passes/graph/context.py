@@ -11,7 +11,7 @@ import torch
 from ...kernels.ir.sizes import Shapes
 from ...kernels.target import Target
 
-# Set in `node.meta`: why the node runs in eager. A pass sets it to keep a node out of every kernel.
+# Set in `node.meta`, to the Reason why it runs in eager. Setting it keeps a node out of kernels.
 EAGER_REASON = "ascend_eager_reason"
 
 

@@ -15,6 +15,8 @@ from torch.fx import Graph, Node
 from ...kernels.ir import HALF_TYPES, value_type
 from ...kernels.ir import expr as ex
 from ...kernels.ir.sizes import product, tidy
+from ...kernels.notices import report_fault
+from ...kernels.reasons import Cause, Reason
 from ...kernels.schedule.indexing import Output
 from ...kernels.target import Target
 from ..graph import nodes
@@ -70,12 +72,14 @@ class LoweredGraph:
         if node.op == "call_function" and node not in self.units:
             try:
                 self._lower(node)
-            except Unsupported as reason:
-                node.meta[EAGER_REASON] = str(reason)
+            except Unsupported as refusal:
+                node.meta[EAGER_REASON] = refusal.reason
             except Exception as error:
                 if self.context.strict:
                     raise
-                node.meta[EAGER_REASON] = f"its lowering failed: {error!r}"
+                node.meta[EAGER_REASON] = report_fault(
+                    error, f"lowering {nodes.op_name(node)}", "it runs in eager"
+                )
         is_eager = node not in self.units and node not in self.free
         if is_eager and (fresh := exposed_by(node).keys() - self._known):
             self._known |= fresh
@@ -144,7 +148,7 @@ class LoweredGraph:
         self._require_plain(results)
         device = traced(results[0]).device
         if isinstance(target := self.context.target_for(device), str):
-            raise Unsupported(target)
+            raise Unsupported(Cause.NO_TARGET.because(target))
         if device.type == "npu" and (reason := _differs_on_npu(node, self.reads(node))):
             raise Unsupported(reason)
 
@@ -199,7 +203,9 @@ class LoweredGraph:
         if number in self.free:  # The launch needs its value, so the host computes it first.
             self.free.remove(number)
             del self._leaves[number]
-            number.meta[EAGER_REASON] = "a kernel takes its value as an argument"
+            number.meta[EAGER_REASON] = Cause.BOOKKEEPING.because(
+                "a kernel takes its value as an argument"
+            )
         return ex.Given((), kind, number)
 
     def _operand(self, node: Node) -> Any:
@@ -274,12 +280,18 @@ def _differs_on_npu(node: Node, reads: list[Node]) -> str | None:
     return None
 
 
-def _why_not_lowered(node: Node) -> str:
+def _why_not_lowered(node: Node) -> Reason:
     name = nodes.op_name(node)
     if any(word in name for word in _LIBRARY_WORDS):
-        return "matmul, convolution and attention stay with the device's own library"
+        return Cause.LIBRARY.because(
+            "matmul, convolution and attention stay with the device's own library"
+        )
     if nodes.is_random(node):
-        return "random operators stay in eager, so that a seed gives the same numbers"
+        return Cause.RANDOM.because(
+            "random operators stay in eager, so that a seed gives the same numbers"
+        )
     if any(word in name for word in ("index", "embedding", "gather", "scatter")):
-        return "it indexes by data, which is scalar code in a generated kernel"
-    return "it has no lowering"
+        return Cause.INDEXED.because(
+            "it indexes by data, which is scalar code in a generated kernel"
+        )
+    return Cause.NO_LOWERING.because("it has no lowering")

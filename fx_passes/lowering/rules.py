@@ -12,6 +12,7 @@ import torch
 from ...kernels.ir import HALF_TYPES, ITEM_BYTES, Size, value_type
 from ...kernels.ir import expr as ex
 from ...kernels.ir.sizes import Shapes, product
+from ...kernels.reasons import Cause, Reason
 from ..graph.nodes import shape_of
 
 Rule = Callable[..., Any]  # Takes a Call and the operator's arguments; gives its results.
@@ -28,6 +29,11 @@ _FLOAT32_LIMIT = 3.4028235677973366e38  # Where rounding reaches infinity.
 
 class Unsupported(Exception):
     """The operator runs in eager. The message says why."""
+
+    @property
+    def reason(self) -> Reason:
+        (why,) = self.args
+        return why if isinstance(why, Reason) else Cause.UNSUPPORTED.because(why)
 
 
 def rule(*operators: Any, kinds: Sequence[set[Any]] = ()) -> Callable[[R], R]:

@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...kernels.reasons import Cause
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
 
 aten = torch.ops.aten
 
-NO_KERNEL = "it has no NPU kernel, so it runs on the CPU"
-ASKED_FOR = "it runs on the CPU because of cpu_ops"
-_TRANSFER = "it moves a tensor to or from operators that run on the CPU"
+NO_KERNEL = Cause.NO_NPU_KERNEL.because("it has no NPU kernel, so it runs on the CPU")
+ASKED_FOR = Cause.CPU_OPS.because("it runs on the CPU because of cpu_ops")
+_TRANSFER = Cause.TRANSFER.because("it moves a tensor to or from operators that run on the CPU")
 
 _CPU = torch.device("cpu")
 _ANY_DEVICE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")

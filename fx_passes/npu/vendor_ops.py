@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels.ascend.chips import find_chip
+from ...kernels.reasons import Cause
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
 from ..graph.nodes import traced
@@ -87,7 +88,12 @@ def _rewrite_rms_norm(op: Any, match: Forward) -> bool:
     x, weight = edit.operands
     if isinstance(epsilon := match.epsilon, Node):
         epsilon = nodes.add_like(match.rstd, aten._local_scalar_dense.default, epsilon)
-        epsilon.meta.update({"val": 0.0, EAGER_REASON: "it reads a number that is on the CPU"})
+        epsilon.meta.update(
+            {
+                "val": 0.0,
+                EAGER_REASON: Cause.BOOKKEEPING.because("it reads a number that is on the CPU"),
+            }
+        )
     y, rstd = edit.call(op, (x, weight, epsilon), (x, edit.dtype), (match.rstd, torch.float32))
     edit.finish({match.result: y, match.rstd: rstd})
     return True
@@ -151,7 +157,9 @@ class _Edit:
         node = nodes.add_like(self.before, op, *args)
         items = [self.add(operator.getitem, (node, n), *own) for n, own in enumerate(results)]
         node.meta["val"] = tuple(map(traced, items))
-        node.meta[EAGER_REASON] = "it is torch_npu's fused operator for several plain ones"
+        node.meta[EAGER_REASON] = Cause.LIBRARY.because(
+            "it is torch_npu's fused operator for several plain ones"
+        )
         return items
 
     def finish(self, replacements: dict[Node, Node]) -> None:

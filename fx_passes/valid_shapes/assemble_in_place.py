@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ...kernels.ir import ITEM_BYTES
+from ...kernels.reasons import Cause
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
 from ..graph.nodes import shape_of, storage_root, strides_of, traced
@@ -29,7 +30,9 @@ def rewrite(graph: Graph, context: Context) -> None:
             continue
         write = nodes.add_like(node, ops.tile_write_.default, *node.args)
         write.meta["val"] = traced(base)
-        write.meta[EAGER_REASON] = "it copies a tile's valid cells into place, and nothing else"
+        write.meta[EAGER_REASON] = Cause.BOOKKEEPING.because(
+            "it copies a tile's valid cells into place, and nothing else"
+        )
         nodes.replace(result, write)
         for user in list(write.users):
             if user.target is aten.copy_.default and user.args == (storage_root(base), write):

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 
 from ...kernels.ir import Size
 from ...kernels.ir.sizes import Shapes, tidy
+from ...kernels.reasons import Cause
 from ..graph import nodes
 from ..graph.context import EAGER_REASON
 from ..graph.symbols import exposed_by, symbols_in
@@ -131,7 +132,9 @@ class Extents:
     def as_tensor(self, extent: Node) -> Node:
         number = nodes.add_size(extent, self.numbers[extent])
         tensor = nodes.add_like(extent, tile_markers.as_extent, number)
-        tensor.meta[EAGER_REASON] = "it keeps a valid extent, on the host, for a later graph"
+        tensor.meta[EAGER_REASON] = Cause.BOOKKEEPING.because(
+            "it keeps a valid extent, on the host, for a later graph"
+        )
         return tensor
 
     def _smallest(self, valid: list[Number]) -> list[Number]:

@@ -13,6 +13,7 @@ from ..fx_passes.graph import nodes
 from ..fx_passes.graph.context import EAGER_REASON, Context
 from ..fx_passes.graph.symbols import symbols_in, symbols_of
 from ..fx_passes.npu import vendor_ops
+from ..kernels.reasons import Cause, Reason
 from ..kernels.schedule.build import Scratch
 from .program import EagerOp, KernelPlan, Program
 from .python_source import (
@@ -172,5 +173,5 @@ def _does_work_in_eager(node: Node) -> bool:
     return reads_data or (any(isinstance(r, torch.Tensor) for r in results) and not is_allocation)
 
 
-def _reason(node: Node) -> str:
-    return node.meta.get(EAGER_REASON, "the fuse pass is disabled")
+def _reason(node: Node) -> Reason:
+    return node.meta.get(EAGER_REASON, Cause.DISABLED.because("the fuse pass is disabled"))

@@ -9,6 +9,7 @@ import torch
 
 from ..fx_passes.graph.context import Rewrite
 from ..kernels.ir import Kernel
+from ..kernels.reasons import Reason
 from ..kernels.target import Target
 
 
@@ -16,7 +17,7 @@ from ..kernels.target import Target
 class EagerOp:
     op: str
     phase: str
-    reason: str
+    reason: Reason
     line: str | None
 
 

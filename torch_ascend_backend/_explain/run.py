@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _torch_private as private
 from .._codegen.program import EagerOp
 from .._runtime import recordings
+from ..kernels.reasons import Cause
 from .report import GraphBreak, KernelLaunch, Replay, Report
 from .snapshot import Snapshot, reachable_from
 
@@ -33,7 +34,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not recording.runs and not recording.uncompiled:
         reason = "Dynamo gave this backend no graph: it found no operators, skipped the function, "
         reason += "or the function was compiled for another backend"
-        recording.uncompiled.append(EagerOp("the whole function", "forward", reason, None))
+        recording.uncompiled.append(
+            EagerOp("the whole function", "forward", Cause.NOT_TRACED.because(reason), None)
+        )
     return report_of(recording, breaks)
 
 

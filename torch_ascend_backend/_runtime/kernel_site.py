@@ -11,6 +11,7 @@ from torch import Tensor
 from .._codegen.program import KernelPlan, Program
 from .._options import Options
 from ..kernels.notices import log, warn_once
+from ..kernels.reasons import Cause, Reason
 from ..kernels.target import BuildError, Launcher
 from . import npu_device, reproduction, tuning, verification
 from .support import distinct_cells
@@ -37,7 +38,7 @@ class KernelSite:
         options: Options,
     ) -> None:
         self.plan, self._program, self._namespace, self._options = plan, program, namespace, options
-        self.replaced_because: str | None = None  # Set once something else runs instead.
+        self.replaced_because: Reason | None = None  # Set once something else runs instead.
         self.choice: str | None = None  # What tuning found.
         self.is_settled = False  # Whether calls have stopped checking and timing.
         self._launch = namespace[f"launch_{plan.number}"]
@@ -57,7 +58,7 @@ class KernelSite:
         else:
             namespace[f"kernel_{plan.number}"] = self._on_trial
 
-    def _settle_on(self, function: Any, because: str | None = None) -> None:
+    def _settle_on(self, function: Any, because: Reason | None = None) -> None:
         self._namespace[f"kernel_{self.plan.number}"] = self._chosen = function
         self.replaced_because, self.is_settled = because, True
 
@@ -134,7 +135,7 @@ class KernelSite:
         listed = ", ".join(f"{name} {time:.1f} us" for name, time in times.items())
         self.choice, self._must_tune = f"tuning chose {best} ({listed})", False
         if best != _KERNEL:
-            self._settle_on(ways[best], because=self.choice)
+            self._settle_on(ways[best], because=Cause.TUNED.because(self.choice))
 
     def _working_vendor(self, args: Sequence[Any]) -> Any:
         """A vendor operator is no more trusted than a kernel: CANN releases differ."""
@@ -165,7 +166,10 @@ class KernelSite:
         name = self.plan.kernel.name
         if self._options.strict:
             raise BuildError(f"{name} failed to build: {error}") from error
-        self._settle_on(self._original, because=f"its kernel failed to build: {error}")
+        self._settle_on(
+            self._original,
+            because=Cause.BUILD_FAILED.because(f"its kernel failed to build: {error}"),
+        )
         warn_once(
             f"{name} failed to build, so its operators run in eager: {error}",
             topic=f"build {self.plan.target.name}",
@@ -176,7 +180,9 @@ class KernelSite:
         if self._options.strict:
             saved = self._save_script(args)
             raise VerificationError(f"ascend backend: {name} differs from eager: {found}. {saved}")
-        self._settle_on(self._original, because=f"its kernel failed verification: {found}")
+        self._settle_on(
+            self._original, because=Cause.WRONG.because(f"its kernel failed verification: {found}")
+        )
         if fingerprint not in _reported:
             _reported.add(fingerprint)
             saved = self._save_script(args)

@@ -9,8 +9,8 @@ from .. import _torch_private as private
 from .._codegen.program import KernelPlan, Program
 from .._options import Options
 from ..fx_passes.graph.context import Constant
-from ..fx_passes.npu import place
 from ..kernels.notices import warn_once
+from ..kernels.reasons import Cause
 from ..kernels.target import Target
 from . import recordings
 from .kernel_site import KernelSite
@@ -56,7 +56,9 @@ class LoadedProgram:
 
 def _announce_cpu_operators(program: Program) -> None:
     """Once for each line of the user's: the gradient of an operator needs no second notice."""
-    moved = [op for op in program.eager_ops if op.reason in (place.NO_KERNEL, place.ASKED_FOR)]
+    moved = [
+        op for op in program.eager_ops if op.reason.cause in (Cause.NO_NPU_KERNEL, Cause.CPU_OPS)
+    ]
     is_new = program.phase == "forward" or any(op.line not in _announced for op in moved)
     _announced.update(op.line for op in moved)
     if moved and is_new:

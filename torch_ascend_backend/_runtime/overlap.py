@@ -13,9 +13,12 @@ import torch
 from torch.fx import GraphModule
 
 from .._codegen.program import EagerOp
+from ..kernels.reasons import Cause
 from . import recordings
 
-_REASON = "an input that the graph changes shares memory with another, so all of it ran in eager"
+_REASON = Cause.OVERLAP.because(
+    "an input that the graph changes shares memory with another, so all of it ran in eager"
+)
 
 
 class _Span(NamedTuple):
