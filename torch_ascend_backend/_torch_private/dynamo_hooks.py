@@ -1,0 +1,92 @@
+"""The private places where Dynamo takes a registration."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable, Hashable
+
+import torch
+import torch._dynamo
+from torch._dynamo import trace_rules
+from torch.utils.hooks import RemovableHandle
+
+_unchecked: Callable[..., object] = getattr(
+    torch._dynamo.utils,
+    "_disable_side_effect_safety_checks_for_current_subtracer",
+    lambda function, *args: function(*args),  # torch 2.7 has no way.
+)
+_UNMARKED: dict[str, types.FunctionType] = {}
+
+
+def whenever_dynamo_meets(package: str, callback: Callable[[], None]) -> None:
+    """Call `callback` each time that Dynamo looks up a function of `package`.
+
+    Dynamo's start callbacks would be the natural place, but `torch._dynamo.reset()` drops them.
+    """
+
+    def run() -> None:
+        try:
+            callback()
+        finally:
+            trace_rules._lazy_module_init[package].append(run)
+
+    trace_rules._lazy_module_init[package].append(run)
+
+
+def hooks_registered() -> int:
+    """A count that grows whenever a hook is put on any module or tensor."""
+    return RemovableHandle.next_id
+
+
+def allow_inside_checkpoints(variable: type) -> None:
+    """Let Dynamo trace a context variable's `set` and `reset` in a checkpoint."""
+    for name, traced in (("set", _traced_set), ("reset", _traced_reset)):
+        method = getattr(variable, name)
+        if name not in _UNMARKED:
+            _UNMARKED[name] = types.FunctionType(method.__code__, method.__globals__)
+            # `substitute_in_graph` does not reach methods. This mark does, if it is no closure.
+            method._torchdynamo_inline = traced
+
+
+def _traced_set(self: object, value: object) -> object:
+    return _unchecked(_UNMARKED["set"], self, value)
+
+
+def _traced_reset(self: object, token: object) -> object:
+    return _unchecked(_UNMARKED["reset"], self, token)
+
+
+class LoggedWhileTracing:
+    """An entry of Dynamo's set of ignored logger methods that logs the message and then matches.
+
+    A plain entry would lose the message. One that is not known while tracing does not match, and
+    breaks the graph as it did before.
+    """
+
+    def __init__(self, method: Hashable) -> None:
+        self.method = method
+
+    def __hash__(self) -> int:
+        return hash(self.method)
+
+    def __eq__(self, other: object) -> bool:
+        if other is not self.method:
+            return False
+        call = sys._getframe(1).f_locals  # Dynamo's LoggingLoggerVariable.call_method
+        try:
+            method, args = call["method"], [arg.as_python_constant() for arg in call["args"]]
+            kwargs = {name: arg.as_python_constant() for name, arg in call["kwargs"].items()}
+        except (KeyError, AttributeError, NotImplementedError):
+            return False
+        method(*args, **kwargs)
+        return True
+
+    def register(self) -> None:
+        """Dynamo's settings belong to a thread, so each one that compiles must call this."""
+        config = torch._dynamo.config
+        is_new = hasattr(config, "ignore_logging_functions")
+        entries: set[object] = getattr(
+            config, "ignore_logging_functions" if is_new else "ignore_logger_methods"
+        )
+        entries.add(self)
