@@ -13,7 +13,7 @@ from ... import _torch_private as private
 from ...kernels.ir import Size, value_type
 from ...kernels.ir import expr as ex
 from ...kernels.ir.expr import Expr, apply, where
-from .pointwise import discontinuous, elementwise, formula
+from .pointwise import discontinuous, elementwise, formula, is_nan
 from .rules import (
     ELEMENTWISE,
     EXACT_OPERANDS,
@@ -85,7 +85,7 @@ def _prelu_backward(call: Call, grad: Expr, x: Expr, weight: Expr) -> tuple[Expr
 
 @discontinuous(aten.softshrink_backward.default, aten.hardshrink_backward.default)
 def _shrink_backward(call: Call, grad: Expr, x: Expr, width: Any) -> Expr:
-    return where(apply("abs", x) <= call.convert(width), 0, grad)
+    return where(apply("abs", x) > call.convert(width), grad, 0)
 
 
 def _normal_cdf(x: Expr, approximate: str) -> Expr:
@@ -166,11 +166,22 @@ def _decomposed(op: Any, call: Call, *args: Any, **kwargs: Any) -> Expr:
         return expansion.expression(result)
 
 
-_SMOOTH = "celu elu elu_backward hardsigmoid hardswish mish mish_backward softplus logit frac"
+def _with_nan(op: torch._ops.OpOverload, at: int, gives: float, call: Call, *args: Expr) -> Expr:
+    """At NaN, follow eager's vector loops, with which torch's decomposition disagrees."""
+    return where(is_nan(args[at]), gives, _decomposed(op, call, *args))
+
+
+_SMOOTH = "celu elu hardsigmoid hardswish mish mish_backward softplus logit frac"
 _SMOOTH += " softplus_backward leaky_relu hardtanh softshrink deg2rad rad2deg _prelu_kernel"
-_JUMPING = "hardsigmoid_backward hardswish_backward leaky_relu_backward hardtanh_backward"
+_JUMPING = "hardsigmoid_backward leaky_relu_backward"
 _JUMPING += " threshold hardshrink nan_to_num heaviside isposinf isneginf logit_backward"
 for _names, _register in ((_SMOOTH, elementwise), (_JUMPING, discontinuous)):
     for _op in (getattr(aten, name).default for name in _names.split()):
         if private.decomposition_of(_op):
             _register(_op)(functools.partial(_decomposed, _op))
+for _op, _at, _gives, _register in (
+    (aten.elu_backward.default, 5, math.nan, elementwise),
+    (aten.hardswish_backward.default, 1, math.nan, discontinuous),
+    (aten.hardtanh_backward.default, 1, 0.0, discontinuous),
+):
+    _register(_op)(functools.partial(_with_nan, _op, _at, _gives))

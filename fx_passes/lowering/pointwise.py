@@ -73,15 +73,31 @@ def _floored_quotient(a: Expr, b: Expr) -> Expr:
     return where(apply("eq", b, 0), a / b, whole)
 
 
+def _times_power(x: Expr, base: float, whole: Expr) -> Expr:
+    """`x * base ** whole`, in factors that each fit a float. Exact for a base of 2."""
+    left, is_negative = absolute(whole), whole < 0
+    for bit in (64, 64, 32, 16, 8, 4, 2, 1) if base == 2 else (16, 16, 8, 4, 2, 1):
+        factor = where(left >= bit, where(is_negative, base**-bit, base**bit), 1)
+        x, left = x * factor, where(left >= bit, left - bit, left)
+    return x
+
+
+def _within_exponents(x: Expr) -> Expr:
+    return apply("minimum", apply("maximum", x, -160), 160)
+
+
 def _exp2(x: Expr) -> Expr:
     """Whole powers, which scales for quantisation rely on, come out exact."""
-    x = apply("minimum", apply("maximum", x, -160), 160)
+    x = _within_exponents(x)
     whole = apply("trunc", x)
-    result, left, is_negative = apply("exp", (x - whole) * math.log(2)), absolute(whole), x < 0
-    for bit in (64, 64, 32, 16, 8, 4, 2, 1):
-        factor = where(left >= bit, where(is_negative, 2.0**-bit, 2.0**bit), 1)
-        result, left = result * factor, where(left >= bit, left - bit, left)
-    return result
+    return _times_power(apply("exp", (x - whole) * math.log(2)), 2.0, whole)
+
+
+def _logarithm(base: float, x: Expr) -> Expr:
+    """Taken from the nearest whole power, so that its floor and its ceiling are right."""
+    per_unit = 1 / math.log(base)
+    whole = apply("floor", _within_exponents(apply("log", x) * per_unit) + 0.5)
+    return whole + apply("log", _times_power(x, base, -whole)) * per_unit
 
 
 def _log_add_exp(a: Expr, b: Expr) -> Expr:
@@ -103,8 +119,8 @@ for _name in ("floor", "ceil", "trunc", "round"):
     )
 formula(absolute, aten.abs)
 formula(lambda x: 1 / x, aten.reciprocal)
-formula(lambda x: apply("log", x) * (1 / math.log(2)), aten.log2)
-formula(lambda x: apply("log", x) * (1 / math.log(10)), aten.log10)
+formula(functools.partial(_logarithm, 2.0), aten.log2)
+formula(functools.partial(_logarithm, 10.0), aten.log10)
 formula(lambda x: ex.cast(x > 0, x.dtype) - ex.cast(x < 0, x.dtype), aten.sign, aten.sgn)
 formula(lambda a, b: where((a > b) | is_nan(b), a, b), aten.fmax)
 formula(lambda a, b: where((a < b) | is_nan(b), a, b), aten.fmin)
