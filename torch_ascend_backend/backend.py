@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from . import _stages
+from . import _stages, _tracing
 from . import _torch_private as private
 from ._codegen.program import Program
 from ._options import parse_options
@@ -18,6 +18,8 @@ from ._runtime.graph_cache import StoredProgram
 from ._runtime.loading import LoadedProgram
 from ._tiles.tile import require_rules_were_applied
 from .fx_passes.graph.context import Rewrite
+
+_tracing.install()  # `torch.compile` imports this module before Dynamo traces anything.
 
 
 def ascend(
