@@ -11,10 +11,15 @@ import sys
 from collections.abc import Callable
 
 from .._torch_private import dynamo_hooks
-from . import hugging_face
+from ..fx_passes.npu import lowerings
+from . import attention, fake_kernels, hugging_face
 
 # Each is called once, as soon as torch_npu has been imported.
-_WITH_TORCH_NPU: tuple[Callable[[], None], ...] = ()
+_WITH_TORCH_NPU: tuple[Callable[[], None], ...] = (
+    attention.install,
+    fake_kernels.install,
+    lowerings.register_npu_casts,
+)
 
 
 @functools.cache

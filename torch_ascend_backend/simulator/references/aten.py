@@ -158,3 +158,9 @@ def layer_norm_backward(
 ) -> Any:
     operands = (grad_out, input, normalized_shape, mean, rstd, weight, bias, output_mask)
     return aten.native_layer_norm_backward(*map(widened, operands))
+
+
+@reference("aten::histc", "aten::histc.out", ignored="out")
+def histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
+    """The NPU counts integers too, and gives the counts in the input's type."""
+    return torch.histc(self.double(), bins, min, max)

@@ -67,6 +67,34 @@ def swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
     return torch.cat((gate_grad, grad_output * F.silu(gate)), dim)
 
 
+def _value_and_gate(name: str, packed: Tensor, dim: int, is_left: bool) -> tuple[Tensor, ...]:
+    halves = _gate_and_up(name, packed.contiguous(), dim)
+    return halves[::-1] if is_left else halves
+
+
+def _gelu_form(name: str, approximate: int) -> str:
+    require(approximate in (0, 1), name, "`approximate` to be 0, for erf, or 1, for tanh")
+    return "tanh" if approximate else "none"
+
+
+@reference("npu::npu_geglu")
+def geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
+    value, gate = _value_and_gate("npu_geglu", self, dim, activate_left)
+    activated = F.gelu(gate, approximate=_gelu_form("npu_geglu", approximate))
+    return value * activated, activated
+
+
+@reference("npu::npu_geglu_grad")
+def geglu_grad(
+    grad_output: Tensor, self: Tensor, gelu: Tensor, dim: int, approximate: int, activate_left: bool
+) -> Tensor:
+    value, gate = _value_and_gate("npu_geglu_grad", self, dim, activate_left)
+    form = _gelu_form("npu_geglu_grad", approximate)
+    gate_grad = torch.ops.aten.gelu_backward(grad_output * value, gate, approximate=form)
+    grads = grad_output.float() * gelu, gate_grad
+    return torch.cat(grads[::-1] if activate_left else grads, dim)
+
+
 def _check_rotary(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
     if mode not in ("half", "interleave"):
         raise SimulatorError(f"the simulator's {name} does not model the mode {mode!r}")
