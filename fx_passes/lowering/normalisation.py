@@ -10,7 +10,7 @@ import torch
 from ...kernels.ir import expr as ex
 from ...kernels.ir.expr import Expr, apply, reduce
 from ...kernels.ir.sizes import exact_quotient
-from .reductions import moments
+from .moments import moments
 from .rules import EXACT_OPERANDS, Call, Unsupported, as_value, count, mean, rule
 
 aten = torch.ops.aten

@@ -1,4 +1,4 @@
-"""Sums, extremes, moments and softmax."""
+"""Sums, extremes and softmax."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...kernels.ir.ops import identity
 from ...kernels.ir.sizes import product
 from ..ops import softmax_grad  # noqa: F401  Registers the operator.
 from .pointwise import absolute, is_nan, numeric
-from .rules import EXACT_OPERANDS, Call, Unsupported, count, dims_of, index_type, mean, rule
+from .rules import EXACT_OPERANDS, Call, Unsupported, dims_of, index_type, mean, rule
 
 aten = torch.ops.aten
 selecting = functools.partial(rule, kinds=[EXACT_OPERANDS])
@@ -75,30 +75,6 @@ selecting(aten.max.dim)(functools.partial(_extreme, "max"))
 selecting(aten.min.dim)(functools.partial(_extreme, "min"))
 selecting(aten.argmax)(lambda *args, **kwargs: _extreme("max", *args, **kwargs)[1])
 selecting(aten.argmin)(lambda *args, **kwargs: _extreme("min", *args, **kwargs)[1])
-
-
-def moments(x: Expr, dims: list[int], correction: Any = 0) -> tuple[Expr, Expr]:
-    """Variance and mean, in two passes: a difference of squares would cancel."""
-    centre = mean(x, dims)
-    deviation, freedom = x - centre, count(x.shape, dims)
-    if correction:
-        freedom = apply("maximum", freedom - correction, 0)
-    return reduce("sum", deviation * deviation, dims) / freedom, centre
-
-
-@rule(aten.var_mean.correction)
-def _var_mean(call: Call, x: Expr, dim: Any = None, *, correction: Any = None, **_: Any) -> Any:
-    return moments(x, dims_of(x, dim), call.number(1 if correction is None else correction))
-
-
-@rule(aten.std_mean.correction)
-def _std_mean(*args: Any, **kwargs: Any) -> tuple[Expr, Expr]:
-    variance, centre = _var_mean(*args, **kwargs)
-    return apply("sqrt", variance), centre
-
-
-rule(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
-rule(aten.std.correction)(lambda *args, **kwargs: _std_mean(*args, **kwargs)[0])
 
 
 @selecting(aten.linalg_vector_norm, aten.norm.Scalar, aten.norm.ScalarOpt_dim)

@@ -17,6 +17,7 @@ _MEMORY_TYPES = _VALUE_TYPES | {"bool": "u8", "float16": "u16", "bfloat16": "u16
 _SIMD_OPERATORS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 
 _SUM_BLOCK = 1024  # Floats are summed in blocks of this many, and the blocks in double.
+_COLUMN_BLOCK = 256  # The same down a column, where no lanes share the sum.
 _STREAM_TILE = 4096
 _COLUMN_TILE = 128
 _TRANSPOSE_TILE = 32  # Each lane holds a cache line, and they may all fall in a few sets.
@@ -124,7 +125,7 @@ class _NestEmitter:
                 share = [
                     f"(i64){points} * {w} / {nest.workers}" for w in ("worker", "(worker + 1)")
                 ]
-                with code.loop("task", *share):
+                with self._worker_tasks(share[0], share[1], points):
                     self._task(counts)
                 for write in accumulated:
                     code.line(f"{self._partial(write)} = {self._total(write)};")
@@ -182,6 +183,39 @@ class _NestEmitter:
                     self.code.line(f"{kind} {self._total(write)} = {start};")
                     scalars.append(write)
         return scalars
+
+    @contextlib.contextmanager
+    def _worker_tasks(self, start: str, end: str, tasks: str) -> Iterator[None]:
+        """One worker's loop. A long one moves its columns' sums into doubles after each block."""
+        code, nest = self.code, self.nest
+        sums = [
+            write
+            for write in nest.all_writes()
+            if isinstance(write, ir.Accumulate) and write.at.terms
+            if _total_type(write.op, write.value.dtype) == "double"
+        ]
+        if not sums or (tasks.isdigit() and int(tasks) <= _COLUMN_BLOCK * nest.workers):
+            with code.loop("task", start, end):
+                yield
+            return
+        totals = {write: self._total(write) for write in sums}
+        code.line(f"const i64 start = {start}, end = {end};")
+        cells = " + ".join(str(write.worker_stride) for write in sums)
+        code.line(f"double *const wide = __builtin_calloc({cells} + 1, sizeof(double));")
+        code.line(f"if (!wide) {{ fault |= {FAULTS['memory'].bit}; break; }}")
+        place = "wide"
+        for write, total in totals.items():
+            code.line(f"double *restrict {total} = {place};")
+            place = f"{total} + {write.worker_stride}"
+        with code.block(f"for (i64 from = start; from < end; from += {_COLUMN_BLOCK})"):
+            with code.loop("task", "from", f"LESSER(from + {_COLUMN_BLOCK}, end)"):
+                yield
+            for write, total in totals.items():
+                partial = self._partial(write, "cell")
+                with code.loop("cell", 0, write.worker_stride):
+                    code.line(f"{total}[cell] += {partial};")
+                    code.line(f"{partial} = from + {_COLUMN_BLOCK} < end ? 0 : {total}[cell];")
+        code.line("__builtin_free(wide);")
 
     def _partial(self, write: ir.Accumulate, cell: object = None) -> str:
         return f"{write.buffer.name}[worker * {write.worker_stride} + {cell or write.at}]"
@@ -349,6 +383,8 @@ class _NestEmitter:
                 return OPS[value.op].c.format(*operands, type=_VALUE_TYPES[value.dtype])
             case ir.Load():
                 cell, dtype = f"{value.buffer.name}[{value.at}]", value.buffer.dtype
+                if dtype == "bool":
+                    return f"{cell} != 0"  # Bytes viewed as bools may hold anything.
                 return f"from_{dtype}({cell})" if dtype in ir.HALF_TYPES else cell
             case ir.Index():
                 return str(value.at)
