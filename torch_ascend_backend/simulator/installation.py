@@ -5,11 +5,10 @@ Each part is made under a temporary name and renamed when whole, so a part that 
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
-import importlib.metadata
 import importlib.util
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -19,13 +18,19 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from torch_ascend_backend.kernels.ascend import stacks
 from torch_ascend_backend.kernels.cache import cache_root
 from torch_ascend_backend.simulator import stand_in
 from torch_ascend_backend.simulator.errors import SimulatorError
 
-COMPILER_WHEELS = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0")
+# Those whose compiler is published by itself.
+CANN_RELEASES = tuple(stack.cann for stack in stacks.STACKS if stack.compiler)
+DEFAULT_CANN = CANN_RELEASES[-1]
+# Stands in for a stack's own triton-ascend, since not every index has the later ones.
+_COMMON_TRITON = "3.2.0"
 # What the wheels import. Triton's interpreter breaks on numpy 2.4.
 _SUPPORT_WHEELS = ("numpy<2.4", "pybind11", "pyyaml", "setuptools")
+WORKER = Path(__file__).parent / "compiler" / "huawei_compiler_worker.py"
 
 
 def folder() -> Path:
@@ -35,53 +40,120 @@ def folder() -> Path:
     return cache_root() / "simulator" / f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
 
 
+def stack(cann: str | None = None) -> stacks.Stack:
+    """That release's stack. By default, the one under which this process is simulated."""
+    cann = cann or os.environ.get("_TORCH_ASCEND_SIMULATED_CANN") or DEFAULT_CANN
+    found = stacks.find_stack(cann)
+    if found is None or found.compiler is None:
+        raise SimulatorError(f"the simulator has CANN {', '.join(CANN_RELEASES)}, not {cann}")
+    return found
+
+
 def torch_release() -> str:
-    try:
-        version = importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
-        raise SimulatorError("torch is not installed: run `pip install torch`") from None
-    return re.split(r"[^\d.]", version)[0].rstrip(".")
+    version = stacks.installed("torch")
+    if version is None:
+        raise SimulatorError("torch is not installed: run `pip install torch`")
+    return ".".join(map(str, stacks.release(version)))
 
 
-def torch_npu_site() -> Path:
-    return folder() / f"torch-npu-{torch_release()}"
+def _torch_npu_version(cann: str | None) -> str:
+    """torch_npu must fit torch, so it is another stack's if this one has none that does."""
+    torch = torch_release()
+    fitting = (own.torch_npu_for(torch) for own in (stack(cann), *stacks.STACKS))
+    return next(filter(None, fitting), torch)
 
 
-def compiler_site() -> Path:
-    """Holds the packages `triton` and `ascendnpuir`."""
-    return folder() / "-".join(wheel.replace("==", "-") for wheel in COMPILER_WHEELS)
+def _triton_version(cann: str | None) -> str:
+    own = stack(cann).triton
+    return own if own and _site("triton-ascend", own).is_dir() else _COMMON_TRITON
+
+
+def _site(distribution: str, version: str | None) -> Path:
+    return folder() / f"{distribution}-{version}"
+
+
+def torch_npu_site(cann: str | None = None) -> Path:
+    return _site("torch-npu", _torch_npu_version(cann))
+
+
+def triton_site(cann: str | None = None) -> Path:
+    return _site("triton-ascend", _triton_version(cann))
+
+
+def compiler_site(cann: str | None = None) -> Path:
+    return _site("ascendnpu-ir", stack(cann).compiler)
 
 
 def support_site() -> Path:
     return folder() / "support"
 
 
-def is_set_up() -> bool:
-    return all(site.is_dir() for site in (torch_npu_site(), compiler_site(), support_site()))
+def describe(cann: str | None = None) -> str:
+    """The parts that are used, and which of them are not that stack's own."""
+    own, triton, torch_npu = stack(cann), _triton_version(cann), _torch_npu_version(cann)
+    mixed = []
+    if triton != own.triton:
+        mixed.append(f"its triton-ascend {own.triton} could not be installed")
+    if torch_npu not in own.torch_npu:
+        mixed.append(f"it has no torch_npu for torch {torch_release()}")
+    parts = f"compiler {own.compiler}, triton-ascend {triton}, torch_npu {torch_npu}"
+    verdict = f"Mixed, because {' and '.join(mixed)}." if mixed else "A matched set."
+    return f"CANN {own.cann}: {parts}. {verdict}"
 
 
-def require_set_up() -> None:
-    if not is_set_up():
-        raise SimulatorError("the simulator is not set up: run `ascend-backend simulate --setup`")
+def is_set_up(cann: str | None = None) -> bool:
+    sites = torch_npu_site(cann), triton_site(cann), compiler_site(cann), support_site()
+    return all(site.is_dir() for site in sites)
 
 
-def set_up() -> Path:
+def require_set_up(cann: str | None = None) -> None:
+    if not is_set_up(cann):
+        flag = "" if stack(cann).cann == DEFAULT_CANN else f" --cann {stack(cann).cann}"
+        raise SimulatorError(
+            f"the simulator is not set up: run `ascend-backend simulate --setup{flag}`"
+        )
+
+
+def set_up(cann: str | None = None) -> Path:
     """Fetch and build whatever is missing, and return the folder."""
+    own = stack(cann)
     wheels = {
-        torch_npu_site(): (f"torch-npu=={torch_release()}.*",),
-        compiler_site(): COMPILER_WHEELS,
+        torch_npu_site(cann): (f"torch-npu=={_torch_npu_version(cann)}",),
+        compiler_site(cann): (f"ascendnpu-ir=={own.compiler}",),
         support_site(): _SUPPORT_WHEELS,
     }
     for site, requirements in wheels.items():
         _make_once(site, partial(_pip_install, requirements))
-    libraries()
+    if own.triton and own.triton != _COMMON_TRITON:
+        with contextlib.suppress(SimulatorError):
+            _make_once(_site("triton-ascend", own.triton), partial(_try_triton, own.triton))
+    _make_once(triton_site(cann), partial(_pip_install, (f"triton-ascend=={_COMMON_TRITON}",)))
+    libraries(cann)
     return folder()
 
 
-def libraries() -> Path:
+def _try_triton(version: str, target: Path) -> None:
+    """Install a release that the index may lack, and keep it only if it can lower a kernel."""
+    _pip_install((f"triton-ascend=={version}",), target, output=subprocess.DEVNULL)
+    trial = [*worker_command(target), "--try-front-end"]
+    if subprocess.run(trial, capture_output=True, env=worker_environment()).returncode:
+        raise SimulatorError(f"triton-ascend {version} does not run without CANN")
+
+
+def worker_command(triton: Path) -> list[str]:
+    # Isolated, with no site-packages: the user's own triton and torch stay out of reach.
+    return [sys.executable, "-I", "-S", str(WORKER), str(triton), str(support_site())]
+
+
+def worker_environment() -> dict[str, str]:
+    """Triton's switches, its interpreter above all, would change what is compiled."""
+    return {k: v for k, v in os.environ.items() if not k.startswith(("TRITON_", "MLIR_"))}
+
+
+def libraries(cann: str | None = None) -> Path:
     """The stand-in libraries' folder, rebuilt here if this package has changed since setup."""
-    built = folder() / f"lib-{torch_release()}-{stand_in.fingerprint()}"
-    _make_once(built, partial(stand_in.build, torch_npu_site() / "torch_npu"))
+    built = folder() / f"lib-{_torch_npu_version(cann)}-{stand_in.fingerprint()}"
+    _make_once(built, partial(stand_in.build, torch_npu_site(cann) / "torch_npu"))
     return built
 
 
@@ -104,14 +176,14 @@ def _make_once(part: Path, make: Callable[[Path], None]) -> None:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _pip_install(requirements: tuple[str, ...], target: Path) -> None:
+def _pip_install(requirements: tuple[str, ...], target: Path, output: int | None = None) -> None:
     if importlib.util.find_spec("pip") is None:
         raise SimulatorError(f"setup needs pip: run `{sys.executable} -m ensurepip`")
     print(f"Installing {' '.join(requirements)}", file=sys.stderr, flush=True)
     # `--no-deps` keeps a second torch out. `--no-user` overrides a `user = true` in pip.conf.
     options = ["--quiet", "--no-deps", "--no-user", "--no-compile", "--only-binary=:all:"]
     command = [sys.executable, "-m", "pip", "install", *options, "--target", str(target)]
-    if subprocess.run([*command, *requirements]).returncode:
+    if subprocess.run([*command, *requirements], stdout=output, stderr=output).returncode:
         raise SimulatorError(
             f"pip could not install {' '.join(requirements)}. Huawei's wheels exist only for "
             "Linux and for some releases of Python and torch; pip's own settings pick the mirror."

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.simulator import installation
+from torch_ascend_backend.simulator.errors import SimulatorError
 
 DEFAULT_SOC = "Ascend910B2"
 
@@ -32,6 +33,11 @@ def wants_interpreter() -> bool:
     return bool(os.environ.get(f"{_PREFIX}INTERPRET"))
 
 
+def wants_final_ir() -> bool:
+    """Whether this process runs under `simulate --final-ir`."""
+    return bool(os.environ.get(f"{_PREFIX}FINAL_IR"))
+
+
 def check_folder() -> Path | None:
     """Where to leave kernels, if this process runs under `simulate --check`."""
     folder = os.environ.get(f"{_PREFIX}CHECK")
@@ -39,24 +45,35 @@ def check_folder() -> Path | None:
 
 
 def environment(
-    soc_name: str = DEFAULT_SOC, interpret: bool = False, check_in: Path | None = None
+    soc_name: str = DEFAULT_SOC,
+    interpret: bool = False,
+    check_in: Path | None = None,
+    *,
+    cann: str | None = None,
+    final_ir: bool = False,
 ) -> dict[str, str]:
     """The environment in which any Python process is simulated."""
-    installation.require_set_up()
-    chip = find_chip(soc_name)
+    installation.require_set_up(cann)
+    chip, stack = find_chip(soc_name), installation.stack(cann)
+    if chip and chip.is_950 and not stack.has_950:
+        raise SimulatorError(f"CANN {stack.cann} does not support the 950")
+    if chip and chip.is_950 and final_ir:
+        raise SimulatorError("--final-ir can run the IR of the 910B and the 910_93, not the 950's")
     settings = {
         "SOC": soc_name,
         "CORES": chip.cores if chip else 48,
         "INTERPRET": "1" if interpret else "",
+        "FINAL_IR": "1" if final_ir else "",
+        "CANN": stack.cann,
         "CHECK": check_in or "",
         "FOLDER": installation.folder(),
         "SUPPORT": installation.support_site(),
     }
-    packages = [Path(__file__).with_name("startup"), installation.torch_npu_site()]
-    packages.append(installation.compiler_site())
+    packages = [Path(__file__).with_name("startup"), installation.torch_npu_site(cann)]
+    packages.append(installation.triton_site(cann))
     if interpret:
         packages.append(installation.support_site())  # its numpy must win over the user's
-    toolkit = installation.libraries()
+    toolkit = installation.libraries(cann)
     return {
         # A real CANN's variables would lead torch_npu to real libraries.
         **{name: value for name, value in os.environ.items() if name != "ASCEND_CUSTOM_OPP_PATH"},

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import hashlib
 import json
+import math
 import os
+import re
 import signal
 import subprocess
-import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from torch_ascend_backend.simulator import installation
 from torch_ascend_backend.simulator.errors import SimulatorError
 
-_WORKER = Path(__file__).with_name("huawei_compiler_worker.py")
+_LOST_DOUBLE_BUFFERING = "enable-auto-multi-buffer to false"
+_ROUTINE_LINE = re.compile("hivmc|Failed to run BiSheng|Allocated|UB size =")
+_SCALAR_ACCESS = re.compile(r"memref\.(?:load|store) .*: memref<((?:[\d?]+x)*).*address_space<ub>")
+_PLANNED = re.compile(
+    r"pointer_cast\(%c(\d+)_i64\w*\) : memref<((?:\d+x)*)[a-z]+(\d+).*address_space<ub>"
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Request:
     signature: Mapping[str, str]  # run-time arguments, in order: {"x": "*fp32", "n": "i32"}
     constants: Mapping[str, int | float | bool]
     soc: str
+    cann: str = field(default_factory=lambda: installation.stack().cann)  # whose compiler
 
 
 @dataclass(frozen=True)
@@ -38,64 +47,120 @@ class Verdict:
     double_buffered: bool = False
     scalar_loop: bool = False
     message: str = ""
+    final_ir: str = field(default="", repr=False)  # what the compiler hands to its last stage
+
+
+class _Died(Exception):
+    """The worker ended on a kernel. That may be the machine's load, so it is not cached."""
 
 
 def compile_kernels(requests: Iterable[Request], timeout: int = 120) -> list[Verdict]:
     """A verdict for each request, in order. `timeout` is in seconds, for each kernel."""
-    installation.require_set_up()
-    cache = installation.folder() / "verdicts"
-    cache.mkdir(exist_ok=True)
-    tools = installation.compiler_site().name.encode() + _WORKER.read_bytes()
-    filed = [(cache / f"{_digest(request, tools)}.json", request) for request in requests]
-    verdicts = {path: verdict for path, _ in filed if (verdict := _read(path))}
-    while waiting := {path: request for path, request in filed if path not in verdicts}:
-        failure = _run_worker(waiting, timeout)
-        for path in waiting:
-            verdict = _read(path)
-            # The worker died on the first kernel without one. That may be load, so it is not kept.
-            verdicts[path] = verdict or Verdict(compiled=False, message=failure)
-            if verdict is None:
-                break
-    return [verdicts[path] for path, _ in filed]
+    return [_compile(request, timeout) for request in requests]
 
 
-def _digest(request: Request, tools: bytes) -> str:
-    return hashlib.sha256(tools + json.dumps(asdict(request)).encode()).hexdigest()
-
-
-def _read(path: Path) -> Verdict | None:
+def _compile(request: Request, timeout: int) -> Verdict:
+    installation.require_set_up(request.cann)
+    is_950 = request.soc.startswith(("Ascend950", "Ascend910_95"))
+    if is_950 and not installation.stack(request.cann).has_950:
+        return Verdict(compiled=False, message=f"CANN {request.cann} has no compiler for the 950")
+    triton = installation.triton_site(request.cann)
+    job = {**asdict(request), "is_950": is_950}
+    asked = triton.name.encode() + installation.WORKER.read_bytes() + json.dumps(job).encode()
+    path = installation.folder() / "verdicts" / f"{hashlib.sha256(asked).hexdigest()}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return _verdict(*json.loads(path.read_text()))
+    programs = installation.compiler_site(request.cann) / "ascendnpuir" / "bin"
+    job |= {"compiler": str(programs / f"bishengir-compile{'-a5' * is_950}"), "timeout": timeout}
     try:
-        return Verdict(**json.loads(path.read_text()))
-    except (OSError, ValueError, TypeError):
-        return None
+        answer = _run_worker(triton, json.dumps(job), timeout)
+    except _Died as death:
+        return Verdict(compiled=False, message=str(death))
+    path.parent.mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as unfinished:
+        unfinished.write(answer)
+    os.replace(unfinished.name, path)
+    return _verdict(*json.loads(answer))
 
 
-def _run_worker(waiting: Mapping[Path, Request], timeout: int) -> str:
-    """Compile until done or dead, and say how the worker ended."""
-    jobs = [{"verdict_path": str(path), **asdict(request)} for path, request in waiting.items()]
-    # Triton's switches, its interpreter above all, would change what is compiled.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("TRITON_", "MLIR_"))}
-    sites = [str(installation.compiler_site()), str(installation.support_site())]
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-        Path(scratch, "jobs.json").write_text(json.dumps(jobs))
-        # Isolated, with no site-packages: the user's own triton and torch stay out of reach.
-        worker = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(_WORKER), str(timeout), *sites],
-            cwd=scratch,
-            env=environment | {"TRITON_CACHE_DIR": scratch, "TMPDIR": scratch},
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            status = worker.wait()
-        finally:
+def _verdict(final_ir: str, log: str) -> Verdict:
+    if not final_ir:
+        return Verdict(compiled=False, message=_digest(log) or log.strip()[-300:])
+    ends = [int(bits) // 8 for bits in re.findall(r"UB size = (\d+) bits", log)] or [
+        int(address) + -(-_cells(shape) * int(bits) // 8)
+        for address, shape, bits in _PLANNED.findall(final_ir)
+    ]
+    # Single elements are read or written in an on-chip buffer that holds several.
+    scalar_loop = any("?" in own or _cells(own) > 1 for own in _SCALAR_ACCESS.findall(final_ir))
+    double_buffered = _LOST_DOUBLE_BUFFERING not in log
+    return Verdict(True, max(ends, default=0), double_buffered, scalar_loop, _digest(log), final_ir)
+
+
+def _cells(shape: str) -> int:
+    return math.prod(map(int, shape.split("x")[:-1]))
+
+
+def _digest(log: str) -> str:
+    """The lines of a log that say something, an overflow first."""
+    lines = [line.strip()[:300] for line in log.splitlines() if not _ROUTINE_LINE.search(line)]
+    lines.sort(key=lambda line: "overflow, requires" not in line)
+    return "\n".join(list(dict.fromkeys(filter(None, lines)))[:20])
+
+
+class _Worker:
+    """Kept between kernels, because importing Triton takes longer than compiling one."""
+
+    def __init__(self, triton: Path) -> None:
+        self._owner = os.getpid()
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._scratch.name, "log")
+        folders = dict.fromkeys(("TRITON_CACHE_DIR", "TMPDIR"), self._scratch.name)
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                installation.worker_command(triton),
+                cwd=self._scratch.name,
+                env=installation.worker_environment() | folders,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,
+            )
+        atexit.register(self.stop)
+
+    def ask(self, job: str, timeout: int) -> str:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            print(job, file=self._process.stdin, flush=True)
+        if (answer := self._process.stdout.readline()).endswith("\n"):
+            return answer
+        status, output = self._process.wait(), self._log.read_text(errors="replace")[-2000:]
+        if status == -signal.SIGALRM:
+            raise _Died(f"no answer in {timeout} s")
+        if status >= 0:
+            raise SimulatorError(f"Huawei's compiler could not be run:\n{output}")
+        raise _Died(f"Triton's front end died with signal {-status}\n{output}".strip())
+
+    def stop(self) -> None:
+        atexit.unregister(self.stop)
+        if os.getpid() == self._owner:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(worker.pid, signal.SIGKILL)
-        log.seek(0)
-        output = log.read()[-2000:]
-    if status == -signal.SIGALRM:
-        return f"no answer in {timeout} s"
-    if status > 0:
-        raise SimulatorError(f"Huawei's compiler could not be run:\n{output}")
-    return f"Triton's front end died with signal {-status}\n{output}".strip()
+                os.killpg(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(BrokenPipeError), self._process:  # closes its pipes
+                self._scratch.cleanup()
+
+
+_workers: dict[tuple[int, Path], _Worker] = {}
+_lock = threading.Lock()
+
+
+def _run_worker(triton: Path, job: str, timeout: int) -> str:
+    key = os.getpid(), triton  # A forked process needs its own.
+    with _lock:
+        if key not in _workers:
+            _workers[key] = _Worker(triton)
+        try:
+            return _workers[key].ask(job, timeout)
+        except BaseException:
+            _workers.pop(key).stop()
+            raise

@@ -1,0 +1,72 @@
+"""The releases of CANN, torch_npu, triton-ascend and Huawei's compiler that go together.
+
+From the compatibility tables of Ascend/pytorch, triton-ascend and AscendNPU-IR. The triton-ascend
+of CANN 9.1 is from users' setup notes only.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stack:
+    cann: str
+    torch_npu: tuple[str, ...]  # One for each release of torch.
+    triton: str | None  # Of triton-ascend. None: no source names one.
+    compiler: str | None  # Of AscendNPU-IR, which comes inside CANN and as `ascendnpu-ir`.
+    has_950: bool = True
+
+    def torch_npu_for(self, torch: str) -> str | None:
+        return next((own for own in self.torch_npu if release(own) == release(torch)), None)
+
+
+def _row(cann: str, torch_npu: str, triton: str | None, compiler: str | None) -> Stack:
+    return Stack(cann, tuple(torch_npu.split()), triton, compiler, has_950=cann != "8.5")
+
+
+STACKS = (
+    _row("8.5", "2.7.1.post2 2.8.0.post2 2.9.0", "3.2.0", "1.0.0"),
+    _row("9.0", "2.7.1.post4 2.8.0.post4 2.9.0.post2 2.10.0", "3.2.1", "1.1.0"),
+    _row("9.1", "2.7.1.post8 2.9.0.post6 2.10.0.post4 2.11.0 2.12.0", "3.2.2", "1.2.0"),
+    _row(
+        "9.2",
+        "2.7.1.post11 2.9.0.post9 2.10.0.post7 2.11.0.post3 2.12.0.post3 2.13.0 2.14.0",
+        None,
+        None,
+    ),
+)
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The leading numbers of a version: (2, 7, 1) for "2.7.1.post2", and (8, 3) for "8.3.RC1"."""
+    found = re.search(r"\d+(\.\d+){0,2}", version)
+    return tuple(map(int, found[0].split("."))) if found else ()
+
+
+def find_stack(cann: str | None) -> Stack | None:
+    """The stack of a version of CANN, such as "8.5.0" or "9.0"."""
+    wanted = release(cann or "")[:2]
+    return next((stack for stack in STACKS if release(stack.cann) == wanted), None)
+
+
+def stack_of_torch_npu(version: str | None) -> Stack | None:
+    public = (version or "").partition("+")[0]
+    return next((stack for stack in STACKS if public in stack.torch_npu), None)
+
+
+def installed(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def triton_install_command(stack: Stack | None) -> str:
+    """triton-ascend imports pybind11 and does not declare it."""
+    if stack and stack.triton:
+        return f"pip install triton-ascend=={stack.triton} pybind11"
+    pairs = ", ".join(f"{own.triton} for CANN {own.cann}" for own in STACKS if own.triton)
+    return f"pip install pybind11 and the triton-ascend made for your CANN ({pairs})"
