@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,26 @@ from .launch import KernelLauncher
 from .limits import objection
 
 _SHOWN_SIZE = 1024
+
+# Turns kernels into what launches them on that chip.
+Loader = Callable[[Sequence[Kernel], Chip], list[Launcher | BuildError]]
+
+
+def _load_with_triton(kernels: Sequence[Kernel], chip: Chip) -> list[Launcher | BuildError]:
+    """Each is compiled at its first launch, when its device and its sizes are known."""
+    try:
+        return [KernelLauncher(kernel, chip) for kernel in kernels]
+    except BuildError as error:
+        return [error] * len(kernels)
+
+
+_loader: Loader = _load_with_triton
+
+
+def register_loader(loader: Loader) -> None:
+    """Have something other than triton-ascend build and launch this process's NPU kernels."""
+    global _loader
+    _loader = loader
 
 
 @dataclass(frozen=True)
@@ -59,8 +79,4 @@ class NpuTarget:
         return comments + module_text([program.function for program in programs])
 
     def load(self, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
-        """Each is compiled at its first launch, when its device and its sizes are known."""
-        try:
-            return [KernelLauncher(kernel, self.chip) for kernel in kernels]
-        except BuildError as error:
-            return [error] * len(kernels)
+        return _loader(kernels, self.chip)

@@ -1,4 +1,4 @@
-"""Runs generated kernels on the simulated device: as C, or as Triton in its interpreter."""
+"""Runs generated kernels on the simulated device: as C, as Triton, or from the last IR."""
 
 from __future__ import annotations
 
@@ -13,26 +13,27 @@ from torch import Tensor
 from torch_ascend_backend.kernels.ascend.chips import Chip
 from torch_ascend_backend.kernels.ascend.emit.triton_emitter import Program, stage_name
 from torch_ascend_backend.kernels.ascend.launch import programs_for, with_plain_scalars
-from torch_ascend_backend.kernels.ascend.target import NpuTarget
+from torch_ascend_backend.kernels.ascend.target import register_loader
 from torch_ascend_backend.kernels.host.target import HostTarget
 from torch_ascend_backend.kernels.ir import Apply, Constant, Kernel, Load, Nest
 from torch_ascend_backend.kernels.target import BuildError, Launcher
 from torch_ascend_backend.simulator import graphs, interpreter, session
 from torch_ascend_backend.simulator.compiler import check
+from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
 from torch_ascend_backend.simulator.memory import host_view, plain_cpu
 
 
 def install() -> None:
     """Take the place of the last compiler stage and the launch, which need CANN."""
-    NpuTarget.load = _load  # type: ignore[method-assign, assignment]
+    register_loader(_load)
 
 
-def _load(target: NpuTarget, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
-    if session.wants_interpreter():
-        return [_SimulatedLauncher(kernel, target.chip, None) for kernel in kernels]
+def _load(kernels: Sequence[Kernel], chip: Chip) -> list[Launcher | BuildError]:
+    if session.wants_interpreter() or session.wants_final_ir():
+        return [_SimulatedLauncher(kernel, chip, None) for kernel in kernels]
     built = HostTarget().load([_without_faults(kernel) for kernel in kernels])
     return [
-        host if isinstance(host, BuildError) else _SimulatedLauncher(kernel, target.chip, host)
+        host if isinstance(host, BuildError) else _SimulatedLauncher(kernel, chip, host)
         for kernel, host in zip(kernels, built)
     ]
 
@@ -41,7 +42,7 @@ class _SimulatedLauncher:
     """Tiles as a real launch does, so it refuses the same sizes and counts the same launches."""
 
     def __init__(self, kernel: Kernel, chip: Chip, host: Launcher | None) -> None:
-        self._kernel, self._host = kernel, host
+        self._kernel, self._chip, self._host = kernel, chip, host
         self._programs = functools.lru_cache(lambda sizes: programs_for(kernel, sizes, chip))
         self._uses = {
             stage_name(kernel, position): _reads_and_writes(kernel, stage)
@@ -55,19 +56,42 @@ class _SimulatedLauncher:
         programs = self._programs(numbers[: len(kernel.sizes)])
         with plain_cpu():
             on_host = (*map(host_view, tensors), *numbers)
-        for program in programs:
+        steps = []
+        for program in programs:  # As on a device, no stage runs unless all compile.
             check.note_kernel(program.name, program.source, program.signature, program.constants)
+            steps.append(self._step(program, program is programs[-1], on_host))
+        for program, step in zip(programs, steps):
             reads, writes = ([tensors[n] for n in own] for own in self._uses[program.name])
-            step = self._step(program, program is programs[-1], on_host)
             graphs.launch_generated(program.name, reads, writes, step)
 
     def _step(
         self, program: Program, is_last: bool, on_host: tuple[Any, ...]
     ) -> Callable[[], None]:
+        if self._host is None and session.wants_final_ir():
+            return _from_final_ir(program, self._chip, on_host)
         if self._host is None:
             return functools.partial(interpreter.run, program, on_host)
         # One call of the C function does all the stages.
         return functools.partial(self._host, *on_host) if is_last else lambda: None
+
+
+def _from_final_ir(
+    program: Program, chip: Chip, on_host: Sequence[Tensor | int | float]
+) -> Callable[[], None]:
+    from torch_ascend_backend.simulator import final_ir  # Needs numpy.
+
+    request = Request(program.name, program.source, program.signature, program.constants, chip.name)
+    [verdict] = compile_kernels([request])
+    if not verdict.compiled:
+        raise BuildError(f"Huawei's compiler could not compile it: {verdict.message}")
+    arguments: list[final_ir.Pointer | int | float] = []
+    for own in on_host:
+        if isinstance(own, Tensor):
+            storage, at = own.untyped_storage(), own.storage_offset() * own.element_size()
+            arguments.append(final_ir.Pointer.into(storage.data_ptr(), storage.nbytes(), int(at)))
+        else:
+            arguments.append(own)
+    return functools.partial(final_ir.run, verdict.final_ir, program.grid, arguments)
 
 
 def _reads_and_writes(kernel: Kernel, stage: list[Nest]) -> tuple[list[int], list[int]]:
