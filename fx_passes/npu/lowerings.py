@@ -6,8 +6,9 @@ import torch
 
 from ..._torch_private import operators
 from ...kernels.ir.expr import Expr
+from ..lowering.normalisation import normalising
 from ..lowering.pointwise import elementwise, numeric
-from ..lowering.rules import Call, rule_for
+from ..lowering.rules import RULES, Call, Unsupported
 
 aten = torch.ops.aten
 
@@ -19,8 +20,17 @@ def _fma(call: Call, a: Expr, b: Expr | float, c: Expr) -> Expr:
     return numeric(call, a) * factor + numeric(call, c)
 
 
-def register_npu_casts() -> None:
-    """torch_npu casts with these under autocast. They exist only once it has been imported."""
+def _batch_norm(call: Call, x: Expr, weight: object, bias: object, *rest: object) -> object:
+    """As `place` spells a batch norm with no history."""
+    if rest[0] is not None:
+        raise Unsupported("it updates its statistics in place")
+    return RULES[aten._native_batch_norm_legit.no_stats](call, x, weight, bias, *rest[2:])
+
+
+def register() -> None:
+    """Needs torch_npu to have been imported."""
+    normalising(aten.native_batch_norm.default)(_batch_norm)
+    # torch_npu casts with these under autocast.
     for name in ("_npu_dtype_cast", "_npu_dtype_cast_backward"):
         if hasattr(torch.ops.npu, name):
-            elementwise(getattr(torch.ops.npu, name))(rule_for(aten._to_copy.default))
+            elementwise(getattr(torch.ops.npu, name))(RULES[aten._to_copy])

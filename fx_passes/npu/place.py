@@ -7,16 +7,17 @@ for the next such operator, through any views between them, and returns only if 
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...kernels.reasons import Cause
+from ...kernels.reasons import Cause, Reason
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
+from . import quirks
 
 aten = torch.ops.aten
 
@@ -27,9 +28,6 @@ _TRANSFER = Cause.TRANSFER.because("it moves a tensor to or from operators that 
 _CPU = torch.device("cpu")
 _ANY_DEVICE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _STRUCTURED = "CompositeExplicitAutogradNonFunctional"
-# What these save for their gradients differs between devices, so the two never part.
-_INSEPARABLE = ("dropout", "max_pool", "ctc_loss", "log_sigmoid", "embedding_bag", "layer_norm")
-_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd")
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -37,6 +35,7 @@ def run(graph: Graph, context: Context) -> Graph:
         return graph
     regions, names = _Regions(graph), []
     for node in list(graph.nodes):
+        _spell_as_eager_does(node)
         if reason := _why_on_cpu(node, context.cpu_ops):
             regions.move(node, reason)
             names.append(nodes.op_name(node))
@@ -46,9 +45,17 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def _why_on_cpu(node: Node, cpu_ops: frozenset[str]) -> str | None:
+def _spell_as_eager_does(node: Node) -> None:
+    """Tracing turns a batch norm with no history into an overload that torch_npu lacks."""
+    is_renamed = node.target is aten._native_batch_norm_legit.no_stats
+    if is_renamed and _tensors(node)[0].device.type == "npu":
+        node.target = aten.native_batch_norm.default
+        node.args = (*node.args[:3], None, None, *node.args[3:])
+
+
+def _why_on_cpu(node: Node, cpu_ops: frozenset[str]) -> Reason | None:
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, OpOverload):
         return None
     tensors = [x for own in (node, *node.all_input_nodes) for x in _tensors(own)]
     if not any(x.device.type == "npu" for x in tensors) or not _tensors(node):
@@ -72,13 +79,13 @@ def _tensors(node: Node) -> list[Tensor]:
     return [x for x in tree_leaves(nodes.traced(node)) if isinstance(x, Tensor)]
 
 
-def _has_kernel(op: Any, *keys: str) -> bool:
+def _has_kernel(op: OpOverload, *keys: str) -> bool:
     name = op.name()
     is_known = torch._C._dispatch_has_kernel(name)
     return is_known and any(torch._C._dispatch_has_kernel_for_dispatch_key(name, k) for k in keys)
 
 
-def _lacks_npu(op: Any) -> bool:
+def _lacks_npu(op: OpOverload) -> bool:
     if _has_kernel(op, "PrivateUse1", "AutogradPrivateUse1", *_ANY_DEVICE):
         return False
     if not _has_kernel(op, _STRUCTURED):
@@ -92,13 +99,14 @@ def _lacks_npu(op: Any) -> bool:
 
 
 @functools.lru_cache(4096)
-def _is_listed(op: Any, cpu_ops: frozenset[str]) -> bool:
+def _is_listed(op: OpOverload, cpu_ops: frozenset[str]) -> bool:
     if str(op) in cpu_ops:
         return True
     own, is_gradient = _family(str(op.overloadpacket))
+    is_inseparable = quirks.named(str(op.overloadpacket)).inseparable
     for name in (name for name in cpu_ops if name.count(".") == 1 or is_gradient):
         family, names_gradient = _family(".".join(name.split(".")[:2]))
-        is_whole = is_gradient or not names_gradient or any(part in own for part in _INSEPARABLE)
+        is_whole = is_gradient or not names_gradient or is_inseparable
         if family == own and is_whole:
             return True
     return False
@@ -124,7 +132,7 @@ class _Regions:
         self.returns: set[Node] = set()  # The transfers back to the NPU.
         self.transfers: list[Node] = []
 
-    def move(self, node: Node, reason: str) -> None:
+    def move(self, node: Node, reason: Reason) -> None:
         node.args, node.kwargs = torch.fx.map_arg(
             (node.args, node.kwargs), lambda arg: self._twin(arg, node)
         )
@@ -139,15 +147,14 @@ class _Regions:
         node.meta[EAGER_REASON] = reason
 
     def _convert_statistics(self, node: Node) -> None:
-        """A norm's saved statistics are fp32 on the NPU, and in the weight's type on the CPU."""
-        if not nodes.op_name(node).endswith("norm_backward"):
+        if not (statistics := quirks.of(node).fp32_statistics):
             return
         formals = node.target._schema.arguments  # type: ignore[union-attr]
         given = dict(zip((formal.name for formal in formals), node.args))
         dtype = nodes.traced(given.get("weight") or node.args[0]).dtype
         for position, (name, value) in enumerate(given.items()):
             if (
-                name in _STATISTICS
+                name in statistics
                 and isinstance(value, Node)
                 and nodes.traced(value).dtype != dtype
             ):
@@ -183,7 +190,7 @@ class _Regions:
     def _is_view_of_result(self, view: Node) -> bool:
         return nodes.storage_root(view) in self.returns and not nodes.written_by(view)
 
-    def _transfer(self, value: Node, **where: Any) -> Node:
+    def _transfer(self, value: Node, **where: object) -> Node:
         transfer = nodes.add_like(value, aten._to_copy.default, value, **where)
         transfer.meta[EAGER_REASON] = _TRANSFER
         self.transfers.append(transfer)

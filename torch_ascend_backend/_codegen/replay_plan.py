@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from .. import _torch_private as private
 from ..fx_passes.fusion.groups import FusedCall
 from ..fx_passes.graph import nodes
+from ..fx_passes.npu import quirks
 from .program import ReplayPlan
 
 aten = torch.ops.aten
@@ -85,25 +86,16 @@ def _obstacle(node: Node) -> str | None:
         return f"{name} draws random numbers on the CPU"
     if nodes.packet_of(node) in _TRANSFERS and len({x.device for x in operands + results}) > 1:
         return "it copies between the CPU and the NPU"
-    if writes_npu and any(x.is_cpu and x.dim() for x in operands) and "attention" not in name:
+    reads_host = any(x.is_cpu and x.dim() for x in operands)
+    if writes_npu and reads_host and not quirks.of(node).takes_host_tensors:
         return f"{name} reads a tensor on the CPU"
     if nodes.packet_of(node) in _ABSOLUTE_VIEWS:
         is_input = nodes.storage_root(node.all_input_nodes[0]).op == "placeholder"
         return f"{name} depends on where an input lies in its storage" if is_input else None
-    return (
-        f"{name} keeps its dropout seed on the host" if _is_attention_with_dropout(node) else None
-    )
+    # Captured, attention leaves its seed on the device, where only a captured gradient can read it.
+    return f"{name} keeps its dropout seed on the host" if quirks.needs_seed_on_host(node) else None
 
 
 def _reads_values(node: Node) -> bool:
     tags = node.target.tags  # type: ignore[union-attr]
     return torch.Tag.data_dependent_output in tags or nodes.packet_of(node) is aten.nonzero
-
-
-def _is_attention_with_dropout(node: Node) -> bool:
-    """Captured, v3 leaves its seed on the device, where only a captured gradient can read it."""
-    if "fusion_attention" not in nodes.op_name(node):
-        return False
-    formals = enumerate(node.target._schema.arguments)  # type: ignore[union-attr]
-    given = {own.name: nodes.argument(node, n, own.name, own.default_value) for n, own in formals}
-    return given.get("keep_prob", 1.0) != 1.0

@@ -18,7 +18,7 @@ from . import attention, fake_kernels, hugging_face
 _WITH_TORCH_NPU: tuple[Callable[[], None], ...] = (
     attention.install,
     fake_kernels.install,
-    lowerings.register_npu_casts,
+    lowerings.register,
 )
 
 

@@ -1,0 +1,128 @@
+"""Where an operator on the NPU is not what its schema, its tags or its fake kernel say."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from ...kernels.reasons import Cause
+from ..graph import nodes
+from ..graph.context import EAGER_REASON
+from ..lowering.rules import VIEWS, is_listed, rule_for
+
+
+@dataclass(frozen=True)
+class Quirk:
+    # These results have another shape, type or layout than tracing gives them.
+    untraced_results: tuple[int, ...] = ()
+    # Why no kernel may compute it.
+    stays_eager: str | None = None
+    # It draws random numbers unless the argument of this name has this value, whatever its tags.
+    draws_unless: tuple[str, float] | None = None
+    # When it draws, it passes its seed to its gradient through the host.
+    seed_on_host: bool = False
+    # It is meant to be given some tensors on the CPU, such as lengths.
+    takes_host_tensors: bool = False
+    # What it saves differs between devices, so its gradient must run where it does.
+    inseparable: bool = False
+    # These arguments are fp32 on the NPU, and in the weight's type on the CPU.
+    fp32_statistics: tuple[str, ...] = ()
+    # How far from its definition the result may be.
+    tolerance: float = 0.0
+
+
+_NONE = Quirk()
+_KEEPS_ALL = ("keep_prob", 1.0)
+_MASKING = Quirk(untraced_results=(1,), inseparable=True)
+_INSEPARABLE = Quirk(inseparable=True)
+_ATTENTION = Quirk((1, 2, 3, 4, 5), None, _KEEPS_ALL, seed_on_host=True, takes_host_tensors=True)
+_ATTENTION_GRADIENT = Quirk(seed_on_host=True, takes_host_tensors=True)
+_TANH_GELU = Quirk(tolerance=2e-2)  # Before the 950 it is the tanh form, whatever was asked for.
+
+TABLE: dict[str, Quirk] = {
+    "aten.native_dropout": _MASKING,
+    "aten.native_dropout_backward": Quirk(stays_eager="torch_npu packs the dropout mask into bits"),
+    "npu._npu_dropout": _MASKING,
+    "npu._dropout_with_byte_mask": _MASKING,
+    "npu.npu_dropout_do_mask": _MASKING,
+    "npu.npu_dropout_with_add_softmax": Quirk(untraced_results=(0,)),
+    "npu.npu_fusion_attention": _ATTENTION,
+    "npu.npu_fusion_attention_v2": _ATTENTION,
+    "npu.npu_fusion_attention_v3": _ATTENTION,
+    "ascend.fusion_attention": _ATTENTION,
+    "ascend.fusion_attention_dropout": _ATTENTION,
+    "npu.npu_fusion_attention_grad": _ATTENTION_GRADIENT,
+    "npu.npu_fusion_attention_grad_v2": _ATTENTION_GRADIENT,
+    "npu.npu_fusion_attention_grad_v3": _ATTENTION_GRADIENT,
+    "ascend.fusion_attention_grad": _ATTENTION_GRADIENT,
+    "npu.npu_fused_attention_score": Quirk(draws_unless=_KEEPS_ALL),
+    "npu.npu_fused_attention_score_fwd": Quirk(untraced_results=(2,), draws_unless=_KEEPS_ALL),
+    "npu.npu_cross_entropy_loss": Quirk(untraced_results=(0, 1, 2, 3)),
+    "aten.gelu": _TANH_GELU,
+    "aten.gelu_backward": _TANH_GELU,
+    "aten.max_pool2d_with_indices": _MASKING,
+    "aten.max_pool3d_with_indices": _INSEPARABLE,
+    "aten.adaptive_max_pool2d": _INSEPARABLE,
+    "aten.adaptive_max_pool3d": _INSEPARABLE,
+    "aten._ctc_loss": _INSEPARABLE,
+    "aten._embedding_bag": _INSEPARABLE,
+    "aten.log_sigmoid_forward": _INSEPARABLE,
+    "aten.native_layer_norm": _INSEPARABLE,
+    "aten.native_layer_norm_backward": Quirk(fp32_statistics=("mean", "rstd")),
+    "aten.native_group_norm_backward": Quirk(fp32_statistics=("mean", "rstd")),
+    "aten.native_batch_norm_backward": Quirk(fp32_statistics=("save_mean", "save_invstd")),
+}
+
+
+def named(name: str) -> Quirk:
+    """By a name such as "aten.gelu", since torch_npu's operators may not exist."""
+    return TABLE.get(name, _NONE)
+
+
+def of(node: Node) -> Quirk:
+    return named(nodes.op_name(node))
+
+
+def draws(node: Node) -> bool:
+    """Whether this call takes numbers from a generator. A tag cannot depend on the arguments."""
+    if (unless := of(node).draws_unless) is None:
+        return nodes.is_random(node)
+    return _given(node, unless[0]) != unless[1]
+
+
+def needs_seed_on_host(node: Node) -> bool:
+    return of(node).seed_on_host and _given(node, _KEEPS_ALL[0]) != _KEEPS_ALL[1]
+
+
+def _given(node: Node, name: str) -> object:
+    assert isinstance(node.target, torch._ops.OpOverload)
+    formals = enumerate(node.target._schema.arguments)
+    return next(
+        nodes.argument(node, n, name, f.default_value) for n, f in formals if f.name == name
+    )
+
+
+def keep_out_of_kernels(graph: Graph) -> None:
+    """Mark the operators that a kernel would get wrong, since it trusts what was traced."""
+    untraced: dict[Node, str] = {}  # Results and their views, each with its maker's name.
+    for node in graph.nodes:
+        makers = [untraced[arg] for arg in node.all_input_nodes if arg in untraced]
+        if node.target is operator.getitem and not makers:
+            maker, position = node.args
+            if position in of(maker).untraced_results and _is_on_npu(node):
+                untraced[node] = nodes.op_name(maker)
+        elif makers and (node.target is operator.getitem or is_listed(node.target, VIEWS)):
+            untraced[node] = makers[0]
+        elif rule_for(node.target) and EAGER_REASON not in node.meta:
+            if of(node).stays_eager and _is_on_npu(node):
+                node.meta[EAGER_REASON] = Cause.UNSUPPORTED.because(str(of(node).stays_eager))
+            elif makers:
+                why = f"the real result of {makers[0]} is not laid out as it was traced"
+                node.meta[EAGER_REASON] = Cause.UNSUPPORTED.because(why)
+
+
+def _is_on_npu(node: Node) -> bool:
+    return nodes.is_tensor(node) and nodes.traced(node).device.type == "npu"
