@@ -22,9 +22,8 @@ class _Recording:
     steps: list[Callable[[], object]] = field(default_factory=list)
     bytes_read: int = 0
     bytes_written: int = 0
-    # The generator's state when the current replay began.
-    random_state: tuple[int, ...] = ()
-    draws: int = 0
+    # The generator's seed and offset when the current replay began.
+    random_state: tuple[int, int] = (0, 0)
 
 
 _open: _Recording | None = None
@@ -75,13 +74,15 @@ def launch_generated(
 
 
 def next_seed(generator: torch.Generator | None, device: torch.device) -> Callable[[], int]:
-    """The seed of the next random operator, to be asked for when its step runs."""
+    """The seed of the next random operator, to be asked for when its step runs.
+
+    While capturing, torch_npu counts offsets from the graph's start, and a replay adds the
+    generator's own. So a replay draws what the same launches would have drawn one by one.
+    """
+    seed, offset = _state(generator or _default_generator(device.index))
     if recording := _recording():
-        recording.draws += 1
-        draw = recording.draws
-        return lambda: _mix(*recording.random_state, draw)
-    seed = _mix(*_state(generator or _default_generator(device.index)))
-    return lambda: seed
+        return lambda: _mix(recording.random_state[0], recording.random_state[1] + offset)
+    return lambda: _mix(seed, offset)
 
 
 def _mix(*numbers: int) -> int:
@@ -89,7 +90,9 @@ def _mix(*numbers: int) -> int:
 
 
 def _state(generator: torch.Generator) -> tuple[int, int]:
-    return generator.initial_seed(), generator.get_offset()
+    with plain_cpu():  # `get_offset` is refused during a capture.
+        seed, offset = generator.get_state().view(torch.int64).tolist()
+    return seed, offset
 
 
 def _default_generator(index: int | None = None) -> torch.Generator:
