@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import os
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from torch_ascend_backend.cli import doctor
-from torch_ascend_backend.simulator import installation, session
+from torch_ascend_backend.simulator import capacity, installation, no_values, session
 from torch_ascend_backend.simulator.compiler import check
 from torch_ascend_backend.simulator.errors import SimulatorError
 
@@ -41,19 +43,26 @@ def _parser() -> argparse.ArgumentParser:
         "simulate",
         help=summary,
         description=summary,
-        usage="%(prog)s --setup\n"
-        "       %(prog)s [--soc NAME] [--check] [--interpret] (SCRIPT | -m MODULE) [ARGS]",
+        usage="%(prog)s --setup [--cann RELEASE]\n"
+        "       %(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
     )
     simulate.set_defaults(run=_simulate, refuse=simulate.error)
     flags = {
         "--setup": "fetch Huawei's wheels into a private folder",
+        "--no-values": "full size in seconds: counts and memory, no large float tensor computed",
         "--check": "put every generated kernel through Huawei's compiler",
         "--interpret": "run generated kernels in Triton's interpreter, which is slow",
+        "--final-ir": "run what Huawei's compiler makes of generated kernels, which is slow",
     }
     for flag, meaning in flags.items():
         simulate.add_argument(flag, action="store_true", help=meaning)
     simulate.add_argument(
         "--soc", default=session.DEFAULT_SOC, metavar="NAME", help="the chip (%(default)s)"
+    )
+    simulate.add_argument(
+        "--cann",
+        choices=installation.CANN_RELEASES,
+        help=f"use that release's compiler and Triton ({installation.DEFAULT_CANN})",
     )
     simulate.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     simulate.add_argument(
@@ -68,18 +77,31 @@ def _simulate(options: argparse.Namespace) -> int:
         options.refuse("give a script, -m MODULE or --setup")
     if not options.soc.startswith("Ascend"):
         options.refuse("--soc takes a name such as Ascend910B2, Ascend910_9392 or Ascend950PR_9589")
+    if options.interpret + options.final_ir + options.no_values > 1:
+        options.refuse("give only one of --interpret, --final-ir and --no-values")
     if options.setup:
-        print(f"The simulator is ready in {installation.set_up()}", flush=True)
+        print(f"The simulator is ready in {installation.set_up(options.cann)}", flush=True)
+    if options.setup or options.cann or options.final_ir or options.check:
+        installation.require_set_up(options.cann)
+        print(installation.describe(options.cann), file=sys.stderr)
     if not program:
         return 0
     python_arguments = ["-m", *program] if options.is_module else program
-    installation.require_set_up()
+    os.environ[capacity.VARIABLE] = str(capacity.device_bytes(options.soc))
+    os.environ[no_values.VARIABLE] = "1" if options.no_values else ""
+    simulated = functools.partial(
+        session.environment,
+        options.soc,
+        options.interpret,
+        cann=options.cann,
+        final_ir=options.final_ir,
+    )
+    installation.require_set_up(options.cann)
     print(f"Simulating {options.soc} on the CPU: no result is from hardware.", file=sys.stderr)
     if not options.check:
-        return session.run(python_arguments, session.environment(options.soc, options.interpret))
+        return session.run(python_arguments, simulated())
     with tempfile.TemporaryDirectory() as folder:
-        simulated = session.environment(options.soc, options.interpret, Path(folder))
-        status = session.run(python_arguments, simulated)
+        status = session.run(python_arguments, simulated(Path(folder)))
         requests = check.collected(Path(folder))
     if status and not requests:
         return status

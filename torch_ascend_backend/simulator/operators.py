@@ -20,8 +20,9 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator import graphs, references
+from torch_ascend_backend.simulator import graphs, no_values, references
 from torch_ascend_backend.simulator.memory import host_view, is_on_device, plain_cpu, tensors_in
+from torch_ascend_backend.simulator.no_values import results, values
 from torch_ascend_backend.simulator.references.evaluation import Evaluation
 
 # These launch nothing. Were one to, the stand-in runtime would refuse the launch.
@@ -48,6 +49,7 @@ class _Call:
     updated_in_place: list[Tensor]
     # An enclosing call has launched already, so this one's inputs may be meaningless.
     discarded: bool
+    is_unset: bool  # Whether one of its operands has no values, under `--no-values`.
     needs_reference: bool = False
     launched: bool = False
     # Operands that inner operators changed, each with its values from before.
@@ -85,11 +87,16 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _runtime: ctypes.CDLL
+_skips_values = no_values.is_on()
 _registrations: list[torch.library.Library] = []
 
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _any_unset(tensors: list[Tensor]) -> bool:
+    return _skips_values and any(map(values.is_unset, tensors))
 
 
 class _Operator:
@@ -119,12 +126,15 @@ class _Operator:
             seed = graphs.next_seed(given.get("generator"), _device_of(given))
 
         addresses_read = {_address(tensor) for tensor in read} if written else set()
-        call = _Call([t for t in written if _address(t) in addresses_read], discarded)
+        updated = [t for t in written if _address(t) in addresses_read and not _any_unset([t])]
+        call = _Call(updated, discarded, _any_unset(read + written))
         with self._steered_by_data(given):
             outputs = self._rehearse(call, keys, self._with_tensor_operands(args), kwargs)
         if call.needs_reference and not discarded:
             call.restore()
-            outputs = evaluation.fill(given, outputs, seed)
+            is_unset = call.is_unset or _any_unset(tensors_in(outputs))
+            fill = results.fill if is_unset else Evaluation.fill
+            outputs = fill(evaluation, given, outputs, seed)
             _runtime.sim_take_launches()  # resizing an output may have asked for a copy
         if call.launched:
             graphs.account([], read, written + tensors_in(outputs))
@@ -156,11 +166,13 @@ class _Operator:
     def _rehearse(self, call: _Call, keys: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         _thread.calls.append(call)
         _runtime.sim_rehearse(True)
+        _runtime.sim_skip_copies(call.is_unset)
         try:
             return self.real.call_boxed(keys, *args, **kwargs)
         finally:
             _thread.calls.pop()
             _runtime.sim_rehearse(bool(_thread.calls))
+            _runtime.sim_skip_copies(bool(_thread.calls) and _thread.calls[-1].is_unset)
             call.collect_launches()
 
     def _with_tensor_operands(self, args: tuple[Any, ...]) -> list[Any]:
@@ -198,6 +210,8 @@ def install(runtime: ctypes.CDLL) -> None:
         for op, key in wrapped:
             kernel = run.__get__(_Operator(op, key))
             libraries[op.namespace].impl(op, kernel, key, with_keyset=True, allow_override=True)
+    if _skips_values:
+        no_values.install()
 
 
 def _registered(key: str) -> Iterator[OpOverload]:

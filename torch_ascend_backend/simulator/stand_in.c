@@ -3,18 +3,20 @@
  * Everything completes at once, and kernels only log their names: Python supplies the values.
  * Nothing here calls back into Python, because torch_npu holds its own locks around these calls.
  * Parameters that are not needed are left off the end of a signature. */
-#define _POSIX_C_SOURCE 200809L
+#define _DEFAULT_SOURCE
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { OK = 0, NO_DEVICE = 107001, NO_CONTEXT = 107002, CAPTURING = 107027 };
 enum { UNSUPPORTED = 200006, FEATURE_MISSING = 207000, OUT_OF_MEMORY = 207001 };
 enum { DEVICE_COUNT = 2, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, LOG_BYTES = 1 << 18 };
-#define DEVICE_BYTES ((size_t)32 << 30)
+enum { HEADER_BYTES = 4096 };
 
-typedef struct { int id; } Context;
+typedef struct { int id; _Atomic size_t used; } Context;
+typedef struct { Context *owner; size_t size; } Header;
 typedef struct { intptr_t capture; } Stream;
 typedef struct { double recorded_us; intptr_t capture; } Event;
 
@@ -24,7 +26,7 @@ static _Thread_local Context *context;
 static _Thread_local char message[512];
 static _Thread_local char launch_log[LOG_BYTES];
 static _Thread_local size_t log_length;
-static _Thread_local int rehearsing, reading_zeros;
+static _Thread_local int rehearsing, reading_zeros, skipping_copies;
 static _Thread_local const int64_t *mask_shapes;
 static _Thread_local size_t mask_count, masks_asked;
 
@@ -46,6 +48,9 @@ void sim_rehearse(int on) { rehearsing = on; }
 
 /* For operators that read a launch's result to size their output, which is resized afterwards. */
 void sim_read_zeros(int on) { reading_zeros = on; }
+
+/* For operators on tensors that have no values, whose memory must stay untouched. */
+void sim_skip_copies(int on) { skipping_copies = on; }
 
 /* For indexing: the rank and the number of true cells of each boolean mask, in order. */
 void sim_expect_masks(const int64_t *shapes, size_t count) {
@@ -130,18 +135,42 @@ int aclGetDeviceCapability(uint32_t device, int kind, int64_t *value) {
 
 /* ---- Memory ---- */
 
+static size_t device_bytes(void) {
+    const char *given = getenv("_TORCH_ASCEND_SIMULATED_MEMORY");
+    return given ? strtoull(given, NULL, 10) : (size_t)64 << 30;
+}
+
+static Context *current_device(void) { return context ? context : contexts; }
+
 int aclrtGetMemInfo(int kind, size_t *available, size_t *total) {
-    *available = *total = DEVICE_BYTES;
+    *total = device_bytes();
+    *available = *total - current_device()->used;
     return OK;
 }
 
+/* Not reserved, so that the host pays only for the pages that are written. */
 int aclrtMalloc(void **block, size_t size) {
-    return size > DEVICE_BYTES || posix_memalign(block, 512, size + 1) ? OUT_OF_MEMORY : OK;
+    Context *device = current_device();
+    if (size > device_bytes() - device->used) return OUT_OF_MEMORY;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    Header *header = mmap(NULL, HEADER_BYTES + size + 1, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (header == MAP_FAILED) return OUT_OF_MEMORY;
+    *header = (Header){device, size};
+    device->used += size;
+    *block = (char *)header + HEADER_BYTES;
+    return OK;
+}
+
+int aclrtFree(void *block) {
+    if (!block) return OK;
+    Header *header = (Header *)((char *)block - HEADER_BYTES);
+    header->owner->used -= header->size;
+    munmap(header, HEADER_BYTES + header->size + 1);
+    return OK;
 }
 
 int aclrtMallocAlign32(void **block, size_t size) { return aclrtMalloc(block, size); }
-int aclrtMallocHost(void **block, size_t size) { return aclrtMalloc(block, size); }
-int aclrtFree(void *block) { free(block); return OK; }
+int aclrtMallocHost(void **block, size_t size) { return posix_memalign(block, 512, size + 1) ? OUT_OF_MEMORY : OK; }
 int aclrtFreeHost(void *block) { free(block); return OK; }
 
 /* torch_npu answers this code by turning expandable segments off. */
@@ -154,6 +183,7 @@ static int leave_to_reference(void) { return sim_launch("-"); }
 int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int kind) {
     if (rehearsing && kind == DEVICE_TO_DEVICE) return leave_to_reference();
     if (reading_zeros && kind == DEVICE_TO_HOST) memset(to, 0, size);
+    else if (rehearsing && skipping_copies) return leave_to_reference();
     else memmove(to, from, size);
     return OK;
 }

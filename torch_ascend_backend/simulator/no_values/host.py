@@ -1,0 +1,50 @@
+"""Leaves large weights unset on the CPU too, where scripts make, load and cast them first."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from torch_ascend_backend.simulator.no_values import values
+
+# Higher than on the device, so that a data pipeline's own tensors keep their values.
+_MOST_FLOATS = 1 << 19
+_FILLING = ("normal_", "uniform_", "zero_", "fill_.Scalar", "copy_")
+_library = torch.library.Library("aten", "IMPL")
+
+
+def install() -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that kernels are being replaced
+        for name in _FILLING:
+            packet, _, overload = name.partition(".")
+            _skip_when_large(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+    # This one draws again until the values that it reads back are within its bounds.
+    truncated = torch.nn.init._no_grad_trunc_normal_
+    torch.nn.init._no_grad_trunc_normal_ = lambda tensor, *args, **kwargs: (
+        tensor if _is_large(tensor) else truncated(tensor, *args, **kwargs)
+    )
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.numel() > _MOST_FLOATS and tensor.is_floating_point()
+
+
+def _skip_when_large(op: OpOverload) -> None:
+    real = torch.library.get_kernel(op, "CPU")
+    takes_tensor = op is torch.ops.aten.copy_.default
+
+    def kernel(keys: torch.DispatchKeySet, self: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if _is_large(self) and not values.thread.is_computing:
+            values.note_skipped()
+            return self
+        if takes_tensor and not isinstance(number := args[0], Tensor):
+            # The 2 of `x * 2` is a tensor in C++, but reaches a Python kernel as a number.
+            exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
+            args = (torch.tensor(number, dtype=exact, device="cpu"), *args[1:])
+        return real.call_boxed(keys, self, *args, **kwargs)
+
+    _library.impl(op, torch._disable_dynamo(kernel), "CPU", with_keyset=True, allow_override=True)

@@ -1,0 +1,103 @@
+"""Which tensors go uncomputed, and what is made up for the results that depend on them."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+_MOST_FLOATS = 1 << 14
+_MOST_BYTES = 1 << 24  # Of masks and quantised weights. Wider integers always keep their values.
+_MOST_STAND_INS = 1 << 23
+
+
+def is_unset(tensor: Tensor, is_device: bool = False) -> bool:
+    """Whether its values are never computed. On the device, a part of such a tensor has none."""
+    size = tensor.element_size()
+    is_part = (is_device or tensor.device.type == "npu") and tensor.layout == torch.strided
+    count = tensor.untyped_storage().nbytes() // size if is_part else tensor.numel()
+    if tensor.is_floating_point() or tensor.is_complex():
+        return count > _MOST_FLOATS
+    return size == 1 and count > _MOST_BYTES
+
+
+def can_steer(tensor: Tensor) -> bool:
+    """Whether it could be an index or a condition. uint8 is how torch_npu packs dropout's mask."""
+    return not (tensor.is_floating_point() or tensor.dtype == torch.uint8 or is_unset(tensor))
+
+
+def can_stand_in_for(tensors: Iterable[Tensor]) -> bool:
+    return sum(tensor.numel() for tensor in tensors if is_unset(tensor)) <= _MOST_STAND_INS
+
+
+def noise(count: int, signed: bool = False) -> Tensor:
+    """The same at every call, so that a checkpointed layer routes its tokens alike both times."""
+    draw = torch.randn if signed else torch.rand
+    with computing():
+        generator = torch.Generator().manual_seed(0)
+        return draw(count, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def make_up(view: Tensor) -> None:
+    """Fill a host view with values that are finite, or valid as indices."""
+    if not view.is_floating_point():
+        view.zero_()
+    elif view.numel() == 1 or not all(view.stride()):
+        view.fill_(1)
+    else:  # Equal scores would send every token to the same expert.
+        view.copy_((noise(view.numel()) + 0.5).view(view.shape))
+
+
+class _Thread(threading.local):
+    is_computing = False
+
+
+thread = _Thread()
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """Surrounds the simulator's own work on stand-ins, of which nothing may be skipped."""
+    before, thread.is_computing = thread.is_computing, True
+    try:
+        yield
+    finally:
+        thread.is_computing = before
+
+
+_steering: set[str] = set()
+
+
+def note_steering(name: str) -> None:
+    _steering.add(name)
+
+
+@functools.cache
+def note_skipped() -> None:
+    """Called whenever work is skipped. Marks both ends of the output that cannot be believed."""
+    _say("from here on, losses and all else computed from large tensors are meaningless.")
+    atexit.register(_close)
+
+
+def has_skipped() -> bool:
+    return note_skipped.cache_info().currsize > 0
+
+
+def _close() -> None:
+    named = f" ({', '.join(sorted(_steering))})" if _steering else ""
+    _say(
+        "the losses above are meaningless. Wherever data steered the program, plausible values "
+        f"were made up{named}, so real data may take other branches and sizes."
+    )
+
+
+def _say(message: str) -> None:
+    if sys.stdout and not sys.stdout.closed:
+        sys.stdout.flush()
+    print(f"--no-values: {message}", file=sys.stderr, flush=True)
