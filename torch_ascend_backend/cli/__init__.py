@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import argparse
 import functools
-import os
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from torch_ascend_backend.cli import doctor
-from torch_ascend_backend.simulator import capacity, installation, no_values, session
+from torch_ascend_backend.simulator import installation, session
 from torch_ascend_backend.simulator.compiler import check
 from torch_ascend_backend.simulator.errors import SimulatorError
 
@@ -87,14 +86,13 @@ def _simulate(options: argparse.Namespace) -> int:
     if not program:
         return 0
     python_arguments = ["-m", *program] if options.is_module else program
-    os.environ[capacity.VARIABLE] = str(capacity.device_bytes(options.soc))
-    os.environ[no_values.VARIABLE] = "1" if options.no_values else ""
     simulated = functools.partial(
         session.environment,
         options.soc,
         options.interpret,
         cann=options.cann,
         final_ir=options.final_ir,
+        no_values=options.no_values,
     )
     installation.require_set_up(options.cann)
     print(f"Simulating {options.soc} on the CPU: no result is from hardware.", file=sys.stderr)

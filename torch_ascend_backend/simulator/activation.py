@@ -41,10 +41,19 @@ def _activate() -> None:
     if not hasattr(torch.library, "get_kernel"):
         raise SimulatorError(f"the simulator needs torch 2.9 or later, not {torch.__version__}")
 
-    from torch_ascend_backend.simulator import generated, graphs, operators, timeline
+    from torch_ascend_backend.simulator import (
+        generated,
+        graphs,
+        no_values,
+        operators,
+        session,
+        timeline,
+    )
 
     runtime = ctypes.CDLL("libascendcl.so")
     operators.install(runtime)
     graphs.install()
     generated.install()
+    if session.skips_values():
+        no_values.install()
     timeline.attach_clock(ctypes.c_double.in_dll(runtime, "sim_clock_us"))

@@ -21,6 +21,7 @@ from torch_ascend_backend.simulator import graphs, interpreter, session
 from torch_ascend_backend.simulator.compiler import check
 from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
 from torch_ascend_backend.simulator.memory import host_view, plain_cpu
+from torch_ascend_backend.simulator.no_values.kernels import PartialKernel
 
 
 def install() -> None:
@@ -31,6 +32,9 @@ def install() -> None:
 def _load(kernels: Sequence[Kernel], chip: Chip) -> list[Launcher | BuildError]:
     if session.wants_interpreter() or session.wants_final_ir():
         return [_SimulatedLauncher(kernel, chip, None) for kernel in kernels]
+    if session.skips_values():
+        parts = [PartialKernel(_without_faults(kernel)) for kernel in kernels]
+        return [_SimulatedLauncher(kernel, chip, part) for kernel, part in zip(kernels, parts)]
     built = HostTarget().load([_without_faults(kernel) for kernel in kernels])
     return [
         host if isinstance(host, BuildError) else _SimulatedLauncher(kernel, chip, host)

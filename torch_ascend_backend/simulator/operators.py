@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator import graphs, no_values, references
+from torch_ascend_backend.simulator import graphs, references, session
 from torch_ascend_backend.simulator.memory import host_view, is_on_device, plain_cpu, tensors_in
 from torch_ascend_backend.simulator.no_values import results, values
 from torch_ascend_backend.simulator.references.evaluation import Evaluation
@@ -87,7 +87,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _runtime: ctypes.CDLL
-_skips_values = no_values.is_on()
+_skips_values = session.skips_values()
 _registrations: list[torch.library.Library] = []
 
 
@@ -210,8 +210,6 @@ def install(runtime: ctypes.CDLL) -> None:
         for op, key in wrapped:
             kernel = run.__get__(_Operator(op, key))
             libraries[op.namespace].impl(op, kernel, key, with_keyset=True, allow_override=True)
-    if _skips_values:
-        no_values.install()
 
 
 def _registered(key: str) -> Iterator[OpOverload]:

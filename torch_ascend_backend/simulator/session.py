@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torch_ascend_backend.kernels.ascend.chips import find_chip
-from torch_ascend_backend.simulator import installation
+from torch_ascend_backend.simulator import capacity, installation
 from torch_ascend_backend.simulator.errors import SimulatorError
 
 DEFAULT_SOC = "Ascend910B2"
@@ -38,6 +38,11 @@ def wants_final_ir() -> bool:
     return bool(os.environ.get(f"{_PREFIX}FINAL_IR"))
 
 
+def skips_values() -> bool:
+    """Whether this process runs under `simulate --no-values`."""
+    return bool(os.environ.get(f"{_PREFIX}NO_VALUES"))
+
+
 def check_folder() -> Path | None:
     """Where to leave kernels, if this process runs under `simulate --check`."""
     folder = os.environ.get(f"{_PREFIX}CHECK")
@@ -51,6 +56,7 @@ def environment(
     *,
     cann: str | None = None,
     final_ir: bool = False,
+    no_values: bool = False,
 ) -> dict[str, str]:
     """The environment in which any Python process is simulated."""
     installation.require_set_up(cann)
@@ -62,6 +68,8 @@ def environment(
     settings = {
         "SOC": soc_name,
         "CORES": chip.cores if chip else 48,
+        "MEMORY": capacity.device_bytes(soc_name),
+        "NO_VALUES": "1" if no_values else "",
         "INTERPRET": "1" if interpret else "",
         "FINAL_IR": "1" if final_ir else "",
         "CANN": stack.cann,

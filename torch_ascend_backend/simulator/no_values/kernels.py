@@ -14,11 +14,6 @@ from torch_ascend_backend.kernels.target import BuildError, Launcher
 from torch_ascend_backend.simulator.no_values import checks, values
 
 
-class PartialTarget:
-    def load(self, kernels: Iterable[Kernel]) -> list[Launcher | BuildError]:
-        return [PartialKernel(kernel) for kernel in kernels]
-
-
 class PartialKernel:
     """A launcher over host views. It builds C only when it has something to compute."""
 
