@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -11,12 +12,16 @@ from . import _targets
 from . import _torch_private as private
 from ._codegen.dump import Dump
 from ._codegen.generate import generate
-from ._codegen.program import Program
+from ._codegen.program import EagerOp, Program
 from ._options import Options
+from ._torch_private import layers
 from .fx_passes import pipeline
 from .fx_passes.graph import modules
-from .fx_passes.graph.context import Context, Rewrite
+from .fx_passes.graph.context import EAGER_REASON, Context, Rewrite
 from .fx_passes.joint.partition import partition
+from .fx_passes.ops.tile_algebra import ValidShapeError
+from .kernels.notices import report_fault
+from .kernels.reasons import Reason
 
 
 def before_autograd(captured: GraphModule, options: Options) -> tuple[GraphModule, list[Rewrite]]:
@@ -24,7 +29,7 @@ def before_autograd(captured: GraphModule, options: Options) -> tuple[GraphModul
     context = _context_of(captured, "pre_autograd", options)
     context.attributes = modules.with_own_graphs(context.attributes)
     graph = _run(pipeline.PRE_AUTOGRAD, captured, context, options)
-    if not context.rewrites:
+    if graph is None or not context.rewrites:
         return captured, []
     module = modules.rebuilt(captured, graph, context.attributes)
     for inner in module.modules():
@@ -44,9 +49,9 @@ def split(
     context = _context_of(joint, "joint", options)
     graph = _run(pipeline.JOINT, joint, context, options)
     context.pass_name = "partition"
-    halves = partition(
-        modules.rebuilt(joint, graph, context.attributes), inputs, context, **settings
-    )
+    if graph is not None:
+        joint = modules.rebuilt(joint, graph, context.attributes)
+    halves = partition(joint, inputs, context, **settings)
     rewrites += context.rewrites
     return halves
 
@@ -54,9 +59,38 @@ def split(
 def compile_graph(module: GraphModule, phase: str, options: Options) -> Program:
     context = _context_of(module, phase, options)
     dump = Dump(options.dump_dir, phase)
-    program = generate(_run(pipeline.PER_GRAPH, module, context, options, dump), context)
+    try:
+        program = generate(_passes(pipeline.PER_GRAPH, module, context, options, dump), context)
+    except Exception as error:
+        if not is_ours_to_contain(error, options):
+            raise
+        reason = report_fault(error, _place(context), f"this {phase} graph runs in eager")
+        program = _in_eager(module, phase, reason, options)
     dump.program(program)
     return program
+
+
+def is_ours_to_contain(error: Exception, options: Options) -> bool:
+    """Not the user's own mistakes, a warning made an error, or Dynamo asking to start again."""
+    theirs = ValidShapeError, Warning, layers.RestartAnalysis
+    is_dump = options.dump_dir and isinstance(error, OSError)
+    return not (options.strict or is_dump or isinstance(error, theirs))
+
+
+def _place(context: Context) -> str:
+    return f"the {context.pass_name} pass" if context.pass_name else "code generation"
+
+
+def _in_eager(module: GraphModule, phase: str, reason: Reason, options: Options) -> Program:
+    context = _context_of(module, phase, options)
+    graph = modules.copy_of(module.graph)
+    for node in graph.nodes:
+        node.meta[EAGER_REASON] = reason
+    with contextlib.suppress(Exception):  # Generated code is better: it mends torch_npu's strides.
+        return generate(graph, context)
+    source = "def graph(args):\n    return module(*args)\n"
+    whole = EagerOp("the whole graph", phase, reason, None)
+    return Program(phase, source, {"module": module}, [], [whole])
 
 
 def _context_of(module: GraphModule, phase: str, options: Options) -> Context:
@@ -69,17 +103,29 @@ def _context_of(module: GraphModule, phase: str, options: Options) -> Context:
         cpu_ops=frozenset(options.cpu_ops),
         fusion_must_pay=_targets.FUSION_MUST_PAY,
         activation_memory=options.activation_memory,
+        # A budget is shared out over one graph, and a replay serves one set of addresses.
+        may_split=options.activation_memory is None and not options.replay,
     )
 
 
 def _run(
-    stage: pipeline.Stage,
-    module: GraphModule,
-    context: Context,
-    options: Options,
-    dump: Dump | None = None,
+    stage: pipeline.Stage, module: GraphModule, context: Context, options: Options
+) -> Graph | None:
+    """None after a fault: the stage is then left out."""
+    try:
+        return _passes(stage, module, context, options, Dump(options.dump_dir, context.phase))
+    except Exception as error:
+        if not is_ours_to_contain(error, options):
+            raise
+        report_fault(error, _place(context), "the graph is compiled without that stage")
+        context.rewrites.clear()
+        return None
+
+
+def _passes(
+    stage: pipeline.Stage, module: GraphModule, context: Context, options: Options, dump: Dump
 ) -> Graph:
-    dump = dump or Dump(options.dump_dir, context.phase)
     for name, graph in pipeline.run_passes(module.graph, context, options.disable, stage):
         dump.graph(name, graph)
+    context.pass_name = ""
     return graph

@@ -2,71 +2,63 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 from torch.fx import GraphModule
 
-from . import _stages, _tracing
+from . import _pieces, _stages, _tracing
 from . import _torch_private as private
+from ._autograd import Compiled, compile_with_gradient
 from ._codegen.program import Program
-from ._options import parse_options
-from ._runtime import graph_cache, overlap
-from ._runtime.graph_cache import StoredProgram
-from ._runtime.loading import LoadedProgram
+from ._options import Options, parse_options
 from ._tiles.tile import require_rules_were_applied
 from .fx_passes.graph.context import Rewrite
+from .kernels.notices import report_fault
 
-_tracing.install()  # `torch.compile` imports this module before Dynamo traces anything.
+_tracing.install()  # `torch.compile` imports this module before Dynamo starts on any frame.
 
 
 def ascend(
     captured: GraphModule,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     *,
     mode: str | None = None,
-    options: dict[str, Any] | None = None,
-) -> Callable[..., Any]:
+    options: Mapping[str, object] | None = None,
+) -> Compiled:
     settings = parse_options(mode, options)
     require_rules_were_applied(captured.graph, example_inputs)
-    key = graph_cache.key_for(captured, example_inputs, settings)
-    rewritten, early_rewrites = _stages.before_autograd(captured, settings)
-    joint_rewrites: list[Rewrite] = []
-    mutated: list[int] = []
+    rewritten, rewrites = _stages.before_autograd(captured, settings)
+    try:
+        return _compile(rewritten, rewrites, captured, example_inputs, settings)
+    except _pieces.SeamError:
+        whole = dataclasses.replace(settings, disable=(*settings.disable, "repeated_layers"))
+        return ascend(captured, example_inputs, options=dataclasses.asdict(whole))
+    except Exception as error:
+        if rewritten is captured or not _stages.is_ours_to_contain(error, settings):
+            raise
+        compiled = _compile(captured, [], captured, example_inputs, settings)
+        report_fault(error, "a rewrite before autograd", "the graph is compiled as it was written")
+        return compiled
 
-    def load(program: Program, changes: list[int]) -> LoadedProgram:
-        if program.phase == "forward":
-            program.graph_break = private.graph_break_of(captured)
-            mutated[:] = changes
-        return LoadedProgram(program, settings)
 
-    def compiler_of(phase: str) -> Callable[..., Any]:
-        def compile_phase(module: GraphModule, _: Any) -> Any:
-            program, changes = _stages.compile_graph(module, phase, settings), []
-            if phase == "forward":
-                program.rewrites[:0] = early_rewrites + joint_rewrites
-                private.keep_saved_tensors()
-                changes = private.mutated_inputs(len(example_inputs))
-            return StoredProgram(program, changes) if key else load(program, changes)
+def _compile(
+    module: GraphModule,
+    rewrites: list[Rewrite],
+    captured: GraphModule,
+    example_inputs: Sequence[object],
+    options: Options,
+) -> Compiled:
+    ending = private.graph_break_of(captured)
+    untold = list(rewrites)
 
-        if key:
-            return private.SerializableAOTDispatchCompiler(StoredProgram, compile_phase)
-        return compile_phase
+    def annotate(program: Program) -> None:
+        program.graph_break, program.rewrites = ending, [*untold, *program.rewrites]
+        untold.clear()
 
-    capture = private.aot_autograd(
-        fw_compiler=compiler_of("forward"),
-        bw_compiler=compiler_of("backward"),
-        partition_fn=functools.partial(_stages.split, settings, joint_rewrites),
-        keep_inference_input_mutations=True,
-    )
-    with (
-        private.aot_settings(
-            backward_pass_autocast="off",  # As when `backward()` is called outside autocast.
-            guess_tangent_strides_as_outputs=False,  # Real gradients are far more often contiguous.
-        ),
-        graph_cache.serving(key, load) if key else contextlib.nullcontext(),
-    ):
-        compiled = capture(rewritten, example_inputs)
-    return overlap.guarded(compiled, captured, mutated) if mutated else compiled
+    def compile_one(graph: GraphModule, inputs: Sequence[object]) -> Compiled:
+        return compile_with_gradient(graph, inputs, options, annotate)
+
+    if _pieces.is_cut(module):
+        return _pieces.compile_pieces(module, compile_one)
+    return compile_one(module, example_inputs)

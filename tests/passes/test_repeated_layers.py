@@ -1,0 +1,125 @@
+"""Identical layers are compiled once, and layers that only look alike are not."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, leaf
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from torch_ascend_backend import _stages
+
+DEPTH = 7
+
+
+class Layer(nn.Module):
+    def __init__(self, scale=0.5):
+        super().__init__()
+        self.up, self.gate, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
+        self.weight, self.scale = nn.Parameter(torch.rand(8)), scale
+
+    def forward(self, x, mask):
+        wide = x.float()
+        normed = (wide * (wide.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+        normed = normed * self.weight * mask
+        mixed = F.silu(self.gate(normed)) * self.up(normed).tanh() * self.scale
+        return x + self.down(mixed)
+
+
+class Stack(nn.Module):
+    def __init__(self, call=lambda layer, *args: layer(*args), make=lambda _: Layer()):
+        super().__init__()
+        self.layers, self.call = nn.ModuleList(map(make, range(DEPTH))), call
+
+    def forward(self, x):
+        mask, states = (x[..., :1] > -1).expand_as(x), []
+        for layer in self.layers:
+            states.append(x := self.call(layer, x, mask))
+        return x.sum(), states[2]
+
+
+def checkpointed(layer, *args):
+    return checkpoint(layer, *args, use_reentrant=False)
+
+
+def shared_by(report):
+    found = (own.description for own in report.rewrites if own.pass_name == "repeated_layers")
+    return [int(text.split()[4]) for text in found]
+
+
+def run(model, fn=lambda model, x: model(x), **options):
+    """The report, and how many forward graphs were compiled."""
+    with (
+        mock.patch.object(_stages, "compile_graph", wraps=_stages.compile_graph) as spy,
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        report = check(fn, model, leaf(3, 5, 8), eager=None, **options)
+    return report, sum(call.args[1] == "forward" for call in spy.call_args_list)
+
+
+def test_a_seam_costs_no_launch():
+    report, graphs = run(Stack())
+    whole, one = run(Stack(), disable="repeated_layers")
+    assert (shared_by(report), graphs, shared_by(whole), one) == ([DEPTH - 1], 3, [], 1)
+    assert len(report.kernels) <= len(whole.kernels)
+
+
+def test_checkpointed_layers_share_one_graph():
+    report, graphs = run(Stack(checkpointed))
+    assert (shared_by(report), graphs) == ([DEPTH], 3)
+
+
+def test_one_graph_serves_every_length():
+    model = Stack(checkpointed)
+    fast = torch.compile(model, backend="ascend", options={"strict": True})
+    torch._dynamo.utils.counters.clear()
+    for length in (5, 6, 9, 17):
+        x = leaf(3, length, 8)
+        got, want = (torch.autograd.grad(f(x)[0], [x, *model.parameters()]) for f in (fast, model))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+
+
+def test_autocast_and_grad_mode_cross_the_seams():
+    def fn(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.no_grad():
+                teacher = model(x)[1]
+            return model(x)[1] - teacher / 2, teacher
+
+    report, _ = run(Stack(checkpointed), fn, tol=3e-2)
+    assert shared_by(report) and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_layers_that_differ_in_a_number_are_not_shared():
+    report, graphs = run(Stack(checkpointed, lambda depth: Layer(scale=1 / (depth + 2))))
+    assert (shared_by(report), graphs) == ([], 1)
+
+
+def test_a_frozen_layer_gets_a_graph_of_its_own():
+    model = Stack(checkpointed)
+    model.layers[-1].requires_grad_(False)
+    assert shared_by(run(model)[0]) == [DEPTH - 1]
+
+
+def test_a_layer_that_changes_its_input_keeps_the_graph_whole():
+    def in_place(layer, x, mask):
+        return checkpointed(layer, x + 0, mask) + x.mul_(0.9)
+
+    report, graphs = run(Stack(in_place), lambda model, x: model(x + 1))
+    assert (shared_by(report), graphs) == ([], 1)
+
+
+@pytest.mark.parametrize("call", [checkpointed, Stack().call])
+def test_each_layer_draws_its_own_dropout(call):
+    model = Stack(lambda layer, x, mask: call(lambda x: F.dropout(layer(x, mask), 0.3), x))
+
+    def seeded(fn):
+        torch.manual_seed(1)
+        return torch.autograd.grad(fn(x)[0], [x, *model.parameters()])
+
+    x = leaf(3, 5, 8)
+    fast = torch.compile(model, backend="ascend", options={"strict": True})
+    torch.testing.assert_close(seeded(fast), seeded(model), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,89 @@
+"""Compiles each distinct piece of a graph that `repeated_layers` has cut, once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from ._torch_private import layers
+from .fx_passes.graph import nodes
+from .fx_passes.pre_autograd.repeated_pieces import layout_of
+
+Compiled = Callable[..., Sequence[object]]
+
+
+class SeamError(Exception):
+    """A piece changes one of its inputs, which an earlier piece may have saved."""
+
+
+def is_cut(module: GraphModule) -> bool:
+    return any(str(node.target) == "piece_0" for node in module.graph.find_nodes(op="call_module"))
+
+
+def compile_pieces(
+    caller: GraphModule, compile_one: Callable[[GraphModule, list[object]], Compiled]
+) -> Compiled:
+    """No guard covers a seam, so a piece is compiled for what running those before it gives."""
+    calls = _calls_of(caller)
+    graph, copies = Graph(), dict[Node, Node]()
+    compiled: dict[Hashable, Compiled] = {}
+    with layers.compiling_pieces() as will_get_fakes:
+        for node in caller.graph.nodes:
+            if node in calls:
+                key, inputs = calls[node]
+                if key not in compiled:
+                    piece = caller.get_submodule(node.target)
+                    assert isinstance(piece, GraphModule)
+                    compiled[key] = compile_one(piece, [*map(layers.fresh_fake, inputs)])
+                    setattr(caller, f"compiled_{len(compiled) - 1}", compiled[key])
+                function = graph.get_attr(f"compiled_{list(compiled).index(key)}")
+                arguments = map_arg(node.args, copies.__getitem__)
+                copies[node] = graph.call_method("__call__", (function, *arguments))
+            else:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+    run = GraphModule(caller, graph).forward
+    if will_get_fakes:
+        return lambda *args: (caller if any(map(layers.is_fake, args)) else run)(*args)
+    return run
+
+
+def _calls_of(caller: GraphModule) -> dict[Node, tuple[Hashable, list[object]]]:
+    """For each call, a key that is equal where one compiled graph serves, and its inputs."""
+    values: dict[Node, object] = {}
+    results: dict[Hashable, tuple[object, ...]] = {}
+    calls = {}
+    for node in caller.graph.nodes:
+        if node.op == "placeholder":
+            values[node] = nodes.traced(node)
+        elif node.target is operator.getitem:
+            values[node] = results[calls[node.args[0]][0]][node.args[1]]
+        elif node.op == "call_module":
+            inputs = [values[arg] for arg in node.args]
+            key = (node.target, *map(layout_of, inputs))
+            calls[node] = key, inputs
+            if key not in results:
+                results[key] = _results_of(getattr(caller, node.target), inputs)
+    return calls
+
+
+def _results_of(piece: GraphModule, inputs: list[object]) -> tuple[object, ...]:
+    # Not leaves, which autograd would refuse to change in place.
+    fresh = [_as_result(layers.fresh_fake(x)) for x in inputs]
+    before = [*map(layout_of, fresh)]
+    results = layers.run_on_fakes(piece, fresh)
+    if any(map(layers.was_changed, fresh)) or [*map(layout_of, fresh)] != before:
+        raise SeamError
+    return results
+
+
+def _as_result(x: object) -> object:
+    return _Identity.apply(x.detach(), x) if isinstance(x, torch.Tensor) and x.requires_grad else x
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, value: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+        return value.detach()

@@ -1,0 +1,80 @@
+"""What compiling one of Dynamo's graphs in several pieces needs to know of torch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+
+from . import aot_settings
+
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+SET_GRAD = torch._C._set_grad_enabled
+MODES = (ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD)
+LOG_USAGE = torch._C._log_api_usage_once
+RestartAnalysis = torch._dynamo.exc.RestartAnalysis
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def is_plain(value: object) -> bool:
+    """Whether a traced value means the same in any graph. Floats are resolved graph by graph."""
+    if isinstance(value, torch.Tensor):
+        return type(value) is FakeTensor and value.layout == torch.strided
+    return not isinstance(value, torch.SymFloat)
+
+
+def was_changed(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_inference() and value._version > 0
+
+
+def notes_on(owner: Node | GraphModule) -> Hashable:
+    """What is kept beside the code and changes its meaning, such as a checkpoint's policy."""
+    notes = [owner.meta.get(key) for key in ("custom", "recompute")]
+    return repr(notes), id(owner.meta.get("_checkpoint_context_fn"))
+
+
+def fresh_fake(value: object) -> object:
+    """A leaf like `value` that shares nothing with it, in the mode that AOTAutograd will use."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    mode = TracingContext.get().fake_mode
+    assert mode
+    with mode, mode.shape_env.suppress_guards():  # type: ignore[union-attr]
+        layout = value.shape, value.stride()
+        extent = 1 + sum((size - 1) * step for size, step in zip(*layout))
+        if isinstance(offset := value.storage_offset(), int) and not offset:
+            fresh = torch.empty_strided(*layout, dtype=value.dtype, device=value.device)
+        else:
+            whole = torch.empty([offset + extent], dtype=value.dtype, device=value.device)
+            fresh = whole.as_strided(*layout, offset).detach()
+    torch._C._set_conj(fresh, value.is_conj())
+    torch._C._set_neg(fresh, value.is_neg())
+    return fresh.requires_grad_(value.requires_grad)
+
+
+@contextlib.contextmanager
+def compiling_pieces() -> Iterator[bool]:
+    """Gives whether the caller is DDP's optimizer, which will make a call on fake tensors.
+
+    AOTAutograd would then fake each piece's first call, and count one backward for each bucket.
+    """
+    context = TracingContext.get()
+    is_for_ddp, context.fakify_first_call = context.fakify_first_call, False
+    try:
+        with aot_settings(**({"force_non_lazy_backward_lowering": True} if is_for_ddp else {})):
+            yield is_for_ddp
+    finally:
+        context.fakify_first_call = is_for_ddp
+
+
+def run_on_fakes(module: GraphModule, inputs: list[object]) -> tuple[object, ...]:
+    with TracingContext.get().fake_mode, enable_python_dispatcher():  # type: ignore[union-attr]
+        return torch.fx.Interpreter(module).run(*inputs)
