@@ -61,6 +61,7 @@ def compile_with_gradient(
     with (
         private.aot_settings(
             backward_pass_autocast="off",  # As when `backward()` is called outside autocast.
+            graphsafe_rng_functionalization=False,  # Or a checkpoint has generators of its own.
             guess_tangent_strides_as_outputs=False,  # Real gradients are far more often contiguous.
         ),
         graph_cache.serving(key, load) if key else contextlib.nullcontext(),

@@ -18,6 +18,7 @@ from ._torch_private import layers
 from .fx_passes import pipeline
 from .fx_passes.graph import modules
 from .fx_passes.graph.context import EAGER_REASON, Context, Rewrite
+from .fx_passes.joint import random_draws
 from .fx_passes.joint.partition import partition
 from .fx_passes.ops.tile_algebra import ValidShapeError
 from .kernels.notices import report_fault
@@ -49,9 +50,11 @@ def split(
     context = _context_of(joint, "joint", options)
     graph = _run(pipeline.JOINT, joint, context, options)
     context.pass_name = "partition"
-    if graph is not None:
-        joint = modules.rebuilt(joint, graph, context.attributes)
-    halves = partition(joint, inputs, context, **settings)
+    # Not among the passes, since nothing may leave it out.
+    graph = random_draws.run(modules.copy_of(joint.graph) if graph is None else graph, context)
+    halves = partition(
+        modules.rebuilt(joint, graph, context.attributes), inputs, context, **settings
+    )
     rewrites += context.rewrites
     return halves
 
