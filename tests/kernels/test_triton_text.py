@@ -30,13 +30,21 @@ import triton.language as tl
 
 
 @triton.jit
-def maximum(a, b):
+def larger(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
+def maximum(a, b):
+    result = larger(a, b)
+    if len(result.shape) == 0:  # Of scalars, the compilers of CANN 8.5 and 9.0 drop NaN.
+        result = tl.where((a > b) | (a != a), a, b)
+    return result
+
+
+@triton.jit
 def largest(x, axis: tl.constexpr):
-    return tl.reduce(x, axis, maximum)
+    return tl.reduce(x, axis, larger)
 
 
 @triton.jit

@@ -5,20 +5,37 @@ from __future__ import annotations
 import re
 
 _TEXT = """
-def maximum(a, b):
+def larger(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
-def minimum(a, b):
+def smaller(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+def maximum(a, b):
+    result = larger(a, b)
+    if len(result.shape) == 0:  # Of scalars, the compilers of CANN 8.5 and 9.0 drop NaN.
+        result = tl.where((a > b) | (a != a), a, b)
+    return result
+
+def minimum(a, b):
+    result = smaller(a, b)
+    if len(result.shape) == 0:  # Of scalars, the compilers of CANN 8.5 and 9.0 drop NaN.
+        result = tl.where((a < b) | (a != a), a, b)
+    return result
+
+def rounded(x, narrow: tl.constexpr):
+    # Huawei's compilers erase a cast there and back. They cannot see that this adds 0.
+    bits = x.to(narrow).to(tl.int16, bitcast=True) + (tl.num_programs(0) >> 30).to(tl.int16)
+    return bits.to(narrow, bitcast=True).to(tl.float32)
 
 def multiply(a, b):
     return a * b
 
 def largest(x, axis: tl.constexpr):
-    return tl.reduce(x, axis, maximum)
+    return tl.reduce(x, axis, larger)
 
 def smallest(x, axis: tl.constexpr):
-    return tl.reduce(x, axis, minimum)
+    return tl.reduce(x, axis, smaller)
 
 def product(x, axis: tl.constexpr):
     return tl.reduce(x, axis, multiply)
