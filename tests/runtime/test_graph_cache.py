@@ -7,7 +7,7 @@ from support import check, compiled, leaf
 from torch._dynamo.utils import counters
 
 from torch_ascend_backend import _torch_private
-from torch_ascend_backend._runtime import graph_cache
+from torch_ascend_backend._runtime import graph_cache, graph_key
 
 pytestmark = pytest.mark.skipif(
     not _torch_private.CAN_CACHE_GRAPHS, reason="needs bundled_autograd_cache as in torch 2.13"
@@ -64,7 +64,7 @@ def test_a_new_process_is_served():
 def test_other_options_or_other_source_miss(monkeypatch):
     run()
     run(disable=["softmax_backward"])
-    monkeypatch.setattr(graph_cache, "_source_hash", lambda: "edited")
+    monkeypatch.setattr(graph_key, "_source_hash", lambda: "edited")
     run()
     assert hits() == 0
 

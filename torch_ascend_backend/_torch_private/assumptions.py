@@ -1,0 +1,80 @@
+"""What tracing has assumed, and which of torch's settings it reads."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+import torch._inductor.config
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+
+def _shape_env() -> ShapeEnv | None:
+    context = TracingContext.try_get()
+    return context.fake_mode.shape_env if context and context.fake_mode else None
+
+
+def about_symbols(with_values: bool) -> list[str]:
+    """All that is known so far of the symbolic sizes and numbers; optionally this call's values."""
+    if (env := _shape_env()) is None:
+        return []
+    facts = [guard.expr for guard in env.guards]
+    facts += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+    tables = [env.replacements, env.var_to_range, env.backed_var_to_val if with_values else {}]
+    return sorted(map(str, [*facts, *(item for table in tables for item in table.items())]))
+
+
+@contextlib.contextmanager
+def watching_guards(module: GraphModule) -> Iterator[Callable[[], bool]]:
+    """Tells whether a guard was added that AOTAutograd's cache would not put back on a hit.
+
+    It keeps only those on the graph's integer inputs: none on a float, and none on aliasing.
+    """
+    context, env = TracingContext.try_get(), _shape_env()
+    on_symbols = env.guards if env else []
+    on_aliasing = context.guards_context.aotautograd_guards if context else []
+    known, aliasing = len(on_symbols), len(on_aliasing)
+    values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    kept = {x.node.expr for x in values if isinstance(x, torch.SymInt)}
+    yield (
+        lambda: (
+            len(on_aliasing) > aliasing
+            or any(not guard.expr.free_symbols <= kept for guard in on_symbols[known:])
+        )
+    )
+
+
+def settings(device_types: Iterable[str]) -> list[object]:
+    """The switches that change what one of torch's functions expands into."""
+    attention = torch.backends.cuda  # Every device's attention reads these.
+    return [
+        torch.get_default_dtype(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.mkldnn.enabled,
+        torch.backends.mha.get_fastpath_enabled(),
+        (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
+        attention.flash_sdp_enabled(),
+        attention.mem_efficient_sdp_enabled(),
+        attention.math_sdp_enabled(),
+        attention.fp16_bf16_reduction_math_sdp_allowed(),
+        torch._C._get_overrideable_sdp_enabled(),
+        torch._C._get_sdp_priority_order(),
+        torch.is_autocast_cache_enabled(),
+        [
+            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in device_types
+            if torch.amp.is_autocast_available(kind)
+        ],
+    ]
+
+
+def vouching_for(names: Iterable[str]) -> contextlib.AbstractContextManager[object]:
+    """Let AOTAutograd cache a graph that calls these functions, whose source is in our key."""
+    config = torch._inductor.config
+    marked = {**config.unsafe_marked_cacheable_functions, **dict.fromkeys(names, "")}
+    return config.patch(unsafe_marked_cacheable_functions=marked)  # type: ignore[no-any-return]
