@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Iterable
 
+import sympy
 import torch
 from torch.fx import Graph, Node
 
@@ -13,13 +14,14 @@ from ..fx_passes.graph import nodes
 from ..fx_passes.graph.context import EAGER_REASON, Context
 from ..fx_passes.graph.symbols import symbols_in, symbols_of
 from ..fx_passes.npu import vendor_ops
+from ..kernels.ir import Size
 from ..kernels.reasons import Cause, Reason
 from ..kernels.schedule.build import Scratch
 from .program import EagerOp, KernelPlan, Program
 from .python_source import (
     FunctionBody,
     Namespace,
-    is_kernel_result,
+    indented,
     size_text,
     sizes_text,
     tuple_text,
@@ -31,6 +33,7 @@ _CONVERSIONS = {"float32": "float", "bool": "bool"}
 
 
 def generate(graph: Graph, context: Context) -> Program:
+    _remove_unread_kernels(graph)
     namespace = Namespace(context.attributes)
     functions: list[str] = []
     plans: list[KernelPlan] = []
@@ -45,7 +48,8 @@ def generate(graph: Graph, context: Context) -> Program:
             if vendor:
                 bodies[f"original_{number}_vendor"] = _eager_body(with_vendor, namespace, symbols)
             fallback = f"original_{number}({parameters})"
-            bodies[f"launch_{number}"] = _launch_body(node, call, number, context.phase, fallback)
+            gate = _gate(call, namespace, context.phase, fallback)
+            bodies[f"launch_{number}"] = indented([*gate, *_launch(call, number)])
             functions += [f"def {name}({parameters}):\n{body}" for name, body in bodies.items()]
             arguments = [*map(variable, node.args), *map(str, symbols)]
             calls[node] = f"kernel_{number}({', '.join(arguments)})"
@@ -61,6 +65,15 @@ def generate(graph: Graph, context: Context) -> Program:
     program = Program(context.phase, source, namespace.objects, plans, eager_ops, context.rewrites)
     program.replay = plan_replay(graph, context.phase) if plans or eager else None
     return program
+
+
+def _remove_unread_kernels(graph: Graph) -> None:
+    """Those of operators that were needed only for their sizes."""
+    for node in reversed(graph.nodes):
+        is_unread = isinstance(call := node.target, FusedCall) and not call.updated
+        if is_unread and not any(result.users for result in node.users):
+            for dead in (*node.users, node):
+                graph.erase_node(dead)
 
 
 def _plan(call: FusedCall, number: int, vendor: str | None, is_dynamic: bool) -> KernelPlan:
@@ -80,8 +93,8 @@ def _plan(call: FusedCall, number: int, vendor: str | None, is_dynamic: bool) ->
     )
 
 
-def _eager_body(graph: Graph, namespace: Namespace, symbols: list[Any]) -> str:
-    """Later kernels read its results unchecked, as they read those of the kernel."""
+def _eager_body(graph: Graph, namespace: Namespace, symbols: list[sympy.Symbol]) -> str:
+    """It gives results of the types and shapes that the kernel would."""
     body = FunctionBody(graph, namespace, symbols)
     body.lines[-1:-1] = map(_check_as_traced, graph.output_node().all_input_nodes)
     return body.text()
@@ -96,7 +109,7 @@ def _check_as_traced(tensor: Node) -> str:
     )
 
 
-def _symbols_used_by(call: FusedCall) -> list[Any]:
+def _symbols_used_by(call: FusedCall) -> list[sympy.Symbol]:
     built = call.built
     sizes = [*built.sizes, *(key for key in built.scalars if not isinstance(key, Node))]
     sizes += [key.elements for key in built.buffers if isinstance(key, Scratch)]
@@ -107,27 +120,35 @@ def _symbols_used_by(call: FusedCall) -> list[Any]:
     return sorted(symbols_in(sizes).union(*map(symbols_of, named)), key=str)
 
 
-def _launch_body(node: Node, call: FusedCall, number: int, phase: str, fallback: str) -> str:
-    built, device = call.built, nodes.traced(_any_result(call)).device
-    pairs = zip(node.args, call.original.find_nodes(op="placeholder"))
-    read = {inner: outer for outer, inner in pairs if inner in built.buffers}
-    lines = [
-        _check_as_traced(inner)
-        for inner, outer in read.items()
-        if inner not in call.updated and _is_unchecked(outer, phase)
+def _gate(call: FusedCall, namespace: Namespace, phase: str, fallback: str) -> list[str]:
+    """No tensor is trusted: hooks, autograd and other graphs hand over what no guard has seen."""
+    lines = []
+    for tensor in call.original.find_nodes(op="placeholder"):
+        if tensor in call.built.buffers:
+            name, value = variable(tensor), nodes.traced(tensor)
+            layout = map(sizes_text, (nodes.shape_of(tensor), nodes.strides_of(tensor)))
+            arguments = [name, *layout, str(value.dtype), namespace.device(value.device)]
+            arguments += ["is_written=True"] if tensor in call.updated else []
+            lines.append(f"    {name} = runtime.admit({', '.join(arguments)})")
+    otherwise = [
+        "except runtime.Unfit as error__:",
+        f"    runtime.note_unfit(error__, {call.built.kernel.name!r}, {phase!r})",
+        f"    return {fallback}",
     ]
-    if device.type == "npu" and read:
-        # No guard covers a tensor's format, so it is asked at every launch.
-        tensors = ", ".join(map(variable, read))
-        lines.append(f"if runtime.has_private_format({tensors}): return {fallback}")
+    return ["try:", *lines, *otherwise] if lines else []
 
-    def allocation(shape: Any, strides: Any, dtype: Any) -> str:
+
+def _launch(call: FusedCall, number: int) -> list[str]:
+    built, device = call.built, nodes.traced(_any_result(call)).device
+    lines = []
+
+    def allocation(shape: Iterable[Size], strides: Iterable[Size], dtype: torch.dtype | str) -> str:
         layout = f"{sizes_text(shape)}, {sizes_text(strides)}"
         if device.type == "cpu":
             return f"runtime.empty_on_cpu({layout}, {dtype})"
         return f"torch.empty_strided({layout}, dtype={dtype}, device={str(device)!r})"
 
-    results: Any = call.original.output_node().args[0]
+    results = call.original.output_node().all_input_nodes
     for result in results:
         layout = nodes.shape_of(result), nodes.strides_of(result), nodes.traced(result).dtype
         lines.append(f"{variable(result)} = {allocation(*layout)}")
@@ -145,8 +166,7 @@ def _launch_body(node: Node, call: FusedCall, number: int, phase: str, fallback:
     written = [*results, *call.updated]
     if not any(all(isinstance(n, int) and n for n in nodes.shape_of(x)) for x in written):
         launch = f"if {' or '.join(f'{variable(x)}.numel()' for x in written)}: {launch}"
-    lines += [launch, f"return {tuple_text(map(variable, results))}"]
-    return "".join(f"    {line}\n" for line in lines)
+    return [*lines, launch, f"return {tuple_text(map(variable, results))}"]
 
 
 def _number_text(node: Node) -> str:
@@ -155,11 +175,6 @@ def _number_text(node: Node) -> str:
 
 def _any_result(call: FusedCall) -> Node:
     return [*call.original.output_node().all_input_nodes, *call.updated][0]
-
-
-def _is_unchecked(tensor: Any, phase: str) -> bool:
-    """Dynamo's guards vouch for a forward's inputs; only tracing vouches for an eager result."""
-    return phase == "backward" if tensor.op == "placeholder" else not is_kernel_result(tensor)
 
 
 def _does_work_in_eager(node: Node) -> bool:

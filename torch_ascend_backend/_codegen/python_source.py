@@ -7,7 +7,6 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -20,17 +19,19 @@ from ..fx_passes.graph.symbols import exposed_by, symbols_in
 from ..kernels.ir import Size
 
 _RESERVED = re.compile(
-    r"args|math|torch|runtime|graph|[a-z]{1,2}\d+|(kernel|launch|original|run|op|object)_\d+.*"
+    r"args|math|torch|runtime|graph|[a-z]{1,2}\d+|(kernel|launch|original|run|op|object|device)_\d+.*"
 )
+_NEED_STRIDES = ("aten.view", "aten._unsafe_view", "aten._reshape_alias", "aten.as_strided")
 
 
 class Namespace:
     """The operators and objects that the functions of one module share."""
 
-    def __init__(self, attributes: dict[str, Any]) -> None:
+    def __init__(self, attributes: dict[str, object]) -> None:
         self.attributes = attributes
-        self.objects: dict[str, Any] = {}
-        self._operators: dict[Any, str] = {}
+        self.objects: dict[str, object] = {}
+        self._operators: dict[object, str] = {}
+        self._devices: dict[torch.device, str] = {}
 
     def header(self) -> str:
         lines = [
@@ -39,15 +40,19 @@ class Namespace:
             "from torch_ascend_backend._runtime import support as runtime",
         ]
         lines += [""] + [f"{name} = torch.ops.{op}" for op, name in self._operators.items()]
+        lines += [f"{name} = torch.device({str(own)!r})" for own, name in self._devices.items()]
         return "\n".join(lines) + "\n"
 
-    def operator(self, target: Any) -> str:
+    def device(self, device: torch.device) -> str:
+        return self._devices.setdefault(device, f"device_{len(self._devices)}")
+
+    def operator(self, target: object) -> str:
         if isinstance(target, torch._ops.OpOverload) and all(map(_is_name, str(target).split("."))):
             short = str(target).removeprefix("aten.").removesuffix(".default").replace(".", "_")
             return self._operators.setdefault(target, f"op_{len(self._operators)}_{short}")
         return self.object(target)
 
-    def object(self, value: Any) -> str:
+    def object(self, value: object) -> str:
         known = (name for name, other in self.objects.items() if other is value)
         name = next(known, f"object_{len(self.objects)}")
         self.objects[name] = value
@@ -75,6 +80,10 @@ def sizes_text(sizes: Iterable[Size]) -> str:
     return tuple_text(map(size_text, sizes))
 
 
+def indented(lines: Iterable[str]) -> str:
+    return "".join(f"    {line}\n" for line in lines)
+
+
 class FunctionBody:
     """Frees each value after its last use, and gives eager results the strides that were traced."""
 
@@ -93,13 +102,19 @@ class FunctionBody:
         for value, user in last_user.items():
             if value.op != "output" and not isinstance(value.target, FusedCall):
                 last_uses[user].append(value)
+        inputs = graph.find_nodes(op="placeholder")
+        written = {nodes.storage_root(x) for node in graph.nodes for x in _written_by(node)}
         for node in graph.nodes:
             self._statement(node)
+            if calls is not None and inputs and node is inputs[-1]:  # Every symbol is known now.
+                for tensor in inputs:  # A saved-tensor hook may give back any layout.
+                    if tensor not in written and _is_read_by_strides(tensor):
+                        self._mend_strides(tensor)
             if node.op != "output" and last_uses[node]:
                 self.lines.append(f"del {', '.join(map(variable, last_uses[node]))}")
 
     def text(self, first: Sequence[str] = ()) -> str:
-        return "".join(f"    {line}\n" for line in (*first, *self.lines))
+        return indented([*first, *self.lines])
 
     def _statement(self, node: Node) -> None:
         name = variable(node)
@@ -116,23 +131,19 @@ class FunctionBody:
                 if symbol not in self.known:
                     self.known.add(symbol)
                     self.lines.append(f"{symbol} = {how.format(name)}")
-            if node.op != "placeholder" and self._needs_traced_strides(node):
-                shape, strides = (
-                    sizes_text(nodes.shape_of(node)),
-                    sizes_text(nodes.strides_of(node)),
-                )
-                mend = f"{name} = runtime.with_strides({name}, {shape}, {strides})"
-                self.lines.append(f"if {name} is not None and {name}.stride() != {strides}: {mend}")
+            if node.op != "placeholder" and not nodes.is_alias(node):
+                escapes = any(user.op == "output" or nodes.is_alias(user) for user in node.users)
+                if escapes or _is_read_by_strides(node):
+                    self._mend_strides(node)
 
-    def _needs_traced_strides(self, node: Node) -> bool:
-        if not nodes.is_tensor(node) or nodes.is_alias(node) or not nodes.traced(node).dim():
-            return False
-        if not symbols_in([*nodes.shape_of(node), *nodes.strides_of(node)]) <= self.known:
-            return False
-        return any(
-            user.op == "output" or isinstance(user.target, FusedCall) or nodes.is_alias(user)
-            for user in node.users
-        )
+    def _mend_strides(self, node: Node) -> None:
+        if not nodes.is_tensor(node) or not nodes.traced(node).dim():
+            return
+        if symbols_in([*nodes.shape_of(node), *nodes.strides_of(node)]) <= self.known:
+            name, strides = variable(node), sizes_text(nodes.strides_of(node))
+            mend = f"{name} = runtime.with_strides({name}, {sizes_text(nodes.shape_of(node))}"
+            is_astray = f"{name} is not None and {name}.stride() != {strides}"
+            self.lines.append(f"if {is_astray}: {mend}, {strides})")
 
     def _expression(self, node: Node) -> str:
         if node.op == "get_attr":
@@ -151,7 +162,7 @@ class FunctionBody:
         target = self.namespace.attributes[node.target] if node.op == "call_module" else node.target  # type: ignore[index]
         return f"{self.namespace.operator(target)}({', '.join(arguments)})"
 
-    def _literal(self, value: Any) -> str:
+    def _literal(self, value: object) -> str:
         if isinstance(value, Node):
             return variable(value)
         if isinstance(value, tuple):
@@ -175,5 +186,22 @@ class FunctionBody:
 
 
 def is_kernel_result(node: Node) -> bool:
-    producer: Any = node.args[0] if node.target is operator.getitem else None
+    producer = node.args[0] if node.target is operator.getitem else None
     return isinstance(getattr(producer, "target", None), FusedCall)
+
+
+def _written_by(node: Node) -> list[Node]:
+    if isinstance(call := node.target, FusedCall):
+        pairs = zip(node.args, call.original.find_nodes(op="placeholder"))
+        return [x for x, inner in pairs if inner in call.updated and isinstance(x, Node)]
+    return nodes.written_by(node)
+
+
+def _is_read_by_strides(tensor: Node) -> bool:
+    """Whether a kernel, or a view that only some layouts allow, is given this memory."""
+    return any(
+        isinstance(user.target, FusedCall)
+        or nodes.op_name(user).startswith(_NEED_STRIDES)
+        or (nodes.is_alias(user) and _is_read_by_strides(user))
+        for user in tensor.users
+    )

@@ -22,6 +22,7 @@ from ..kernels.notices import warn_once
 from . import npu_device
 from .capture import Capture, is_on_npu, storage_id
 from .kernel_site import KernelSite
+from .support import is_plain
 
 _MOST_SIGNATURES = 8  # Each capture has a memory pool of its own.
 _REMEMBERED_SIGNATURES = 256
@@ -78,6 +79,8 @@ class Replayer:
     def _capture_for(self, args: Sequence[Any]) -> Capture | str:
         if npu_device.is_capturing(self._plan.device):
             return "it is part of a graph that the caller is capturing"
+        if not all(is_plain(x) for x in args if isinstance(x, Tensor)):
+            return "one of its inputs is not plain memory"
         key = self._signature(args), self._addresses(args)
         if capture := self._captures.get(key):
             if not (held := capture.held_outputs()):
