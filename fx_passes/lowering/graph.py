@@ -12,18 +12,19 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from ...kernels.ir import HALF_TYPES, value_type
 from ...kernels.ir import expr as ex
+from ...kernels.ir import value_type
 from ...kernels.ir.sizes import product, tidy
 from ...kernels.notices import report_fault
 from ...kernels.reasons import Cause, Reason
 from ...kernels.schedule.indexing import Output
 from ...kernels.target import Target
-from ..graph import nodes
+from ..graph import nodes, storage
 from ..graph.context import EAGER_REASON, Context
 from ..graph.nodes import is_tensor, offset_of, shape_of, strides_of, traced
 from ..graph.symbols import exposed_by, symbols_in, symbols_of
 from . import rules
+from .rounding import must_round
 from .rules import Call, Unsupported, is_listed, rule_for, type_name
 
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ class LoweredGraph:
         self._known: set[sympy.Symbol] = set()
         self._operands: dict[Node, Any] = {}
         self._leaves: dict[Node, list[Node]] = {}
-        self._exact = _must_round(graph)
+        self._exact = must_round(graph)
         for node in list(graph.nodes):
             self._visit(node)
 
@@ -120,6 +121,8 @@ class LoweredGraph:
         self._require_plain([base, *(node.users if several else [node])])
         source = self._operand(base)
         computed = source.computed if isinstance(source, ex.Source) else source
+        if computed and nodes.packet_of(node) is aten.expand:
+            computed = self._with_plain_ones(computed, node)
         viewed = computed and self._apply_rule(node, first=computed)
         if several:
             self._operands[node] = viewed or [None] * len(traced(node))
@@ -151,6 +154,8 @@ class LoweredGraph:
             raise Unsupported(Cause.NO_TARGET.because(target))
         if device.type == "npu" and (reason := _differs_on_npu(node, self.reads(node))):
             raise Unsupported(reason)
+        if storage.is_scatter(node) and storage.offset_matters(node):
+            raise Unsupported("a view of its result depends on where it lies in its storage")
 
         lowered = self._apply_rule(node, device)
         outputs = {}
@@ -173,13 +178,25 @@ class LoweredGraph:
                 return nodes.size_of(value)
             if isinstance(value, int | float):
                 return value
-            operand = self._given(arg, device) or self._operand(arg)
+            operand = self._given(arg, device) or self._with_plain_ones(self._operand(arg), node)
             call.traced[operand] = value
             return operand
 
         args, kwargs = torch.fx.map_arg((node.args[first is not None :], node.kwargs), convert)
         leading = () if first is None else (first,)
         return rule_for(node.target)(call, *leading, *args, **kwargs)  # type: ignore[misc]
+
+    def _with_plain_ones(self, x: ex.Expr, reader: Node) -> ex.Expr:
+        """`x`, with 1 for each size such as `n // 2` that has come to 1, so that it broadcasts."""
+        shapes = self.context.shapes
+        for dim, size in enumerate(x.shape):
+            if not isinstance(size, int) and shapes.hint(size) == 1:
+                stretches = nodes.packet_of(reader) is aten.expand
+                stretches = stretches or is_listed(reader.target, rules.ELEMENTWISE)
+                if not stretches or not shapes.proves(sympy.Eq(size, 1)):
+                    raise Unsupported(f"its dynamic size {size} is 1, and so may broadcast")
+                x = ex.narrow(x, dim, 0, 1)
+        return x
 
     def _given(self, arg: Node, device: torch.device | None) -> ex.Expr | None:
         """The operand as a number passed at launch, if that is what it is."""
@@ -249,22 +266,6 @@ def _fitted(x: ex.Expr, like: torch.Tensor) -> ex.Expr:
 
 def _is_update(node: Node) -> bool:
     return node.target is aten.copy_.default and node.args[0].op == "placeholder"  # type: ignore
-
-
-def _must_round(graph: Graph) -> set[Node]:
-    """Half-type results that lead to a comparison or the like, and so are rounded as in eager.
-
-    Otherwise `x == x.amax()` in a backward that computes `x` again could find no maximum.
-    """
-    exact: set[Node] = set()
-    for node in reversed(graph.nodes):
-        passes_on = node in exact and (rule_for(node.target) or node.target is operator.getitem)
-        if passes_on or is_listed(node.target, rules.EXACT_OPERANDS):
-            for arg in node.all_input_nodes:
-                dtype = str(getattr(traced(arg), "dtype", "")).removeprefix("torch.")
-                if dtype in HALF_TYPES or isinstance(traced(arg), list | tuple):
-                    exact.add(arg)
-    return exact
 
 
 def _differs_on_npu(node: Node, reads: list[Node]) -> str | None:

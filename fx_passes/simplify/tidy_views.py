@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..graph import nodes
+from ..graph import nodes, storage
 from ..graph.context import Context
 from ..graph.nodes import (
     is_tensor,
@@ -49,12 +49,11 @@ def run(graph: Graph, context: Context) -> Graph:
             root = storage_root(source)
             if root in written or node in written or node.kwargs.get("pin_memory"):
                 continue
+            if not storage.may_be_replaced_by_source(node):
+                continue
             if node in escaping:
-                if (
-                    root in escaping
-                    or root.op != "call_function"
-                    or not nodes.same_layout(node, root)
-                ):
+                is_spare = root not in escaping and storage.is_fresh(root)
+                if not is_spare or storage.is_scatter(root) or not nodes.same_layout(node, root):
                     continue
                 escaping.add(root)
                 returned.update([source] if node in returned else [])

@@ -56,11 +56,20 @@ def substitute(index: Affine, axis: Axis, replacement: Affine) -> Affine:
     return combine([(without(index, axis), 1), (replacement, index.stride(axis))])
 
 
-def bounds(index: Affine) -> tuple[Size, Size]:
-    """The least and the greatest value. Symbolic strides are never negative."""
+def is_backward(stride: Size, shapes: Shapes) -> bool:
+    """Whether a stride is negative, as after a flip. A symbolic one may be either."""
+    if shapes.at_most(0, stride):
+        return False
+    if shapes.at_most(stride, 0):
+        return True
+    raise Unfusable("the direction of a dynamic step is not known")
+
+
+def bounds(index: Affine, shapes: Shapes) -> tuple[Size, Size]:
+    """The least and the greatest value."""
     low = high = index.offset
     for axis, stride in index.terms:
-        if isinstance(stride, int) and stride < 0:
+        if is_backward(stride, shapes):
             low += stride * (axis.size - 1)
         else:
             high += stride * (axis.size - 1)
@@ -95,9 +104,9 @@ def unflatten(flat: Affine, shape: Sequence[Size], shapes: Shapes) -> tuple[Affi
     return tuple(index)
 
 
-def refine_to(axis: Axis, stride: Size, reach: Size) -> None:
+def refine_to(axis: Axis, stride: Size, reach: Size, shapes: Shapes) -> None:
     """Ask for `axis` to be refined, if a step of its outer part would then move by `reach`."""
-    inner = exact_quotient(reach, stride if not isinstance(stride, int) else abs(stride))
+    inner = exact_quotient(reach, tidy(-stride) if is_backward(stride, shapes) else stride)
     if inner not in (None, 1) and exact_quotient(axis.size, inner) not in (None, 1):
         raise Refine(axis, inner)
 
@@ -113,29 +122,32 @@ def _divide(flat: Affine, size: Size, shapes: Shapes) -> tuple[Affine, Affine] |
     quotients = [(axis, stride, exact_quotient(stride, size)) for axis, stride in flat.terms]
     outer = Affine(tidy(whole), tuple((axis, q) for axis, _, q in quotients if q is not None))
     inner = Affine(tidy(rest), tuple((axis, step) for axis, step, q in quotients if q is None))
-    low, high = bounds(inner)
+    low, high = bounds(inner, shapes)
     if shapes.at_most(0, low) and shapes.at_most(high + 1, size):
         return outer, inner
+    if shapes.at_most(-size, low) and shapes.at_most(high, -1):  # As `size - 1 - axis` is split.
+        return shift(outer, -1), shift(inner, size)
     for axis, stride in inner.terms:
-        refine_to(axis, stride, size)
+        refine_to(axis, stride, size, shapes)
     return None
 
 
 def is_below(index: Affine, limit: Size, shapes: Shapes) -> bool:
     """Whether `index < limit`. Asks for a cut where that holds for only some of the index."""
-    low, high = bounds(index)
+    low, high = bounds(index, shapes)
     if shapes.at_most(high + 1, limit):
         return True
     if shapes.at_most(limit, low):
         return False
     if index.terms:
         axis, stride = max(index.terms, key=lambda term: abs(shapes.hint(term[1])))
-        least, most = bounds(without(index, axis))
+        least, most = bounds(without(index, axis), shapes)
         if all(isinstance(size, int) for size in (stride, limit, least, most, axis.size)):
             # The first position that reaches across the limit, from whichever side it starts.
             room = limit - most if stride > 0 else least - limit + 1
             raise Cut(axis, min(max(-(-room // abs(stride)), 1), axis.size - 1))
-        at = exact_quotient(tidy(limit - least), stride)
+        edge = limit - 1 - most if is_backward(stride, shapes) else limit - least
+        at = exact_quotient(tidy(edge), stride)
         if (
             at not in (None, 0, axis.size)
             and shapes.at_most(0, at)

@@ -104,7 +104,7 @@ class Axes:
                 return self._guess(computed, known)
             case ex.Source() if x.key in self.loaded_at:
                 at = self.loaded_at[x.key]
-                return [_part_of(at, size, stride) for size, stride in zip(x.shape, x.strides)]
+                return [_part_of(at, *dim, self._shapes) for dim in zip(x.shape, x.strides)]
             case ex.Map(operands=operands) | ex.Concat(pieces=operands):
                 for operand in operands:
                     if None in guess:
@@ -123,12 +123,13 @@ class Axes:
         return guess
 
 
-def _part_of(address: Affine, size: Size, stride: Size) -> Affine:
+def _part_of(address: Affine, size: Size, stride: Size, shapes: Shapes) -> Affine:
     """The terms of `address` that walk one dimension of the same memory."""
     terms = []
     for axis, step in address.terms if size != 1 else ():
-        if (within := exact_quotient(step, stride)) is not None:
-            refine_to(axis, within, size)
+        within = exact_quotient(step, stride)
+        if within is not None and (isinstance(within, int) or shapes.at_most(0, within)):
+            refine_to(axis, within, size, shapes)
             if exact_quotient(size, tidy(within * axis.size)) is not None:
                 terms.append((axis, within))
     return Affine(0, tuple(terms))

@@ -1,0 +1,70 @@
+"""What can tell two tensors of equal values apart: their storage, and their place in it."""
+
+from __future__ import annotations
+
+import operator
+
+from torch.fx import Node
+
+from . import nodes
+
+_ADDRESSING = (
+    *("aten.as_strided", "aten.set", "aten.resize", "aten.is_set_to"),
+    *("aten.sym_storage_offset", "aten._reshape_alias"),
+)
+_TRANSPARENT = ("aten", "prims", "ascend", "npu")
+# Their result has the strides and the offset of their first operand, in a copy of all its storage.
+_SCATTERS = (
+    *("aten.slice_scatter", "aten.select_scatter", "aten.diagonal_scatter"),
+    *("aten.as_strided_scatter", "aten.copy"),
+)
+
+
+def is_scatter(node: Node) -> bool:
+    return nodes.op_name(node) in _SCATTERS
+
+
+def views_of(tensor: Node) -> list[Node]:
+    """The tensor, its views, and the copies that keep its place in storage."""
+    found = [tensor]
+    for node in found:
+        heirs = (user for user in node.users if nodes.is_alias(user) or is_scatter(user))
+        found += [user for user in heirs if user.args[0] is node]
+    return found
+
+
+def is_addressed(tensor: Node) -> bool:
+    """Whether something reads its storage by position, instead of its cells by index."""
+    users = (user for view in views_of(tensor) for user in view.users)
+    return any(nodes.op_name(user).startswith(_ADDRESSING) for user in users)
+
+
+def may_be_replaced_by_source(copy: Node) -> bool:
+    """Whether no operator could tell `copy` from its source. A user's own may keep or change it."""
+    users = (user for view in views_of(copy) for user in view.users)
+    return not is_addressed(copy) and all(user.op == "output" or _is_known(user) for user in users)
+
+
+def is_fresh(root: Node) -> bool:
+    """Whether the node surely gives memory that nothing else holds."""
+    return root.op == "call_function" and _is_known(root)
+
+
+def _is_known(node: Node) -> bool:
+    if node.target is operator.getitem and isinstance(node.args[0], Node):
+        return _is_known(node.args[0])
+    return getattr(node.target, "namespace", None) in _TRANSPARENT and not nodes.written_by(node)
+
+
+def offset_matters(scatter: Node) -> bool:
+    """Whether a scatter's result must lie where its first operand does, as a kernel's would not.
+
+    Autograd rebuilds a returned view of an updated input from that view's offset.
+    """
+    base = scatter
+    while (is_scatter(base) or nodes.is_alias(base)) and isinstance(base.args[0], Node):
+        base = base.args[0]
+    if base.op != "placeholder" and nodes.offset_of(scatter) == 0:
+        return is_addressed(scatter)
+    returned = (view for view in views_of(scatter) if any(u.op == "output" for u in view.users))
+    return is_addressed(scatter) or any(map(nodes.is_alias, returned))

@@ -1,0 +1,49 @@
+"""Which half-type results a kernel rounds as eager does. It keeps the rest in float32."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch.fx import Graph, Node
+
+from ..graph import nodes
+from . import rules
+
+aten = torch.ops.aten
+
+_HALVES = (torch.float16, torch.bfloat16)
+_AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ipow", "setitem")
+
+
+def must_round(graph: Graph) -> set[Node]:
+    exact: set[Node] = set()  # These have eager's bits, so all that leads to them is rounded too.
+    seen: set[Node] = set()
+    for node in reversed(graph.nodes):
+        operands = [arg for arg in node.all_input_nodes if _may_be_half(arg)]
+        passes_on = rules.rule_for(node.target) or node.target is operator.getitem
+        # `x == x.amax()`, in a backward that computes `x` again, must find the maximum.
+        jumps = rules.is_listed(node.target, rules.EXACT_OPERANDS)
+        # An update may be too small to survive the store, as a compensated sum expects.
+        if jumps or node.target is aten.copy_.default or (node in exact and passes_on):
+            exact.update(operands)
+        # A later reader gets what was stored, and `(a + b) - a` asks what the sum has lost.
+        elif node.op == "output" or (node in seen and nodes.is_alias(node)):
+            seen.update(operands)
+        elif nodes.packet_of(node) is aten.sub:
+            seen.update(arg for arg in operands if nodes.packet_of(arg) in (aten.add, aten.sub))
+        if _was_in_place(node):
+            seen.add(node)
+    return exact | seen
+
+
+def _may_be_half(node: Node) -> bool:
+    value = nodes.traced(node)
+    return isinstance(value, list | tuple) or getattr(value, "dtype", None) in _HALVES
+
+
+def _was_in_place(node: Node) -> bool:
+    """Whether the user wrote it as an update, which tracing has since made a new tensor."""
+    _, function = (node.meta.get("source_fn_stack") or [("", "")])[-1]
+    name = getattr(function, "__name__", str(function)).removeprefix("__").removesuffix("__")
+    return name.endswith("_") or name in _AUGMENTED

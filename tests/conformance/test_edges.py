@@ -1,0 +1,155 @@
+"""Dynamic sizes, storage and rounding, where a program can see more than values by index."""
+
+import math
+
+import pytest
+import torch
+from support import check, compiled
+
+BF16 = torch.bfloat16
+
+
+def counting(*shape):
+    """0, 1, 2 and so on, so that a cell read from the wrong place shows."""
+    return torch.arange(float(math.prod(shape))).reshape(shape)
+
+
+def check_each(fn, *calls, **options):
+    run = compiled(fn, **options)
+    for args in calls:
+        torch.testing.assert_close(run(*args), fn(*args))
+
+
+def test_a_derived_size_of_one_broadcasts():
+    def fn(x, y):
+        half = (x + 1)[: x.shape[0] // 2]
+        return y * half, half * y, half.expand_as(y) - 1, torch.where(half > 2, y, x[-1:])
+
+    check(fn, counting(3, 4).requires_grad_(), counting(5, 4), dynamic=True, eager=None)
+    check_each(fn, *((counting(n, 4), counting(5, 4)) for n in (3, 10)), dynamic=True)
+
+
+FLIPS = {
+    "of a reshape": lambda x: x.repeat(1, 2).view(-1, x.shape[1]).flip(0) * 2,
+    "of a roll": lambda x: x.flatten().roll(1).view(x.shape).flip(0) * 2,
+    "of a concat": lambda x: torch.cat([x, -x]).flatten().view(-1, x.shape[1]).flip(0, 1) + 1,
+    "under a reshape": lambda x: (x.flip(0, 1) + 1).flatten().roll(2) * 2,
+}
+
+
+@pytest.mark.parametrize("name", FLIPS)
+def test_a_dynamic_flip(name):
+    check_each(FLIPS[name], (counting(3, 4),), (counting(5, 7),), dynamic=True)
+
+
+def test_an_operator_that_is_needed_only_for_its_size():
+    def fn(a, b, c):
+        joined = torch.cat([a, b, c])
+        joined.fill_(2)
+        return joined.reshape(-1).float().chunk(2)
+
+    last = torch.randn(5, 4, dtype=BF16, requires_grad=True)
+    check(fn, counting(3, 4).long(), counting(2, 4).long(), last, dynamic=True, eager=None)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_returned_view_of_an_updated_input(dynamic):
+    def fn(x):
+        x[1:].mul_(-1.25)
+        return x.split([2, x.shape[-1] - 2], -1)[0]
+
+    run = compiled(fn, dynamic=dynamic)
+    for row in (1, 0):
+        ours, eager = counting(6, 12), counting(6, 12)
+        got, want = run(ours[row:][:5, 1::2]), fn(eager[row:][:5, 1::2])
+        torch.testing.assert_close((got, ours), (want, eager))
+        assert got.storage_offset() == want.storage_offset()
+
+
+def test_a_clone_starts_its_own_storage_wherever_its_source_starts():
+    def fn(x):
+        direct, viewed = x.clone(), x.to(x.dtype, copy=True).view(2, 3).t()
+        return direct.as_strided((2, 2), (1, 2), 0) * 2, viewed.as_strided((3,), (2,), 1) + 1
+
+    buffer = counting(12)
+    check_each(fn, (buffer[:6],), (buffer[3:9],))
+
+
+KEPT = []
+
+
+@torch.library.custom_op("edges_test::keep", mutates_args=())
+def keep(x: torch.Tensor) -> torch.Tensor:
+    KEPT.append(x)
+    return x + 1
+
+
+keep.register_fake(torch.empty_like)
+
+
+def test_a_clone_that_a_users_operator_keeps_is_not_the_input():
+    x = torch.zeros(4)
+    compiled(lambda x: keep(x.clone()))(x)
+    x += 1
+    assert not KEPT.pop().any()
+
+
+def test_a_clone_holds_the_values_from_before_an_update():
+    def fn(x, y):
+        before, doubled = x.clone(), y * 2
+        copy = doubled.clone()
+        x.add_(1)
+        doubled[1:].zero_()
+        return before * x, copy, doubled
+
+    check(fn, counting(3, 4), counting(3, 4).requires_grad_(), eager=None)
+
+
+def kahan_in_place(weight, error, update):
+    corrected, before = update - error, weight.clone()
+    weight.add_(corrected)
+    error.copy_((weight - before) - corrected)
+    return weight, error
+
+
+def kahan_by_lists(weight, error, update):
+    before = weight.clone()
+    torch._foreach_sub_([error], [update])
+    torch._foreach_sub_([weight], [error])
+    torch._foreach_add_([error], torch._foreach_sub([weight], [before]))
+    return weight, error
+
+
+def kahan_on_a_copy(weight, error, update):
+    total = weight.clone()
+    total += update - error
+    return total.float().to(BF16), (-weight + total) + (error - update)
+
+
+def kahan_as_a_function(weight, error, update):
+    total = weight + (update - error)
+    return total, (total - weight) - (update - error)
+
+
+@pytest.mark.parametrize(
+    "step", [kahan_in_place, kahan_by_lists, kahan_on_a_copy, kahan_as_a_function]
+)
+def test_a_compensated_sum_in_bfloat16_keeps_its_small_updates(step):
+    def train(call):
+        weight, error, update = (torch.full((8,), value, dtype=BF16) for value in (1, 0, 1e-3))
+        for _ in range(200):
+            weight, error = call(weight, error, update)
+        return weight
+
+    assert train(step)[0] > 1.18
+    torch.testing.assert_close(train(compiled(step)), train(step))
+
+
+def test_each_update_in_place_is_rounded():
+    def fn(x, y):
+        inner = x * 1
+        inner.add_(y).sub_(y)
+        x.add_(y).mul_(3).sub_(y, alpha=3)
+        return inner
+
+    check(fn, torch.randn(64).to(BF16), torch.full((64,), 300, dtype=BF16), tol=0)
