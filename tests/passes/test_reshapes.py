@@ -102,10 +102,14 @@ def touches_every_pass(grad, y, scale):
 
 
 @pytest.mark.parametrize("name", PASSES)
-def test_each_pass_can_be_disabled(name):
+def test_each_pass_can_be_disabled(name, tmp_path):
     inputs = softmax_inputs((3, 10, 21), -1)
+    inputs[0].requires_grad_()  # Or there would be no joint graph.
     kernels = 0 if name == "fuse" else None
-    report = check(touches_every_pass, *inputs, kernels=kernels, eager=None, disable=[name])
+    options = {"disable": [name], "dump_dir": tmp_path}
+    report = check(touches_every_pass, *inputs, kernels=kernels, eager=None, **options)
+    ran = {path.stem.partition("_")[2] for path in tmp_path.glob("*/*.txt")}
+    assert PASSES.keys() - ran == {name, *(["inner_copies"] if name == "tidy_views" else [])}
     assert name not in {rewrite.pass_name for rewrite in report.rewrites}
 
 

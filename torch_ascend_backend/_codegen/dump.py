@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from ..fx_passes.graph import nodes
 from ..kernels.host.c_compiler import PRELUDE
+from ..kernels.ir.printer import text_of
 from .program import Program
 
 
@@ -27,6 +28,7 @@ class Dump:
             return
         self._write("graph.py", program.source)
         for plan in program.kernels:
+            self._write(f"{plan.kernel.name}.ir", text_of(plan.kernel))
             is_c = plan.target.name == "c"
             self._write(
                 plan.kernel.name + (".c" if is_c else ".py"), plan.target.source(plan.kernel)

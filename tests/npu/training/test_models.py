@@ -46,11 +46,11 @@ def assert_agree(got, want, tol=1e-3):
 )
 def test_a_workload_gives_the_cpus_results(make):
     workload = built(make, NPU)
-    step, want = compiled(workload.function), built(make).step()
+    step, want = compiled(workload.function, tune=False), built(make).step()
     with reporting() as report:
         assert_agree(workload.step(step), want)
         assert_agree(workload.step(step), want)  # Now without verification.
-    assert report().kernels or any("tuning chose" in op.reason for op in report().eager_ops)
+    assert report().kernels
 
 
 def train(workload, step, lengths):
@@ -91,7 +91,8 @@ def test_gpt2_trains_as_in_eager(settings, autocast, lengths, options):
         got = train(workload, mixed(compiled(workload.function, None, **options)), lengths)
     assert_agree(got, want, tol=5e-2 if autocast else 1e-3)
     assert {kernel.phase for kernel in report().kernels} == {"forward", "backward"}
-    assert all(replay.replayed for replay in report().replays)
+    replayed = [replay.replayed for replay in report().replays]
+    assert replayed == ([True] * 2 * len(lengths) if options else [])
 
 
 def patch_llama(monkeypatch):
