@@ -19,7 +19,8 @@ from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
 from ..lowering import rules
 from ..lowering.graph import LoweredGraph, Unit
-from .groups import MAX_UNITS, Dataflow, Group
+from ..npu import quirks
+from .groups import MAX_UNITS, Dataflow, FusedCall, Group
 from .outline import outline
 
 _LOOK_AHEAD = 160  # Nodes.
@@ -27,6 +28,7 @@ _HOARDING = 3  # An open group may keep inputs alive that are this many times it
 
 
 def run(graph: Graph, context: Context) -> Graph:
+    quirks.keep_out_of_kernels(graph)
     lowered = LoweredGraph(graph, context)
     fuser = _Fuser(graph, Dataflow(graph, lowered, context.shapes), context)
     return outline(fuser.schedule(), lowered, fuser.reasons, context)
@@ -86,7 +88,8 @@ class _Fuser:
     def _run_in_eager(self, node: Node) -> None:
         while groups := self._open_groups(self.flow.lowered.reads(node)):
             self._close(groups[0])
-        while self.open and (node.op == "output" or nodes.written_by(node)):
+        updates_table = isinstance(node.target, FusedCall) and node.target.updated
+        while self.open and (node.op == "output" or nodes.written_by(node) or updates_table):
             self._close(next(iter(self.open.values())))
         for unit in self.grown:
             if (group := self.open.get(unit)) and self._hoards(group):

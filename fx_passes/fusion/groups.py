@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from ...kernels.ir.sizes import Shapes, product
 from ...kernels.schedule.affine import Unfusable
-from ...kernels.schedule.build import Built, build_kernel
+from ...kernels.schedule.build import Built, Scratch, build_kernel
 from ...kernels.target import Target
 from ..graph.nodes import is_tensor, shape_of, storage_root, traced
 from ..lowering.graph import LoweredGraph, Unit
@@ -92,6 +93,16 @@ class Group:
         return built
 
 
+@dataclass(frozen=True)
+class Table:
+    """How to run a kernel over vectors for many tensors. Numbers are positions of its inputs."""
+
+    flat: list[int]  # The vectors. Each other input is one number.
+    buffers: list[int | Scratch | None]  # None is its next result.
+    scalars: list[int]
+    results: list[torch.dtype]  # Each is one number for each tensor.
+
+
 @dataclass(eq=False)
 class FusedCall:
     """The target of a fused node. It takes the group's inputs and gives a tuple of new tensors."""
@@ -102,6 +113,7 @@ class FusedCall:
     operators: list[Node]
     updated: list[Node]
     ends_because: list[str] = field(default_factory=list)
+    table: Table | None = None
 
     def __post_init__(self) -> None:
         self.__name__ = self.built.kernel.name  # FX names the node after it.

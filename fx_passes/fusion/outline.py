@@ -63,7 +63,7 @@ def outline(
                 unit.node.meta[EAGER_REASON] = reason
             main.copy_units(step.units)
         else:
-            call = _fused_call(step, count)
+            call = fused_call(step, count)
             call.ends_because = _boundaries(step, lowered, reasons)
             fused = main.graph.call_function(call, tuple(map(main.copy, step.inputs)))
             for position, result in enumerate(step.results):
@@ -99,7 +99,7 @@ def _why_no_kernel(group: Group, context: Context) -> Reason | None:
     return Cause.NO_GAIN.because("a kernel would save neither launches nor memory traffic")
 
 
-def _fused_call(group: Group, number: int) -> FusedCall:
+def fused_call(group: Group, number: int | str) -> FusedCall:
     inner = _Copier()
     for node in group.inputs:
         inner.copies[node] = inner.graph.placeholder(node.name)

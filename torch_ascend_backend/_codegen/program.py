@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..fx_passes.fusion.groups import Table
 from ..fx_passes.graph.context import Rewrite
 from ..kernels.ir import Kernel
 from ..kernels.reasons import Reason
@@ -39,6 +40,7 @@ class KernelPlan:
     vendor: str | None  # The operators of torch_npu that `original_N_vendor` uses.
     is_dynamic: bool  # Whether its sizes can change from call to call.
     coarsest: torch.dtype  # The least precise type that its operators round to in eager.
+    table: Table | None = None  # If so, the graph calls `kernel_N_table`, with lists.
 
 
 @dataclass

@@ -1,0 +1,99 @@
+"""The steps of Adam and SGD, each as one operator over any number of parameters.
+
+A *row* is what belongs to one parameter. `updated` and `read` list `rows` rows one after the other,
+`settings` are tensors of one number that all share, and the results are the new values of
+`updated`. Each formula is written once, for tensors and for tensor expressions, in float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...kernels.ir.expr import Expr
+
+X = TypeVar("X", Tensor, Expr)
+T = TypeVar("T")
+
+
+class Functions(Protocol[X]):
+    def sqrt(self, x: X, /) -> X: ...
+
+    def maximum(self, a: X, b: X, /) -> X: ...
+
+
+def _adam(
+    functions: Functions[X], updated: list[X], read: list[X], settings: list[X], flags: list[bool]
+) -> list[X]:
+    (parameter, mean, square, *largest), (grad, correction1, root_correction2) = updated, read
+    rate, decay, share1, share2, eps = settings  # A share is 1 - beta.
+    maximize, decoupled = flags
+    grad = -grad if maximize else grad
+    if decoupled:
+        parameter = parameter * (1.0 - rate * decay)
+    else:
+        grad = grad + parameter * decay
+    mean = mean + (grad - mean) * share1
+    square = square * (1.0 - share2) + grad * grad * share2
+    largest = [functions.maximum(own, square) for own in largest]
+    denominator = functions.sqrt([square, *largest][-1]) * (1.0 / root_correction2) + eps
+    return [parameter - mean * (rate / correction1) / denominator, mean, square, *largest]
+
+
+def _sgd(
+    functions: Functions[X], updated: list[X], read: list[X], settings: list[X], flags: list[bool]
+) -> list[X]:
+    (parameter, *velocity), (grad,), (rate, decay, momentum) = updated, read, settings
+    maximize, nesterov = flags
+    grad = (-grad if maximize else grad) + parameter * decay
+    if velocity:
+        velocity = [velocity[0] * momentum + grad]
+        grad = grad + velocity[0] * momentum if nesterov else velocity[0]
+    return [parameter - grad * rate, *velocity]
+
+
+def rows_of(items: Sequence[T], rows: int) -> Iterator[list[T]]:
+    width = len(items) // rows
+    return (list(items[row * width : (row + 1) * width]) for row in range(rows))
+
+
+def _compute(
+    formula: Callable[..., list[Tensor]],
+    updated: list[Tensor],
+    read: list[Tensor],
+    settings: list[Tensor],
+    rows: int,
+    flags: list[bool],
+) -> list[Tensor]:
+    results = []
+    for old, others in zip(rows_of(updated, rows), rows_of(read, rows)):
+        wide = ([x.float() for x in own] for own in (old, others, settings))
+        new = formula(torch, *wide, flags)
+        results += [torch.empty_like(x).copy_(value) for x, value in zip(old, new)]
+    return results
+
+
+def _infer(
+    updated: list[Tensor], read: list[Tensor], settings: list[Tensor], rows: int, flags: list[bool]
+) -> list[Tensor]:
+    for (parameter, *state), (grad, *_) in zip(rows_of(updated, rows), rows_of(read, rows)):
+        # Comparing also ties symbolic sizes to the parameter's.
+        if any(x.shape != parameter.shape for x in (*state, grad)):
+            raise RuntimeError("an optimizer's state must have the shape of its parameter")
+    return [torch.empty_like(x) for x in updated]
+
+
+_library = torch.library.Library("ascend", "FRAGMENT")
+FORMULAS: dict[object, Callable[..., list[Expr]]] = {}  # By operator.
+for _name, _formula in (("adam_step", _adam), ("sgd_step", _sgd)):
+    _library.define(
+        f"{_name}(Tensor[] updated, Tensor[] read, Tensor[] settings, int rows, bool[] flags)"
+        " -> Tensor[]"
+    )
+    _library.impl(_name, partial(_compute, _formula), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ascend::{_name}", _infer, lib=_library)
+    FORMULAS[getattr(torch.ops.ascend, _name).default] = _formula
