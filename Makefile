@@ -15,7 +15,7 @@ TRITON_TESTS := $(wildcard tests/npu/kernels/test_*triton*.py) tests/simulator/t
 DEVICE_TESTS := tests/npu tests/simulator $(addprefix --ignore=,$(TRITON_TESTS))
 
 .PHONY: demo test test-host test-simulated test-slow test-npu test-versions conformance \
-	bench bench-npu lint simulator
+	bench bench-jobs bench-npu lint simulator
 
 $(VENV)/.installed: pyproject.toml
 	@echo "Installing into $(VENV) ..."
@@ -62,9 +62,14 @@ test-versions:
 bench: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
+# Counts, under the simulator: three full-size jobs in eager, patched by hand and compiled.
+bench-jobs: simulator
+	$(BIN)/python benchmarks/npu_jobs.py $(ARGS)
+
 lint: $(VENV)/.with-lint $(VENV)/.with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # These two use the Python that has the machine's own torch_npu, and replace nothing in it.
