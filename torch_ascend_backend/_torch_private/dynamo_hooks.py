@@ -39,12 +39,23 @@ def hooks_registered() -> int:
     return RemovableHandle.next_id
 
 
-def allow_inside_checkpoints(variable: type) -> None:
+def allowed_inside_checkpoints(function: types.FunctionType) -> Callable[..., object]:
+    """A substitute for `function`, whose side effects Dynamo lets pass in a checkpoint."""
+    copy = _copy_of(function)
+    return lambda *args: _unchecked(copy, *args)
+
+
+def _copy_of(function: types.FunctionType) -> types.FunctionType:
+    """The same code under another identity, for which Dynamo has no substitute."""
+    return types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+
+
+def allow_context_variable(variable: type) -> None:
     """Let Dynamo trace a context variable's `set` and `reset` in a checkpoint."""
     for name, traced in (("set", _traced_set), ("reset", _traced_reset)):
         method = getattr(variable, name)
         if name not in _UNMARKED:
-            _UNMARKED[name] = types.FunctionType(method.__code__, method.__globals__)
+            _UNMARKED[name] = _copy_of(method)
             # `substitute_in_graph` does not reach methods. This mark does, if it is no closure.
             method._torchdynamo_inline = traced
 

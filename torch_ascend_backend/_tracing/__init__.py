@@ -47,11 +47,12 @@ def _catch_up() -> None:
 @functools.lru_cache(1)
 def _after_imports(count: int) -> None:
     hugging_face.allow_kernels_context()
+    hugging_face.install_collectors_while_tracing()
 
 
 @functools.lru_cache(1)
 def _after_hooks(count: int) -> None:
-    hugging_face.substitute_input_hooks()
+    hugging_face.substitute_hooks()
 
 
 @functools.cache

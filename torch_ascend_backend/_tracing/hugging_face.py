@@ -1,4 +1,4 @@
-"""Lets Dynamo trace three habits of Hugging Face's libraries, each of which would cut the graph.
+"""Lets Dynamo trace those habits of Hugging Face's libraries that would cut the graph.
 
 Nothing here imports those libraries or changes what they do in eager. Where a later release has
 moved one of these, the graph breaks there again, and `explain` says so.
@@ -11,6 +11,7 @@ import gc
 import logging
 import sys
 import types
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,7 +19,9 @@ from torch import Tensor
 from .. import _torch_private as private
 from .._torch_private import dynamo_hooks
 
-_HOOK_MAKERS = ("transformers.modeling_utils", "peft.peft_model", "peft.utils.other")
+_CAPTURING = "transformers.utils.output_capturing"
+_HOOK_MAKERS = ("transformers.modeling_utils", "peft.peft_model", "peft.utils.other", _CAPTURING)
+_ONLY_THAT = ("requires_grad_",)
 _substituted: set[types.FunctionType] = set()
 
 with private.real_tensors(), torch.inference_mode(False):
@@ -34,7 +37,7 @@ def allow_kernels_context() -> None:
     for name, module in list(sys.modules.items()):
         is_theirs = name.startswith("kernels.") and name.endswith(".layer")
         if is_theirs and (variable := vars(module).get("CompileableContextVar")):
-            dynamo_hooks.allow_inside_checkpoints(variable)
+            dynamo_hooks.allow_context_variable(variable)
 
 
 def log_once_while_tracing() -> None:
@@ -47,25 +50,38 @@ def log_once_while_tracing() -> None:
 _entry_for = functools.cache(dynamo_hooks.LoggedWhileTracing)
 
 
-def substitute_input_hooks() -> None:
-    """Checkpointing hooks `requires_grad_()` onto the embedding, which Dynamo cannot trace.
+def install_collectors_while_tracing() -> None:
+    """The first call that asks for router logits or hidden states adds hooks, under a lock."""
+    module = sys.modules.get(_CAPTURING)
+    install = getattr(module, "maybe_install_capturing_hooks", None)
+    if install is None or install in _substituted:
+        return
 
-    The hook is a new closure each time, so it is found as a user of its module's globals.
-    """
+    @torch.compiler.assume_constant_result
+    def install_now(model: torch.nn.Module) -> bool:
+        install(model)
+        return True
+
+    _substitute(install, lambda model: install_now(model))
+
+
+def substitute_hooks() -> None:
+    """These hooks are new closures each time, so they are found as users of a module's globals."""
     scopes = [vars(sys.modules[name]) for name in _HOOK_MAKERS if name in sys.modules]
     for found in gc.get_referrers(*scopes) if scopes else ():
-        if type(found) is types.FunctionType and _is_input_hook(found):
-            _substituted.add(found)
-            torch.compiler.substitute_in_graph(found, skip_signature_check=True)(_require_grad)
+        if type(found) is not types.FunctionType or found in _substituted:
+            continue
+        code = found.__code__
+        if code.co_name.startswith("make_inputs_require_grad") and code.co_names == _ONLY_THAT:
+            _substitute(found, _require_grad)
+        elif code.co_name == "output_capturing_hook":
+            # It appends to a list that is closed after the forward, so eager does not repeat it.
+            _substitute(found, dynamo_hooks.allowed_inside_checkpoints(found))
 
 
-def _is_input_hook(function: types.FunctionType) -> bool:
-    code = function.__code__
-    return (
-        code.co_name.startswith("make_inputs_require_grad")
-        and code.co_names == ("requires_grad_",)
-        and function not in _substituted
-    )
+def _substitute(original: types.FunctionType, traced: Callable[..., object]) -> None:
+    _substituted.add(original)
+    torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traced)
 
 
 class _JoinAutograd(torch.autograd.Function):
@@ -81,6 +97,7 @@ class _JoinAutograd(torch.autograd.Function):
 
 
 def _require_grad(module: torch.nn.Module, inputs: object, output: Tensor) -> Tensor | None:
+    """For the embedding's hook, whose `output.requires_grad_()` Dynamo cannot trace."""
     # Doing nothing would be wrong: after a graph break, a reentrant checkpoint may run in eager,
     # and it gives no gradients unless its input requires one.
     if output.requires_grad or not torch.is_grad_enabled():
