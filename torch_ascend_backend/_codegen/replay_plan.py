@@ -72,6 +72,8 @@ def _obstacle(node: Node) -> str | None:
         return None
     name, results = nodes.op_name(node), _tensors(node)
     operands = [x for arg in node.all_input_nodes for x in _tensors(arg)]
+    if isinstance(node.target, FusedCall) and node.target.table:
+        return "it copies a table of addresses to the NPU"
     if isinstance(node.target, FusedCall):
         inner = (n for n in node.target.original.nodes if nodes.packet_of(n) in _ABSOLUTE_VIEWS)
         return next(filter(None, map(_obstacle, inner)), None)

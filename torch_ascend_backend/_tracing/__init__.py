@@ -12,13 +12,14 @@ from collections.abc import Callable
 
 from .._torch_private import dynamo_hooks
 from ..fx_passes.npu import lowerings
-from . import attention, fake_kernels, hugging_face
+from . import attention, fake_kernels, hugging_face, optimizers
 
 # Each is called once, as soon as torch_npu has been imported.
 _WITH_TORCH_NPU: tuple[Callable[[], None], ...] = (
     attention.install,
     fake_kernels.install,
     lowerings.register,
+    optimizers.with_torch_npu,
 )
 
 
@@ -28,6 +29,7 @@ def install() -> None:
 
     A library may be imported, or a hook added, long after `torch.compile` was called.
     """
+    optimizers.install()
     _catch_up()
     for package in ("torch", "transformers"):
         dynamo_hooks.whenever_dynamo_meets(package, _catch_up)
