@@ -2,16 +2,19 @@
 
 import contextlib
 import copy
+import functools
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_leaves
+from agreement import value_difference
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_ascend_backend import _targets
 from torch_ascend_backend._explain.run import report_of
 from torch_ascend_backend._runtime import recordings
 
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 2e-5}
+HALVES = (torch.float16, torch.bfloat16)
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -41,7 +44,7 @@ def use_target(target, must_pay=False):
     torch._dynamo.reset()
 
 
-def observe(fn, args):
+def observe(fn, args, upstream_like=None):
     """All that a caller can see of `fn(*args)` and its backward. `args` are left as they were."""
     args = copy.deepcopy(args)  # Keeps strides and shared storage.
     outputs = [x for x in tree_leaves(fn(*args)) if isinstance(x, torch.Tensor)]
@@ -50,7 +53,11 @@ def observe(fn, args):
         inputs += [*module.parameters(), *module.buffers()]
     if roots := [x for x in outputs if x.requires_grad]:
         generator = torch.Generator().manual_seed(1)
-        upstream = [torch.randn(x.shape, generator=generator).to(x) for x in roots]
+        types = [own.dtype for x, own in zip(outputs, upstream_like or outputs) if x.requires_grad]
+        upstream = [
+            torch.randn(x.shape, generator=generator).to(dtype).to(x)
+            for x, dtype in zip(roots, types)
+        ]
         torch.autograd.backward(roots, upstream)
     return {
         "outputs": [x.detach() for x in outputs],
@@ -59,12 +66,39 @@ def observe(fn, args):
     }
 
 
-def assert_same(got, want, tol=None):
+def in_float64(fn, args):
+    """A function that gives, once, what `observe` sees on the CPU with every float in float64."""
+
+    def widened(x):
+        if isinstance(x, torch.nn.Module):
+            return copy.deepcopy(x).cpu().double()
+        if not isinstance(x, torch.Tensor):
+            return x
+        wide = x.detach().cpu().to(torch.float64 if x.is_floating_point() else x.dtype)
+        return wide.requires_grad_(x.requires_grad)
+
+    @functools.cache
+    def observed():
+        try:
+            return observe(fn, tree_map(widened, args), upstream_like=observe(fn, args)["outputs"])
+        except RuntimeError:  # It names a type or a device. Only eager's own result then counts.
+            return None
+
+    return observed
+
+
+def assert_same(got, want, tol=None, precise=lambda: None):
+    """A half value may be two ulp from eager's, or as far from float64 as twice eager's worst."""
     for kind in want:
         assert len(got[kind]) == len(want[kind]), kind
         for number, (a, b) in enumerate(zip(got[kind], want[kind])):
             if a is None or b is None:
                 assert all(x is None or not x.any() for x in (a, b)), f"{kind}[{number}]"
+                continue
+            if tol is None and b.dtype in HALVES:
+                exact = lambda kind=kind, number=number: precise() and precise()[kind][number]  # noqa: E731
+                found = value_difference(a, b, exact)
+                assert found is None and a.device == b.device, f"{kind}[{number}]: {found}"
                 continue
             limit = TOLERANCES.get(b.dtype, 0) if tol is None else tol
             finite = b[b.isfinite()].abs() if b.is_floating_point() else b.new_zeros(0)
@@ -89,7 +123,7 @@ def check(fn, *args, kernels=None, eager=(), tol=None, dynamic=False, **options)
     with reporting() as report:
         got = observe(compiled(fn, dynamic=dynamic, **options), args)
     report = report()
-    assert_same(got, observe(fn, args), tol)
+    assert_same(got, observe(fn, args), tol, in_float64(fn, args))
     assert len(report.kernels) == kernels if kernels is not None else report.kernels, str(report)
     if eager is not None:
         assert {op.op.removeprefix("aten.") for op in report.eager_ops} <= set(eager), str(report)

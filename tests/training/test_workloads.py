@@ -68,10 +68,10 @@ def test_models_give_eagers_loss_and_gradients(build):
     workload = build()
     function, results, report = run(workload)
     torch.testing.assert_close(results, workload.step(), rtol=1e-3, atol=1e-5)
-    assert 0 < len(report.kernels) <= KERNELS[build.__name__] + 2 * len(report.graph_breaks)
+    assert len(report.kernels) == KERNELS[build.__name__]
     assert all(kernel.ends_because for kernel in report.kernels)
     left = arithmetic_run_one_by_one(lambda: workload.step(function))
     in_eager = arithmetic_run_one_by_one(workload.step)
     print(f"{build.__name__}: {left} of {in_eager} operators still run one by one")
     assert in_eager > 50
-    assert left <= 0.3 * in_eager
+    assert left == 0

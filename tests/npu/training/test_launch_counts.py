@@ -8,7 +8,7 @@ from torch_ascend_backend.simulator import record_launches, session
 
 pytestmark = pytest.mark.skipif(not session.is_simulated(), reason="needs the launch record")
 
-CEILINGS = {
+LAUNCHES = {
     "softmax_grad": 1,
     "masked_softmax": 2,
     "reshape_chain": 1,
@@ -23,7 +23,7 @@ CEILINGS = {
 }
 
 
-@pytest.mark.parametrize("name", CEILINGS)
+@pytest.mark.parametrize("name", LAUNCHES)
 def test_a_step_takes_few_launches_and_no_more_bytes_than_eager(name):
     workload = getattr(workloads, name)(workloads.Setting(device="npu"))
     function = compiled(workload.function)
@@ -33,6 +33,6 @@ def test_a_step_takes_few_launches_and_no_more_bytes_than_eager(name):
     with record_launches() as eager:
         workload.step()
     assert any(launch.startswith("fused_") for launch in ours)
-    assert len(ours) <= CEILINGS[name]
+    assert len(ours) == LAUNCHES[name]
     assert ours.bytes_read <= eager.bytes_read
     assert ours.bytes_written <= eager.bytes_written
