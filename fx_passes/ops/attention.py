@@ -16,7 +16,7 @@ from torch import Tensor
 
 UNLIMITED = 2**31 - 1  # For `pre_tockens` and `next_tockens`, as torch_npu spells them.
 COMPRESSED = 2048  # The side of the one mask that the causal and band modes take at any length.
-GIVEN_MASK, CAUSAL, BAND = 0, 2, 4  # Values of `sparse_mode`.
+CAUSAL, CAUSAL_FROM_END, BAND = 2, 3, 4  # Values of `sparse_mode`.
 HIDDEN_ROWS = 2  # The `inner_precise` under which a row may see no key, and then gives zeros.
 
 _ASCEND_950 = 260
@@ -49,9 +49,9 @@ def can_fuse(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> b
     return 0 < groups <= heads <= _MOST_HEADS and heads % groups == 0 and widths[0] <= _WIDEST
 
 
-def compressed_mask(device: torch.device) -> Tensor:
+def compressed_mask(like: Tensor) -> Tensor:
     """True means hidden, in all of torch_npu's masks."""
-    return torch.ones(COMPRESSED, COMPRESSED, dtype=torch.bool, device=device).triu(1)
+    return like.new_ones((COMPRESSED, COMPRESSED), dtype=torch.bool).triu(1)
 
 
 def encoded(*ways: Settings, is_third: bool) -> str:
@@ -63,18 +63,22 @@ def fused(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    pse: Tensor | None,
+    masks: Sequence[Tensor],
+    choice: Tensor | None,
     keep_prob: float,
-    settings: Settings,
+    ways: Sequence[Settings],
 ) -> Tensor:
-    """The call that eager makes on this chip, with a seed that survives tracing."""
+    """The operator that eager calls on this chip, wrapped only if it has to be."""
     is_third = has_third_version()
-    if is_third or keep_prob == 1:
-        forward = _operators(is_third)[0]
-        return forward(query, key, value, atten_mask=mask, keep_prob=keep_prob, **settings)[0]  # type: ignore[no-any-return]
-    masks = [] if mask is None else [mask]
-    ways = encoded(settings, is_third=False)
-    return wrapper(keep_prob)(query, key, value, None, None, masks, None, keep_prob, ways)[0]  # type: ignore[no-any-return]
+    results: Sequence[Tensor]
+    if choice is None and (is_third or keep_prob == 1):
+        given = {"pse": pse, "atten_mask": masks[0] if masks else None, "keep_prob": keep_prob}
+        results = _operators(is_third)[0](query, key, value, **given, **ways[0])
+    else:
+        text = encoded(*ways, is_third=is_third)
+        results = wrapper(keep_prob)(query, key, value, pse, None, masks, choice, keep_prob, text)
+    return results[0]
 
 
 def wrapper(keep_prob: float) -> Any:
@@ -102,7 +106,7 @@ def _chosen(
 ) -> tuple[bool, dict[str, object]]:
     is_third, options = _decoded(ways)
     number = 0 if choice is None else int(choice)
-    tensors = {"pse": pse, "sink": sink, "atten_mask": masks[number] if masks else None}
+    tensors = {"pse": pse, "sink": sink, "atten_mask": (*masks, None)[number]}
     return is_third, options[number] | {name: x for name, x in tensors.items() if x is not None}
 
 

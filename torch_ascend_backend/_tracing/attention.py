@@ -49,15 +49,15 @@ def _scaled_dot_product(
         "input_layout": "BNSD",
         "scale": int(query.size(3)) ** -0.5 if scale is None else scale,
     }
-    hidden = None
+    masks = []
     if is_causal:
-        hidden = ops.compressed_mask(query.device)
+        masks = [ops.compressed_mask(query)]
         settings |= {"sparse_mode": ops.CAUSAL, "next_tockens": 0}
     elif attn_mask is not None:
-        hidden = _in_a_shape_for_cann(attn_mask, query, key).logical_not()
+        masks = [_in_a_shape_for_cann(attn_mask, query, key).logical_not()]
         if not statically_known_true(query.size(2) == 1):
             settings["inner_precise"] = ops.HIDDEN_ROWS
-    return ops.fused(*operands, hidden, 1 - dropout_p, settings)
+    return ops.fused(*operands, None, masks, None, 1 - dropout_p, [settings])
 
 
 def _is_valid(operands: tuple[Tensor, ...], mask: Tensor | None, is_causal: bool) -> bool:

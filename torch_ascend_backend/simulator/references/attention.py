@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,12 +84,29 @@ def _softmax(
     return powers / total.clamp_min(1), peak, total
 
 
-def _dropout_factors(like: Tensor, keep_prob: float, seed: Any, offset: Any) -> Tensor | float:
+def _scores(q: Tensor, k: Tensor, pse: Tensor | None, scale: float, dtype: torch.dtype) -> Tensor:
+    scores = q @ k.mT
+    if pse is not None:
+        b, n, rows, columns = scores.shape
+        forms = (b, n, rows, columns), (b, n, 1, columns), (1, n, rows, columns)
+        require(pse.shape in forms, _NAME, "a `pse` of the form BNSS, BN1S or 1NSS")
+        require(pse.dtype == dtype, _NAME, "a `pse` of the query's type")
+        scores = scores + pse.float()
+    return scores * scale
+
+
+def _dropout_factors(
+    like: Tensor, keep_prob: float, seed: Tensor | int, offset: Tensor | int
+) -> Tensor | float:
+    """Those of `dropout` on the weights, whose mask torch_npu draws with the same CANN call."""
     require(0 < keep_prob <= 1, _NAME, "`keep_prob` above 0 and at most 1")
     if keep_prob == 1:
         return 1.0
-    generator = torch.Generator("cpu").manual_seed(hash((int(seed), int(offset))) % 2**63)
-    return (torch.rand(like.shape, generator=generator, dtype=like.dtype) < keep_prob) / keep_prob
+    mixed = int(seed) if isinstance(seed, Tensor) else hash((seed, offset)) % 2**63
+    drawn = torch.rand(
+        like.shape, generator=torch.Generator("cpu").manual_seed(mixed), dtype=like.dtype
+    )
+    return (drawn >= 1 - keep_prob) / keep_prob
 
 
 @reference(
@@ -101,24 +118,25 @@ def attention(
     value: Tensor,
     head_num: int,
     input_layout: str,
+    pse: Tensor | None,
     atten_mask: Tensor | None,
     scale: float,
     keep_prob: float,
     pre_tockens: int,
     next_tockens: int,
     sparse_mode: int,
-    outputs: Any,
-) -> tuple[Any, ...]:
+    outputs: Sequence[Tensor | int],
+) -> tuple[Tensor | int | None, ...]:
     layout, q, k, v, _ = _split_operands(query, key, value, head_num, input_layout)
     weights, peak, total = _softmax(
-        q @ k.mT * scale, atten_mask, sparse_mode, pre_tockens, next_tockens
+        _scores(q, k, pse, scale, query.dtype), atten_mask, sparse_mode, pre_tockens, next_tockens
     )
     random_state = outputs[4:]
     if isinstance(random_state[0], Tensor):
         # The third version returns its seed and offset as tensors, which a replay must refresh.
-        random_state = torch.randint(2**62, (2, 1)).unbind()
+        random_state = torch.tensor([[torch.initial_seed()], [0]]).unbind()
     mixed = (weights * _dropout_factors(weights, keep_prob, *random_state[:2])) @ v
-    statistics = peak.expand_as(outputs[1]), total.expand_as(outputs[2])
+    statistics = (x.expand(-1, -1, -1, 8) for x in (peak, total))
     return layout.join(mixed), *statistics, None, *random_state
 
 
@@ -134,6 +152,7 @@ def attention_backward(
     dy: Tensor,
     head_num: int,
     input_layout: str,
+    pse: Tensor | None,
     atten_mask: Tensor | None,
     scale_value: float,
     keep_prob: float,
@@ -145,7 +164,11 @@ def attention_backward(
 ) -> tuple[Tensor | None, ...]:
     layout, q, k, v, group = _split_operands(query, key, value, head_num, input_layout)
     weights, _, _ = _softmax(
-        q @ k.mT * scale_value, atten_mask, sparse_mode, pre_tockens, next_tockens
+        _scores(q, k, pse, scale_value, query.dtype),
+        atten_mask,
+        sparse_mode,
+        pre_tockens,
+        next_tockens,
     )
     kept = _dropout_factors(weights, keep_prob, seed, offset)
     grad = layout.split(dy, head_num)
@@ -156,4 +179,5 @@ def attention_backward(
         repeated.unflatten(1, (-1, group)).sum(2)
         for repeated in (scores_grad.mT @ q, (weights * kept).mT @ grad)
     )
-    return *map(layout.join, (scores_grad @ k, key_grad, value_grad)), None, None
+    pse_grad = None if pse is None else torch.full_like(pse, torch.nan)  # No document promises it.
+    return *map(layout.join, (scores_grad @ k, key_grad, value_grad)), pse_grad, None

@@ -1,0 +1,250 @@
+"""Turns a mask into the fused operator's arguments, built once for all the layers that use it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...graph import match
+from ...graph.context import Context
+from ...graph.nodes import is_tensor, shape_of, size_of, traced
+from ...ops import attention as ops
+from ...ops.attention_masks import Band
+from . import formulas
+from .formulas import AXES, KEY, QUERY, Formulas
+from .scopes import Scopes
+
+Term = tuple[Node, bool]  # A boolean tensor, and the value in it that means "visible".
+_Terms = list[tuple[Tensor, bool]]
+Length = int | torch.SymInt
+
+_AHEAD = sympy.Symbol("ahead", integer=True)  # How far a key lies ahead of its query.
+
+
+@dataclass
+class Masking:
+    """With two `ways`, the tensor `choice` says at run time which holds, and for which mask."""
+
+    description: str
+    ways: list[dict[str, int]]
+    masks: list[Node] = field(default_factory=list)
+    choice: Node | None = None
+    bias: Node | None = None
+    blind_rows: Node | None = None  # Queries that the mask left with no key, and now see them all.
+    blind_query: float = 0.0  # What stands in for each of those.
+
+
+class Masks:
+    """For one call, whose scores are (batch, heads, rows, columns)."""
+
+    def __init__(
+        self, scopes: Scopes, known: Formulas, context: Context, call: Node, sizes: Sequence[Length]
+    ) -> None:
+        self._scopes, self._known, self._context = scopes, known, context
+        self._call, self._sizes = call, tuple(sizes)
+        self._rows, self._columns = map(size_of, sizes[2:])
+
+    def of_band(self, band: Band) -> Masking:
+        if band.is_everything:
+            return Masking(band.name, [{}])
+        masks = self._scopes.shared(self._call, ops.compressed_mask, traced(self._call).device)
+        return Masking(band.name, [band.settings], masks)
+
+    def of_booleans(self, given: list[Term], blind_rows_are_zero: bool) -> Masking:
+        terms = {term: self._condition(*term) for own in given for term in self._terms(*own)}
+        bounds = {term: own for term, own in terms.items() if self._bounds(own) is not None}
+        band = self._band(sympy.And(*bounds.values()))
+        rest = [term for term in terms if term not in bounds]
+        if band and not rest:
+            return self.of_band(band)
+        whole = [(self._unwrapped(node), visible) for node, visible in given]
+        if not blind_rows_are_zero:
+            hidden, blind = self._scopes.shared(self._call, _opened, whole, self._shape(whole))
+            return Masking("a dense mask", [{}], [hidden], blind_rows=blind)
+        dense = {} if self._rows == 1 else {"inner_precise": ops.HIDDEN_ROWS}
+        if band and band.after == 0 and (self._rows == self._columns or not band.is_from_end):
+            dense["next_tockens"] = 0  # Blocks above the diagonal are skipped.
+        if band and self._is_worth_a_wait(band, rest):
+            shape = self._shape(rest)
+            *masks, choice = self._scopes.shared(self._call, _either, rest, shape, *band)
+            description = f"{band.name}, or a dense mask if there is padding"
+            return Masking(description, [dense, band.settings], masks, choice)
+        masks = self._scopes.shared(self._call, _hidden, whole, self._shape(whole))
+        return Masking("a dense mask", [dense], masks)
+
+    def of_sum(self, addends: list[Node], terms: list[Term], dtype: torch.dtype) -> Masking | None:
+        """None if the operator cannot add these to the scores as eager does.
+
+        `terms` make a score -inf.
+        """
+        values = [self._known.of(node) for node in addends]
+        if not terms and all(value is not None for value in values):
+            total = sympy.piecewise_fold(sympy.Add(*values))
+            hides = all(own == 0 or own <= formulas.HIDING for own in formulas.cases(total))
+            if hides and (band := self._band(formulas.compare(sympy.Eq, total, sympy.S.Zero))):
+                return self.of_band(band)
+        # float16 has no number so low that a score is lost beside it, as it is in eager's sum.
+        if dtype == torch.float16 or any(traced(node).requires_grad for node in addends):
+            return None
+        if not all(traced(node).dtype == dtype or self._only_hides(node) for node in addends):
+            return None
+        addends = [self._unwrapped(node) for node in addends]
+        terms = [(self._unwrapped(node), visible) for node, visible in terms]
+        parts = [*addends, *(node for node, _ in terms)]
+        batch, heads, rows, columns = self._sizes
+        if all(_is_broadcast(node, 1) for node in parts):
+            rows = 1
+        elif all(_is_broadcast(node, 3) for node in parts):
+            batch = 1
+        shape = batch, heads, rows, columns  # CANN takes these three forms.
+        (bias,) = self._scopes.shared(self._call, _bias, addends, terms, shape, dtype)
+        return Masking("an added mask", [{}], bias=bias)
+
+    def _only_hides(self, node: Node) -> bool:
+        """Whether it loses nothing in a narrower type."""
+        node = self._unwrapped(node)
+        if match.kind(node) != "where" or len(node.args) != 3 or not self._scopes.is_settled(node):
+            return False
+        values = (self._known.constant(own) for own in formulas.selection(node)[1:])
+        return all(own is not None and (own == 0 or own <= formulas.HIDING) for own in values)
+
+    def _is_worth_a_wait(self, band: Band, rest: list[Term]) -> bool:
+        """Whether to ask the device if anything is padded, as transformers does in eager."""
+        is_about_keys = all(_is_broadcast(node, 1) for node, _ in rest)
+        may_wait = not self._context.replay and self._rows != 1
+        return may_wait and (is_about_keys or not band.is_everything)
+
+    def _shape(self, terms: list[Term]) -> tuple[Length, ...]:
+        """CANN broadcasts a mask over heads, or over batch and heads, but never over a length."""
+        shape = list(self._sizes)
+        for axis in (1, 0):
+            if not all(_is_broadcast(node, 3 - axis) for node, _ in terms):
+                break
+            shape[axis] = 1
+        return tuple(shape)
+
+    def _unwrapped(self, node: Node) -> Node:
+        """The tensor that `node` only copies or broadcasts."""
+        node = self._scopes.outer(node) if self._scopes.is_settled(node) else node
+        source = node.args[0] if node.args else None
+        if not (isinstance(source, Node) and self._is_open(node, [source])):
+            return node
+        is_whole = match.kind(node) in ("cast", "bool", "copy", "expand") or _is_whole_slice(node)
+        return self._unwrapped(source) if is_whole else node
+
+    def _is_open(self, node: Node, operands: Sequence[object]) -> bool:
+        """Whether the operands may be read later in place of the node."""
+        own = traced(node).dtype, traced(node).device
+        return all(
+            isinstance(x, Node)
+            and is_tensor(x)
+            and (traced(x).dtype, traced(x).device) == own
+            and self._scopes.is_settled(x)
+            for x in (node, *operands)
+        )
+
+    def _terms(self, node: Node, visible: bool) -> Iterator[Term]:
+        """A key is visible if it is so in each of these."""
+        node = self._unwrapped(node)
+        kind = match.kind(node)
+        joins = formulas.AND if visible else formulas.OR
+        if kind in (*joins, *formulas.NOT) and not node.kwargs and self._is_open(node, node.args):
+            for operand in node.all_input_nodes:
+                yield from self._terms(operand, visible == (kind in joins))
+        else:
+            yield node, visible
+
+    def _condition(self, node: Node, visible: bool) -> sympy.Basic | None:
+        formula, relation = self._known.of(node), sympy.Ne if visible else sympy.Eq
+        return None if formula is None else formulas.compare(relation, formula, sympy.S.Zero)
+
+    def _bounds(self, condition: sympy.Basic | None) -> list[sympy.Expr] | None:
+        """How far before and after its query a key may lie, if the condition says only that."""
+        if condition is None:
+            return None
+        limits, place = {1: [], -1: []}, _AHEAD if self._rows == 1 else QUERY + _AHEAD  # type: ignore[var-annotated]
+        for own in sympy.And.make_args(sympy.to_nnf(condition, simplify=False)):
+            if own is sympy.true:
+                continue
+            if not isinstance(own, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt):
+                return None
+            slack = own.gts - own.lts - int(isinstance(own, sympy.Lt | sympy.Gt))
+            limit, slope = sympy.expand(slack.xreplace({KEY: place})).as_independent(
+                _AHEAD, as_Add=True
+            )
+            if slope not in (_AHEAD, -_AHEAD) or limit.has(*AXES) or not limit.is_integer:
+                return None
+            furthest = (self._rows if slope == _AHEAD else self._columns) - 1
+            if not self._context.shapes.proves(sympy.Ge(limit, furthest)):
+                limits[slope / _AHEAD].append(limit)
+        return [sympy.Min(*limits[side]) for side in (1, -1)]
+
+    def _band(self, condition: sympy.Basic) -> Band | None:
+        """None unless the operator has a mode for it, in which every query sees a key."""
+        if (bounds := self._bounds(condition)) is None:
+            return None
+        before, after = bounds
+        if before == sympy.oo and after in (0, sympy.oo):
+            return Band(after=0) if after == 0 else Band()
+        cached = sympy.sympify(self._columns - self._rows)
+        limits = [sympy.Min(own, ops.UNLIMITED) for own in (before + cached, after - cached)]
+        is_plain = all(own.is_Integer and own >= 0 for own in limits)
+        if not (is_plain and self._context.shapes.proves(cached >= 0)):
+            return None
+        return Band(int(limits[0]), int(limits[1]), is_from_end=True)
+
+
+def _is_broadcast(node: Node, axis_from_last: int) -> bool:
+    return shape_of(node)[::-1][axis_from_last : axis_from_last + 1] in ((), (1,))
+
+
+def _is_whole_slice(node: Node) -> bool:
+    if match.kind(node) != "getitem":
+        return False
+    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+    is_basic = all(own is ... or isinstance(own, slice) for own in index)
+    return is_basic and shape_of(node) == shape_of(node.args[0])
+
+
+# These are traced into the graph.
+
+
+def _allowed(terms: _Terms) -> Tensor:
+    return functools.reduce(operator.and_, (x if visible else ~x for x, visible in terms))
+
+
+def _hidden(terms: _Terms, shape: Sequence[int]) -> Tensor:
+    return (~_allowed(terms)).expand(shape).contiguous()
+
+
+def _opened(terms: _Terms, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    hidden = _hidden(terms, shape)
+    blind = hidden.all(-1, keepdim=True)
+    return hidden & ~blind, blind
+
+
+def _either(terms: _Terms, shape: Sequence[int], *band: int) -> list[Tensor]:
+    results = torch.ops.ascend.attention_masks.default(_allowed(terms), shape, *band)
+    return [results[n] for n in ((0, 2) if Band(*band).is_everything else (0, 1, 2))]  # type: ignore[arg-type]
+
+
+def _bias(addends: list[Tensor], terms: _Terms, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The operator sums in float32, and must meet no infinity."""
+    total = functools.reduce(operator.add, addends).float()
+    total = torch.where(_allowed(terms), total, -math.inf) if terms else total
+    is_infinite = total == -math.inf
+    if (
+        dtype == torch.bfloat16
+    ):  # In eager's sum, scores are lost beside a mask 2**16 times smaller.
+        total = torch.where(total <= -8192, total * 2**16, total)
+    total = total.clamp(min=-1e30).masked_fill(is_infinite, -1e32)
+    total = total.masked_fill(is_infinite.all(-1, keepdim=True), math.nan)
+    return total.to(dtype).expand(shape).contiguous()

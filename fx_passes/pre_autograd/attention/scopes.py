@@ -1,0 +1,218 @@
+"""Dynamo's graph and its checkpoints' bodies as one program, in which layers can share work."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+
+import torch
+from torch.fx import Graph, GraphModule, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .... import _torch_private as private
+from ...._torch_private import fake_values
+from ...graph import match
+from ...graph.nodes import is_tensor, size_of, traced
+
+_NOTES = ("stack_trace", "nn_module_stack", "custom")
+# What a rewrite may leave unread, and may then remove.
+_PURE = """
+    size getitem getattr reshape expand copy cast transpose permute repeat_interleave mul div add
+    matmul bmm einsum softmax masked_fill where and_ or_ invert logical_not logical_and eq ne le lt
+    ge gt
+""".split()  # noqa: SIM905
+
+
+class Scopes:
+    def __init__(self, graph: Graph, attributes: Mapping[str, object]) -> None:
+        self._callers: dict[Graph, Node] = {}
+        self.nodes = list(self._walk(graph, attributes))  # As they run.
+        self._positions = {node: position for position, node in enumerate(self.nodes)}
+        self._last_writes = {
+            _storage(target): position
+            for position, node in enumerate(self.nodes)
+            if match.is_in_place(node)
+            for target in tree_leaves(node.kwargs.get("out") or node.args[:1])
+            if is_plain(target)
+        }
+        self._shared: dict[Hashable, tuple[Node, ...]] = {}
+
+    def _walk(self, graph: Graph, attributes: Mapping[str, object]) -> Iterator[Node]:
+        for node in graph.nodes:
+            if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
+                name = node.all_input_nodes[0]
+                body = attributes[str(name.target)]
+                if isinstance(body, GraphModule) and len(name.users) == 1:
+                    self._callers[body.graph] = node
+                    yield from self._walk(body.graph, dict(body.named_children()))
+            yield node
+
+    def is_settled(self, node: Node, since: Node | None = None) -> bool:
+        """Whether nothing writes to the tensor's memory, ever or from `since` on."""
+        if not is_plain(node):
+            return False
+        unknown = math.inf if fake_values.was_written(traced(node)) else -1
+        last = self._last_writes.get(_storage(node), unknown)
+        return last < (self._positions[since] if since else 0)
+
+    def outer(self, node: Node) -> Node:
+        """What a body's input is outside that body."""
+        while node.op == "placeholder" and node.graph in self._callers:
+            given = self._callers[node.graph].args[1 + _inputs(node.graph).index(node)]
+            if not isinstance(given, Node):
+                break
+            node = given
+        return node
+
+    def _inside(self, node: Node, graph: Graph) -> Node:
+        if node.graph is graph:
+            return node
+        caller = self._callers[graph]
+        node = self._inside(node, caller.graph)
+        if node not in caller.args:
+            with graph.inserting_before(_first_step(graph)):
+                graph.placeholder(node.name).meta["example_value"] = traced(node)
+            caller.args = (*caller.args, node)
+            added = _inputs(graph)[-1]
+            added.target = added.name  # The first name may be taken in here.
+        return _inputs(graph)[caller.args.index(node) - 1]
+
+    def shared(self, user: Node, build: Callable[..., object], *args: object) -> list[Node]:
+        """The results of `build(*args)` for `user`, made once and as far out as can be.
+
+        Arguments are nodes without gradients, symbolic sizes and constants.
+        """
+        sizes = [x for x in tree_leaves(args) if isinstance(x, torch.SymInt)]
+        given = [x for x in tree_leaves(args) if isinstance(x, Node)]
+        if not all(map(self.is_settled, given)):
+            known = {size_of(size): _size_before(user, size) for size in sizes}
+            args = tree_map_only(Node, lambda x: self._inside(x, user.graph), args)
+            return add(user, user, build, *_with_sizes(args, known))
+        args = tree_map_only(Node, self.outer, args)
+        key = build, *(size_of(x) if isinstance(x, torch.SymInt) else x for x in tree_leaves(args))
+        anchors = [user]
+        while anchors[-1].graph in self._callers:
+            anchors.append(self._callers[anchors[-1].graph])
+        homes = {self.outer(node).graph for node in given}
+        while len(anchors) > 1 and not (
+            homes.isdisjoint(own.graph for own in anchors[:-1])
+            and all(_holder(anchors[-1], size) for size in sizes)
+        ):
+            anchors.pop()
+        graph = anchors[-1].graph
+        if (graph, key) not in self._shared:
+            known = {size_of(size): _size_before(anchors[-1], size) for size in sizes}
+            args = tree_map_only(Node, lambda x: self._inside(x, graph), args)
+            args = _with_sizes(args, known)
+            # Ahead of the first layer, which must stay like the others.
+            read = [x.next for x in tree_leaves(args) if isinstance(x, Node)]
+            place = max([_first_step(graph), *read])
+            self._shared[graph, key] = tuple(add(place, user, build, *args))
+        return [self._inside(node, user.graph) for node in self._shared[graph, key]]
+
+    def remove(self, node: Node) -> None:
+        """Erase a node that nothing reads, and then whatever was computed for it alone."""
+        if node.op == "placeholder":
+            caller, position = self._callers[node.graph], 1 + _inputs(node.graph).index(node)
+            sources = [x for x in caller.args[position : position + 1] if isinstance(x, Node)]
+            caller.args = caller.args[:position] + caller.args[position + 1 :]
+        else:
+            sources = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in sources:
+            is_input = source.op == "placeholder" and source.graph in self._callers
+            is_pure = match.kind(source) in _PURE and not match.is_in_place(source)
+            if (is_input or is_pure) and is_tensor(source) and not source._erased:
+                _drop_unread_sizes(source)
+                if not source.users:
+                    self.remove(source)
+
+
+def add(place: Node, model: Node, build: Callable[..., object], *args: object) -> list[Node]:
+    """Trace `build(*args)` into the graph just before `place`, as a part of `model`'s work.
+
+    A device among the arguments becomes an empty tensor on it, from which to make others.
+    """
+    graph, last = place.graph, place.prev
+    tracer = GraphAppendingTracer(graph)
+    with graph.inserting_before(place):
+        args = tree_map_only(
+            torch.device, lambda on: graph.call_function(torch.empty, (0,), {"device": on}), args
+        )
+        results = build(*tree_map_only(Node, lambda node: Proxy(node, tracer), args))
+        made = [result.node for result in tree_leaves(results)]
+    while (last := last.next) is not place:
+        last.meta.update({key: model.meta[key] for key in _NOTES if key in model.meta})
+        last.meta["example_value"] = fake_values.result_of(last, traced, like=traced(model))
+    return made
+
+
+def is_on_npu(graph: Graph) -> bool:
+    values = [x for node in graph.nodes for x in tree_leaves(traced(node))]
+    return any(isinstance(x, torch.Tensor) and x.device.type == "npu" for x in values)
+
+
+def is_plain(node: object) -> bool:
+    """Whether it is a tensor, and not a subclass such as a sharded one."""
+    return is_tensor(node) and isinstance(traced(node), fake_values.FakeTensor)
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that look at more than the tensor's sizes."""
+    return [user for user in node.users if match.kind(user) != "size"]
+
+
+def _drop_unread_sizes(node: Node) -> None:
+    for user in list(node.users):
+        is_size = match.kind(user) == "size"
+        if is_size or (match.kind(node) == "size" and user.target is operator.getitem):
+            _drop_unread_sizes(user)
+            if not user.users:
+                user.graph.erase_node(user)
+
+
+def _storage(node: object) -> Hashable:
+    return private.StorageWeakRef(traced(node).untyped_storage())
+
+
+def _inputs(graph: Graph) -> list[Node]:
+    return sorted(graph.find_nodes(op="placeholder"))
+
+
+def _first_step(graph: Graph) -> Node:
+    inputs = _inputs(graph)
+    return inputs[-1].next if inputs else next(iter(graph.nodes))
+
+
+def _holder(anchor: Node, size: torch.SymInt) -> tuple[Node, int | None] | None:
+    """The first node before `anchor` that is this size, or that has it along some axis."""
+    for node in anchor.graph.nodes:
+        if node is anchor:
+            break
+        value = traced(node)
+        if isinstance(value, torch.SymInt) and size_of(value) == size_of(size):
+            return node, None
+        for axis, own in enumerate(value.shape if is_tensor(node) else ()):
+            if size_of(own) == size_of(size):
+                return node, axis
+    return None
+
+
+def _size_before(anchor: Node, size: torch.SymInt) -> Node | int:
+    if isinstance(plain := size_of(size), int):
+        return plain
+    holder = _holder(anchor, size)
+    assert holder is not None  # Attention's own operands have each size that it asks for.
+    node, axis = holder
+    if axis is None:
+        return node
+    with node.graph.inserting_before(max(node.next, _first_step(node.graph))):
+        found = node.graph.call_method("size", (node, axis))
+    found.meta["example_value"] = size
+    return found
+
+
+def _with_sizes(args: tuple[object, ...], known: Mapping[object, object]) -> tuple[object, ...]:
+    return tuple(tree_map_only(torch.SymInt, lambda size: known[size_of(size)], args))
