@@ -1,0 +1,352 @@
+"""Rewrites a softmax over many classes, with what reads it, so that only row statistics are saved.
+
+Cross-entropy, a token's log-probability and an entropy all become picks and sums of the scores.
+Their gradients become pointwise in the scores, which the backward is told to compute again.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ..graph import nodes
+from ..graph.builder import Builder, retrace_after
+from ..graph.context import Context
+from ..graph.match import is_cast, kind, source
+from ..graph.nodes import argument, is_tensor, packet_of, traced
+from ..ops.class_scores import CENTRED, COUNTED, MOMENTS, PICK, PLACE
+from . import region
+from .algebra import FLOAT, Algebra, Softmax, narrow_shape, plain
+from .region import NLL, NLL_GRADIENTS, SOFTMAX_GRADIENTS, SOFTMAXES, SUMS, Region, shape
+
+aten = torch.ops.aten
+
+_MANY_CLASSES = 512
+_NONE, _MEAN = 0, 1  # ATen's codes for `reduction`.
+_SEEDS = (*SOFTMAXES, aten.logsumexp.default)
+_SIZE_QUERIES = (aten.sym_size, aten.sym_numel)
+
+
+def run(graph: Graph, context: Context) -> Graph:
+    if not any(node.target in _SEEDS for node in graph.nodes):
+        return graph
+    backward = _needing_tangents(graph)
+    rewriter = _Rewriter(graph)
+    for node in graph.nodes:
+        if node not in backward and (axis := _class_axis(node, backward, context)) is not None:
+            rewriter.softmaxes[node] = axis
+    if not rewriter.softmaxes:
+        return graph
+    existing = set(graph.nodes)
+    rewriter.run()
+    nodes.remove_unused(graph, [node for node in graph.nodes if node not in existing])
+    context.record(f"reduced {len(rewriter.softmaxes)} softmax(es) to statistics of each row")
+    if context.phase == "joint":
+        _choose_what_is_saved(graph, context)
+    return graph
+
+
+def _needing_tangents(graph: Graph) -> set[Node]:
+    tangents = (n for n in graph.find_nodes(op="placeholder") if n.name.startswith("tangents"))
+    return region.descendants(tangents) - {graph.output_node()}
+
+
+def _class_axis(node: Node, backward: set[Node], context: Context) -> int | None:
+    """The axis of a softmax over many classes, if the forward only sums it or picks from it."""
+    if node.target not in _SEEDS:
+        return None
+    scores, dims = node.all_input_nodes[0], region.reduced_dims(node)
+    if len(dims) != 1 or len(shape(scores)) < 2 or 0 in shape(scores):
+        return None
+    if traced(scores).dtype not in (FLOAT, torch.float16, torch.bfloat16):
+        return None
+    if context.shapes.hint(shape(scores)[dims[0]]) < _MANY_CLASSES:
+        return None
+    if isinstance(context.target_for(traced(scores).device), str):
+        return None  # Without kernels, torch's fused operators are better than ours.
+    if node.target not in SOFTMAXES:
+        around = Region()
+        around.grow(scores, dims[0])
+        is_picked = any(u.target is aten.gather.default for x in around.axes for u in x.users)
+        return dims[0] if is_picked or any(map(_is_product, around.axes)) else None
+    pending, seen = [(node, dims[0])], set()
+    while pending:
+        x, axis = pending.pop()
+        following = dict(region.followers(x, axis))
+        for user in x.users.keys() - backward - seen:
+            if user in following:
+                seen.add(user)
+                pending.append((user, following[user]))
+            elif not _consumes(user, x, axis):
+                return None
+    return dims[0]
+
+
+def _is_product(node: Node) -> bool:
+    is_linear = node.target is aten.matmul.default and len(shape(node.all_input_nodes[-1])) == 2
+    return is_linear or node.target in region.PRODUCTS
+
+
+def _consumes(user: Node, x: Node, axis: int) -> bool:
+    if packet_of(user) in _SIZE_QUERIES:
+        return True
+    if user.target in SUMS:
+        return axis in region.reduced_dims(user)
+    return user.args[0] is x and _picks(user, axis)
+
+
+def _picks(node: Node, axis: int) -> bool:
+    """Whether it takes one class from each row of its first operand."""
+    if node.target not in (*NLL, aten.gather.default) or region.reduced_dims(node) != [axis]:
+        return False
+    if node.target in NLL:
+        return isinstance(node.args[4], int) and len(shape(node.all_input_nodes[0])) > 1
+    x, label = node.all_input_nodes[0], argument(node, 2, "index")
+    return shape(label)[axis : axis + 1] == (1,) and traced(x).is_floating_point()
+
+
+def _is_by_row(total: Node, x: Node, axis: int) -> bool:
+    return shape(total) == tuple(1 if dim == axis else n for dim, n in enumerate(shape(x)))
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.algebra, self.around = graph, Algebra(), Region()
+        self.softmaxes: dict[Node, int] = {}
+        self.totals: dict[Node, Softmax] = {}  # What stands in for each `logsumexp`.
+        self.derived: set[Node] = set()
+
+    def run(self) -> None:
+        for node, axis in self.softmaxes.items():
+            self.around.grow(node.all_input_nodes[0], axis)
+            if node.target in SOFTMAXES:
+                self.around.grow(node, axis)
+        axes = self.around.axes
+        for x, axis in list(axes.items()):
+            for user in (user for user in x.users if _is_softmax_gradient(user, axis)):
+                self.around.grow(user, axis)
+                self.around.grow(user.all_input_nodes[0], axis)
+        # Noted first, as rewriting changes the operands.
+        operand_axes = {user: axes[x] for x in axes for user in x.users if user.args[0] is x}
+        self.derived = region.descendants(self.softmaxes)
+        for node in [node for node in self.graph.nodes if node in axes or node in operand_axes]:
+            self._visit(node, axes.get(node), operand_axes.get(node))
+
+    def _visit(self, node: Node, axis: int | None, operand_axis: int | None) -> None:
+        if node.op != "call_function" or node._erased:
+            return
+        build = Builder(node)
+        if packet_of(node) in _SIZE_QUERIES:  # Asking must not force a tensor into memory.
+            size = nodes.add_size(node, traced(node))
+            if isinstance(size, Node):
+                nodes.replace(node, size)
+        elif node in self.softmaxes:
+            self._softmax(build, node, self.softmaxes[node])
+        elif node.target is aten.matmul.default and _is_product(node) and axis is not None:
+            _flatten_matmul(build, node)
+        elif node.target is aten.matmul_backward.default and operand_axis is not None:
+            _flatten_matmul_backward(build, node)
+        elif operand_axis is not None and _picks(node, operand_axis):
+            self._pick(build, node, operand_axis)
+        elif operand_axis is not None and node.target in SUMS:
+            self._sum(build, node, operand_axis)
+        elif axis is not None and (new := self._wide(build, node, axis)):
+            build.replace(node, new)
+
+    def _softmax(self, build: Builder, node: Node, axis: int) -> None:
+        softmax = self.algebra.softmax(build, node.all_input_nodes[0], axis)
+        if node.target in SOFTMAXES:
+            result = self.algebra.values(build, softmax)
+            is_log = node.target is aten._log_softmax.default
+            result = result if is_log else build(aten.exp.default, result)
+        else:
+            result = build(aten.add.Tensor, softmax.peak, softmax.log_total)
+            self.totals[result] = softmax
+        build.replace(node, result)
+
+    def _pick(self, build: Builder, node: Node, axis: int) -> None:
+        x = node.all_input_nodes[0]
+        if node.target is aten.gather.default:
+            # `gather` allows fewer labels than rows, so two dynamic lengths are not known to agree.
+            label = build.fitted(argument(node, 2, "index"), narrow_shape(x, axis))
+            counted = build(COUNTED, label, _classes(build, x, axis), None)
+            picked = build(aten.mul.Tensor, self.algebra.pick(build, x, label, axis), counted)
+            return build.replace(node, build.fitted(picked, traced(node).shape))
+        label, is_ignored, weight = _nll_rows(build, x, *node.args[1:3], node.args[4])  # type: ignore[arg-type]
+        losses = _weighted(build, self.algebra.pick(build, x, label, axis), is_ignored, weight)
+        total = build(aten.sum.default, weight)
+        if node.args[3] == _NONE:
+            total = build(aten.zeros_like.default, total)
+        else:
+            losses = build(aten.sum.default, losses)
+            losses = build(aten.div.Tensor, losses, total) if node.args[3] == _MEAN else losses
+        for result in list(node.users):
+            Builder(result).replace(result, (losses, total)[argument(result, 1, "index")])
+        return None
+
+    def _sum(self, build: Builder, node: Node, axis: int) -> None:
+        x, dims = node.all_input_nodes[0], region.reduced_dims(node)
+        if axis not in dims or not traced(x).is_floating_point() or not region.is_like(x, node):
+            return
+        if node not in self.derived or not (rows := self.algebra.closed_sum(build, x, axis)):
+            return
+        build.replace(node, build(aten.sum.dim_IntList, rows, dims, True) if dims[1:] else rows)
+
+    def _wide(self, build: Builder, node: Node, axis: int) -> Node | None:
+        """A pointwise form of a tensor with the classes along `axis`, if it needs one."""
+        if _is_softmax_gradient(node, axis):
+            grad, y = (build.cast(argument(node, n, ""), FLOAT) for n in (0, 1))
+            if node.target is aten._softmax_backward_data.default:
+                pull = self.algebra.sum(build, build(aten.mul.Tensor, grad, y), axis)
+                return build(aten.mul.Tensor, y, build(aten.sub.Tensor, grad, pull))
+            pull = self.algebra.sum(build, grad, axis)
+            spread = build(aten.mul.Tensor, build(aten.exp.default, y), pull)
+            return build(aten.sub.Tensor, grad, spread)
+        if node.target is aten.sub.Tensor and not node.kwargs and is_tensor(node.args[1]):
+            x, total = argument(node, 0, "self"), argument(node, 1, "other")
+            softmax = self.totals.get(source(total, _keeps_values))
+            if (
+                softmax
+                and is_tensor(x)
+                and plain(x) is softmax.scores
+                and _is_by_row(total, x, axis)
+            ):
+                return self.algebra.values(build, softmax)
+        if found := _one_hot(build, node, axis):
+            return build(PLACE, *found, axis, 0, _classes(build, node, axis))
+        return None
+
+
+def _is_softmax_gradient(node: Node, axis: int) -> bool:
+    return node.target in SOFTMAX_GRADIENTS and argument(node, 2, "dim") % len(shape(node)) == axis
+
+
+def _keeps_values(node: Node) -> bool:
+    return is_cast(node) or kind(node) in ("reshape", "detach", "copy")
+
+
+def _classes(build: Builder, x: Node, axis: int) -> Node | int:
+    return build.sizes([traced(x).shape[axis]])[0]
+
+
+def _nll_rows(
+    build: Builder, x: Node, target: Node, weights: Node | None, ignored: int
+) -> tuple[Node, Node, Node]:
+    """For each row: its label, whether that is ignored, and its weight."""
+    label = build.cast(build(aten.unsqueeze.default, target, 1), torch.int64)
+    classes = _classes(build, x, 1)
+    weight = build(COUNTED, label, classes, ignored)
+    is_ignored = build(aten.eq.Scalar, weight, 0)
+    if weights is not None:
+        last = build.sizes([traced(x).shape[1] - 1])[0]
+        own = build(aten.index.Tensor, weights, [build(aten.clamp.default, label, 0, last)])
+        weight = build(aten.mul.Tensor, weight, build.cast(own, FLOAT))
+        weight = build(aten.masked_fill.Scalar, weight, is_ignored, 0)
+    return label, is_ignored, weight
+
+
+def _weighted(build: Builder, x: Node, is_ignored: Node, weight: Node) -> Node:
+    product = build(aten.mul.Tensor, build(aten.neg.default, x), weight)
+    return build(aten.masked_fill.Scalar, product, is_ignored, 0)
+
+
+def _one_hot(build: Builder, node: Node, axis: int) -> tuple[Node, Node] | None:
+    """The values and the labels, if `node` is the gradient of a pick."""
+    args = [argument(node, n, "") for n in range(len(node.args))]
+    if node.target in NLL_GRADIENTS and axis == 1 and isinstance(args[5], int):
+        grad, x, target, weights, reduction, ignored, total = args
+        label, is_ignored, weight = _nll_rows(build, x, target, weights, ignored)
+        grad = build.cast(grad, FLOAT)
+        if reduction == _NONE:
+            grad = build(aten.unsqueeze.default, grad, 1)
+        elif reduction == _MEAN:
+            grad = build(aten.div.Tensor, grad, build.cast(total, FLOAT))
+        return _weighted(build, grad, is_ignored, weight), label
+    if node.target is aten.scatter_add.default and kind(args[0]) in ("new_zeros", "zeros"):
+        _, dim, label, grad = args
+    elif kind(node) == "npu_gather_backward":
+        grad, _, dim, label = args[:4]
+    else:
+        return None
+    is_pick = dim % len(shape(node)) == axis and shape(grad) == shape(label)
+    if not is_pick or shape(label)[axis] != 1 or not region.is_like(grad, node):
+        return None
+    rows = narrow_shape(node, axis)
+    return build.fitted(build.cast(grad, FLOAT), rows), build.fitted(label, rows)
+
+
+def _rows(build: Builder, x: Node) -> Node:
+    value = traced(x)
+    return build.reshape(x, [math.prod(value.shape[:-1]), value.shape[-1]])
+
+
+def _flatten_matmul(build: Builder, node: Node) -> None:
+    """torch_npu keeps a linear layer's `matmul` whole, where the CPU has `mm`."""
+    x, weight = (argument(node, n, "") for n in (0, 1))
+    product = build(aten.mm.default, _rows(build, x), weight)
+    sizes = build.sizes(traced(node).shape)
+    nodes.replace(node, build(aten._unsafe_view.default, product, sizes))
+
+
+def _flatten_matmul_backward(build: Builder, node: Node) -> None:
+    grad, x, weight = (argument(node, n, "") for n in range(3))
+    if len(shape(weight)) != 2 or any(user.target is not operator.getitem for user in node.users):
+        return
+    rows = _rows(build, grad)
+    for result in [user for user in node.users if user.users]:
+        if result.args[1] == 0:
+            build.replace(result, build(aten.mm.default, rows, build(aten.t.default, weight)))
+        elif nodes.is_contiguous(weight) or any(kind(user) != "t" for user in result.users):
+            features = build(aten.t.default, _rows(build, x))
+            build.replace(result, build(aten.mm.default, features, rows))
+        else:  # Laid out as the weight is, each slice of its gradient is contiguous.
+            product = build(aten.mm.default, build(aten.t.default, rows), _rows(build, x))
+            nodes.replace(result, transposed := build(aten.t.default, product))
+            retrace_after(transposed)
+    nodes.remove_unused(node.graph, [*node.users, node])
+
+
+def regions_of(graph: Graph) -> list[Region]:
+    """The tensors around each softmax that has been rewritten."""
+    found: list[Region] = []
+    for node in graph.nodes:
+        if node.target in (MOMENTS, PICK, CENTRED):
+            scores = node.all_input_nodes[0]
+            if (
+                not any(scores in own.axes for own in found)
+                and (axis := _axis_of(node)) is not None
+            ):
+                found.append(Region())
+                found[-1].grow(scores, axis)
+    return found
+
+
+def _axis_of(node: Node) -> int | None:
+    if node.target is not CENTRED:
+        return region.reduced_dims(node)[0]
+    pairs = enumerate(zip(*map(shape, node.all_input_nodes)))
+    return next((dim for dim, (size, own) in pairs if size != own), None)
+
+
+def _choose_what_is_saved(joint: Graph, context: Context) -> None:
+    """The scores if they exist anyway, or are small. Otherwise nothing with a classes' axis."""
+    backward = _needing_tangents(joint)
+    returned = set(joint.output_node().all_input_nodes)
+    for around in regions_of(joint):
+        forward = (
+            (user, x) for user, x in around.readers() if not backward.intersection([user, x])
+        )
+        whole = around.needed_whole(x for user, x in forward if not region.reduced_dims(user))
+        for node in around.members:
+            if node in backward or (node in whole and node not in returned):
+                continue
+            if node in returned:
+                # Saving the very tensor lets autograd notice if the caller changes it.
+                if _is_product(nodes.storage_root(node)):
+                    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            elif not _is_product(node) or region.is_large(node, 1, context.shapes):
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
