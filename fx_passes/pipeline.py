@@ -12,6 +12,7 @@ from .graph.modules import copy_of
 from .joint import inner_copies
 from .npu import place, vendor_ops
 from .pre_autograd import repeated_layers
+from .pre_autograd.attention import called, written_out
 from .simplify import fold_constants, softmax_backward, tidy_views, unroll_foreach, zero_size
 from .valid_shapes import bounds
 
@@ -20,6 +21,8 @@ Stage = dict[str, Callable[[Graph, Context], Graph]]
 # On Dynamo's graph, whose nodes are the user's own calls. What is added here needs a gradient,
 # and is kept only if the pass records a rewrite.
 PRE_AUTOGRAD: Stage = {
+    "attention": called.run,
+    "written_out_attention": written_out.run,
     "repeated_layers": repeated_layers.run,  # Last: it leaves only calls of pieces.
 }
 # On the forward and the backward together, in ATen, before the partitioner splits them.

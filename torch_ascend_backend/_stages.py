@@ -106,6 +106,7 @@ def _context_of(module: GraphModule, phase: str, options: Options) -> Context:
         cpu_ops=frozenset(options.cpu_ops),
         fusion_must_pay=_targets.FUSION_MUST_PAY,
         activation_memory=options.activation_memory,
+        replay=options.replay,
         # A budget is shared out over one graph, and a replay serves one set of addresses.
         may_split=options.activation_memory is None and not options.replay,
     )
