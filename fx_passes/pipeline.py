@@ -9,6 +9,7 @@ from torch.fx import Graph
 from .fusion import fuse
 from .graph.context import Context
 from .graph.modules import copy_of
+from .head import losses, slices
 from .joint import inner_copies
 from .npu import place, vendor_ops
 from .pre_autograd import repeated_layers
@@ -27,6 +28,7 @@ PRE_AUTOGRAD: Stage = {
 }
 # On the forward and the backward together, in ATen, before the partitioner splits them.
 JOINT: Stage = {
+    "head_and_loss": losses.run,
     "inner_copies": inner_copies.run,
 }
 # On each forward and each backward.
@@ -36,13 +38,15 @@ PER_GRAPH: Stage = {
     "valid_shapes": bounds.run,  # Before zero_size, which would drop its checks.
     "zero_size": zero_size.run,
     "fold_constants": fold_constants.run,
+    "head_slices": slices.run,
     "softmax_backward": softmax_backward.run,
     "place": place.run,
     "vendor_ops": vendor_ops.run,
     "fuse": fuse.run,
 }
 PASSES: Stage = PRE_AUTOGRAD | JOINT | PER_GRAPH
-_PART_OF = {"inner_copies": "tidy_views"}  # Disabling the second disables the first.
+# Disabling the second of a pair disables the first.
+_PART_OF = {"inner_copies": "tidy_views", "head_slices": "head_and_loss"}
 
 
 def run_passes(

@@ -109,7 +109,8 @@ def test_each_pass_can_be_disabled(name, tmp_path):
     options = {"disable": [name], "dump_dir": tmp_path}
     report = check(touches_every_pass, *inputs, kernels=kernels, eager=None, **options)
     ran = {path.stem.partition("_")[2] for path in tmp_path.glob("*/*.txt")}
-    assert PASSES.keys() - ran == {name, *(["inner_copies"] if name == "tidy_views" else [])}
+    parts = {"tidy_views": ["inner_copies"], "head_and_loss": ["head_slices"]}
+    assert PASSES.keys() - ran == {name, *parts.get(name, [])}
     assert name not in {rewrite.pass_name for rewrite in report.rewrites}
 
 
