@@ -30,8 +30,6 @@ class Quirk:
     inseparable: bool = False
     # These arguments are fp32 on the NPU, and in the weight's type on the CPU.
     fp32_statistics: tuple[str, ...] = ()
-    # How far from its definition the result may be.
-    tolerance: float = 0.0
 
 
 _NONE = Quirk()
@@ -40,7 +38,6 @@ _MASKING = Quirk(untraced_results=(1,), inseparable=True)
 _INSEPARABLE = Quirk(inseparable=True)
 _ATTENTION = Quirk((1, 2, 3, 4, 5), None, _KEEPS_ALL, seed_on_host=True, takes_host_tensors=True)
 _ATTENTION_GRADIENT = Quirk(seed_on_host=True, takes_host_tensors=True)
-_TANH_GELU = Quirk(tolerance=2e-2)  # Before the 950 it is the tanh form, whatever was asked for.
 
 TABLE: dict[str, Quirk] = {
     "aten.native_dropout": _MASKING,
@@ -61,15 +58,13 @@ TABLE: dict[str, Quirk] = {
     "npu.npu_fused_attention_score": Quirk(draws_unless=_KEEPS_ALL),
     "npu.npu_fused_attention_score_fwd": Quirk(untraced_results=(2,), draws_unless=_KEEPS_ALL),
     "npu.npu_cross_entropy_loss": Quirk(untraced_results=(0, 1, 2, 3)),
-    "aten.gelu": _TANH_GELU,
-    "aten.gelu_backward": _TANH_GELU,
     "aten.max_pool2d_with_indices": _MASKING,
     "aten.max_pool3d_with_indices": _INSEPARABLE,
     "aten.adaptive_max_pool2d": _INSEPARABLE,
     "aten.adaptive_max_pool3d": _INSEPARABLE,
     "aten._ctc_loss": _INSEPARABLE,
     "aten._embedding_bag": _INSEPARABLE,
-    "aten.log_sigmoid_forward": _INSEPARABLE,
+    "aten.log_sigmoid_forward": _MASKING,
     "aten.native_layer_norm": _INSEPARABLE,
     "aten.native_layer_norm_backward": Quirk(fp32_statistics=("mean", "rstd")),
     "aten.native_group_norm_backward": Quirk(fp32_statistics=("mean", "rstd")),
@@ -78,7 +73,7 @@ TABLE: dict[str, Quirk] = {
 
 
 def named(name: str) -> Quirk:
-    """By a name such as "aten.gelu", since torch_npu's operators may not exist."""
+    """By a name such as "aten.native_dropout", since torch_npu's operators may not exist."""
     return TABLE.get(name, _NONE)
 
 
