@@ -30,7 +30,7 @@ $(VENV)/.with-%: $(VENV)/.installed
 
 .PRECIOUS: $(VENV)/.with-%
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.with-examples
 	$(BIN)/python examples/demo.py
 
 test: simulator test-host test-simulated
