@@ -26,7 +26,7 @@ def npu_leaf(*shape, dtype=torch.float32):
 @contextlib.contextmanager
 def notices_given():
     """The backend's warnings inside the block, as a new process would give them."""
-    for given in (notices._given, kernel_site._reported, loading._announced):
+    for given in (notices._given, kernel_site._verdicts, loading._announced):
         given.clear()
     texts = []
     with warnings.catch_warnings(record=True) as caught:

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from .._codegen.program import KernelPlan, Program
 from .._options import Options
-from ..kernels.notices import log, warn_once
+from ..kernels.notices import log, report_fault, warn_once
 from ..kernels.reasons import Cause, Reason
 from ..kernels.target import BuildError, Launcher
 from . import npu_device, reproduction, tuning, verification
-from .support import distinct_cells
+from .reference import Function
+from .support import is_plain, obstacle_to_kernels
 
-_KERNEL, _ORIGINAL = "the kernel", "the original operators"
+_ORIGINAL = "the original operators"
 # One input may always be empty, as a cache's first piece is, so checking has to stop some time.
 _PARTLY_EMPTY_CALLS = 8
-_reported: set[str] = set()  # The fingerprints of wrong kernels: one warning serves every layer.
+# By fingerprint and way, what was wrong or None: one check, and one warning, serve every layer.
+_verdicts: dict[tuple[str, str], str | None] = {}
+
+
+def forget_verdicts() -> None:
+    _verdicts.clear()
 
 
 class VerificationError(RuntimeError):
@@ -34,161 +40,186 @@ class KernelSite:
         program: Program,
         plan: KernelPlan,
         launcher: Launcher | BuildError,
-        namespace: dict[str, Any],
+        namespace: dict[str, Function],
         options: Options,
     ) -> None:
         self.plan, self._program, self._namespace, self._options = plan, program, namespace, options
         self.replaced_because: Reason | None = None  # Set once something else runs instead.
         self.choice: str | None = None  # What tuning found.
+        self.unchecked_because: str | None = None
         self.is_settled = False  # Whether calls have stopped checking and timing.
-        self._launch = namespace[f"launch_{plan.number}"]
+        self._launch = self._chosen = namespace[f"launch_{plan.number}"]
         self._original = namespace[f"original_{plan.number}"]
         is_npu = plan.device.type == "npu"
         self._verify = options.verify or ("first" if is_npu else "off")
         self._must_tune = options.tune and is_npu
         self._has_passed = False
-        self._partly_empty_calls = 0
+        self._trial_calls = 0  # Those that wrote anything.
         if isinstance(launcher, BuildError):
             self._fail_to_build(launcher)
             return
-        namespace[f"run_{plan.number}"] = launcher
+        namespace[f"run_{plan.number}"] = launcher  # type: ignore[assignment]
         self._kernel = self._launch if plan.target.name == "c" else self._launch_or_fall_back
         if self._verify == "off" and not self._must_tune:
             self._settle_on(self._kernel)
         else:
             namespace[f"kernel_{plan.number}"] = self._on_trial
 
-    def _settle_on(self, function: Any, because: Reason | None = None) -> None:
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return tuning.fingerprint(self.plan)
+
+    def _settle_on(self, function: Function, because: Reason | None = None) -> None:
         self._namespace[f"kernel_{self.plan.number}"] = self._chosen = function
         self.replaced_because, self.is_settled = because, True
 
-    def _launch_or_fall_back(self, *args: Any) -> Any:
+    def _launch_or_fall_back(self, *args: object) -> Sequence[Tensor]:
         try:
             return self._launch(*args)
         except BuildError as error:  # Triton builds at launch, and again for very different sizes.
             self._fail_to_build(error)
         return self._original(*args)
 
-    def _on_trial(self, *args: Any) -> Any:
+    def _on_trial(self, *args: object) -> Sequence[Tensor]:
         if npu_device.is_capturing(self.plan.device):  # Nothing runs now, so nothing can be learnt.
             is_trusted = self._has_passed or self._verify == "off"
             return (self._kernel if is_trusted else self._original)(*args)
-        if self._has_private_format(args):
+        if any(obstacle_to_kernels(x) or not is_plain(x) for x in args if isinstance(x, Tensor)):
             return self._original(*args)
-        effects = None
         try:
-            if self._verify != "off":
-                effects = self._checked_effects(args)
-            if not self.is_settled and self._is_telling(args, effects):
-                self._conclude(args)
-        except BuildError as error:
-            self._fail_to_build(error)
-        except RuntimeError as error:
-            if isinstance(error, VerificationError) or not npu_device.is_out_of_memory(error):
-                raise
-            effects = None
-            self._skip_trial()
-        if self.replaced_because:
-            return self._chosen(*args)
-        return self._kernel(*args) if effects is None else self._apply(effects, args)
+            self._try_out(args)
+        except VerificationError:
+            raise
+        except verification.KernelRaised as raised:
+            error = raised.__cause__
+            assert isinstance(error, Exception)
+            if not (isinstance(error, BuildError) or npu_device.is_out_of_memory(error)):
+                return self._replace_kernel_that_raised(error, args)
+            self._end_trial(error)
+        except Exception as error:
+            self._end_trial(error)
+        results = (self._chosen if self.is_settled else self._kernel)(*args)
+        written = [*results, *(args[position] for position in self.plan.updated)]
+        self._trial_calls += any(isinstance(x, Tensor) and x.numel() for x in written)
+        return results
 
-    def _has_private_format(self, args: Sequence[Any]) -> bool:
-        on_npu = [x for x in args if isinstance(x, Tensor) and x.device.type == "npu"]
-        return bool(on_npu) and npu_device.has_private_format(*on_npu)
-
-    def _checked_effects(self, args: Sequence[Any]) -> list[Tensor]:
-        # The kernel goes first, or cells that it fails to write might hold eager's right values.
-        effects = verification.effects_of(self._launch, self.plan, args)
-        if found := verification.disagreement(effects, self._original, self.plan, args):
-            self._fail_to_verify(found, args)
-        return effects
-
-    def _apply(self, effects: list[Tensor], args: Sequence[Any]) -> tuple[Tensor, ...]:
-        count = len(effects) - len(self.plan.updated)
-        for position, new in zip(self.plan.updated, effects[count:]):
-            distinct_cells(args[position], new.stride()).copy_(distinct_cells(new, new.stride()))
-        return tuple(effects[:count])
-
-    def _is_telling(self, args: Sequence[Any], effects: list[Tensor] | None) -> bool:
-        """Whether these inputs say anything about later ones. Empty tensors do not."""
-        inputs = [x.numel() for x in args if isinstance(x, Tensor)]
-        outputs = inputs if effects is None else [x.numel() for x in effects]
-        sizes = [x for x in args if isinstance(x, int)]  # Such as a tile's valid extent.
-        if not self.plan.is_dynamic or all([*inputs, *outputs, *sizes]):
-            return True
-        self._partly_empty_calls += any(inputs) and any(outputs)
-        return self._partly_empty_calls >= _PARTLY_EMPTY_CALLS
-
-    def _conclude(self, args: Sequence[Any]) -> None:
+    def _try_out(self, args: Sequence[object]) -> None:
+        is_telling = self._is_telling(args)
+        if self._verify != "off":
+            self._check(args, is_telling)
+        if self.is_settled or not is_telling:
+            return
         self._has_passed = True
         if self._must_tune:
+            self._must_tune = False
             self._tune(args)
         if not self.is_settled and self._verify != "always":
             self._settle_on(self._kernel)
 
-    def _tune(self, args: Sequence[Any]) -> None:
-        ways = {_KERNEL: self._launch, _ORIGINAL: self._original}
-        if self.plan.vendor and (vendor := self._working_vendor(args)):
-            ways[self.plan.vendor] = vendor
-        times = tuning.timings(ways, self.plan, args)
-        best = min(times, key=times.__getitem__)
-        listed = ", ".join(f"{name} {time:.1f} us" for name, time in times.items())
-        self.choice, self._must_tune = f"tuning chose {best} ({listed})", False
-        if best != _KERNEL:
-            self._settle_on(ways[best], because=Cause.TUNED.because(self.choice))
+    def _is_telling(self, args: Sequence[object]) -> bool:
+        """Whether these inputs say anything about later ones. Empty tensors do not."""
+        inputs = [x.numel() for x in args if isinstance(x, Tensor)]
+        sizes = [x for x in args if isinstance(x, int)]  # Such as a tile's valid extent.
+        is_whole = not self.plan.is_dynamic or all([*inputs, *sizes])
+        return is_whole or self._trial_calls >= _PARTLY_EMPTY_CALLS - 1
 
-    def _working_vendor(self, args: Sequence[Any]) -> Any:
+    def _check(self, args: Sequence[object], is_telling: bool) -> None:
+        key, name = (self._fingerprint, tuning.KERNEL), self.plan.kernel.name
+        is_new = not (found := _verdicts.get(key))
+        if key not in _verdicts or (self._verify == "always" and not found):
+            found = verification.fault_in(self._launch, self._original, self.plan, args)
+            if found or is_telling:
+                _verdicts[key] = found
+        if not found:
+            return
+        if self._options.strict:
+            saved = self._save_script(args)
+            raise VerificationError(f"ascend backend: {name} differs from eager: {found}. {saved}")
+        because = Cause.WRONG.because(f"its kernel failed verification: {found}")
+        self._settle_on(self._original, because)
+        if is_new:
+            saved = self._save_script(args)
+            warn_once(f"{name} differs from eager, so its operators run in eager: {found}. {saved}")
+
+    def _tune(self, args: Sequence[object]) -> None:
+        def others() -> dict[str, Function]:
+            vendor = self._working_vendor(args)
+            return {_ORIGINAL: self._original} | ({str(self.plan.vendor): vendor} if vendor else {})
+
+        times = tuning.timings(self._launch, others, self._fingerprint, self.plan, args)
+        if not times:
+            self.choice = "not tuned, since a copy of what it updates would take too much memory"
+            return
+        best, way = min(times, key=times.__getitem__), None
+        if best == self.plan.vendor and not (way := self._working_vendor(args)):
+            del times[best]  # It worked when these times were saved.
+            best = min(times, key=times.__getitem__)
+        unit = npu_device.time_unit()
+        listed = ", ".join(f"{name} {time:.1f} {unit}" for name, time in times.items())
+        self.choice = f"tuning chose {best} ({listed})"
+        if best != tuning.KERNEL:
+            self._settle_on(way or self._original, because=Cause.TUNED.because(self.choice))
+
+    def _working_vendor(self, args: Sequence[object]) -> Function | None:
         """A vendor operator is no more trusted than a kernel: CANN releases differ."""
+        if not self.plan.vendor:
+            return None
         vendor = self._namespace[f"original_{self.plan.number}_vendor"]
-        try:
-            effects = verification.effects_of(vendor, self.plan, args)
-        except RuntimeError as error:
-            fault: str | None = str(error)
-        else:
-            fault = verification.disagreement(effects, self._original, self.plan, args)
-        if fault:
+        if (key := (self._fingerprint, self.plan.vendor)) not in _verdicts:
+            try:
+                _verdicts[key] = verification.fault_in(
+                    vendor, self._original, self.plan, args, may_round_less=True
+                )
+            except verification.KernelRaised as raised:
+                _verdicts[key] = repr(raised.__cause__)
+        if fault := _verdicts[key]:
             log.info("%s is not used for %s: %s", self.plan.vendor, self.plan.kernel.name, fault)
         return None if fault else vendor
 
-    def _skip_trial(self) -> None:
-        name = self.plan.kernel.name
-        if self._options.strict and self._verify != "off" and not self._has_passed:
+    def _replace_kernel_that_raised(
+        self, error: Exception, args: Sequence[object]
+    ) -> Sequence[Tensor]:
+        results = self._original(*args)  # If the inputs are at fault, eager says so best.
+        if self._options.strict:
+            raise error
+        because = report_fault(error, self.plan.kernel.name, "its operators run in eager")
+        self._settle_on(self._original, because)
+        return results
+
+    def _end_trial(self, error: Exception) -> None:
+        """A check that cannot be made is no reason to stop training."""
+        if isinstance(error, BuildError):
+            self._fail_to_build(error)
+            return
+        name, is_unchecked = self.plan.kernel.name, self._verify != "off" and not self._has_passed
+        if not npu_device.is_out_of_memory(error):
+            if self._options.strict:
+                raise error
+            why = str(report_fault(error, "checking a kernel", f"{name} runs as it is"))
+        elif self._options.strict and is_unchecked:
             raise VerificationError(f"ascend backend: too little free memory to verify {name}")
-        self.choice = "there was too little free memory to verify or to tune it"
-        warn_once(
-            f"there is too little free memory to verify or to tune {name}, so it runs as it is. "
-            "To check it, run once with a smaller batch.",
-            topic="no memory for a trial",
-        )
+        else:
+            why = f"there is too little free memory to {'verify' if is_unchecked else 'tune'} it"
+            if is_unchecked:
+                warn_once(
+                    f"{name} runs unchecked: {why}. To check it, run once with a smaller batch.",
+                    topic="no memory for a trial",
+                )
+        self.choice, self.unchecked_because = why, why if is_unchecked else None
         self._settle_on(self._kernel)
 
     def _fail_to_build(self, error: BuildError) -> None:
         name = self.plan.kernel.name
         if self._options.strict:
             raise BuildError(f"{name} failed to build: {error}") from error
-        self._settle_on(
-            self._original,
-            because=Cause.BUILD_FAILED.because(f"its kernel failed to build: {error}"),
-        )
+        because = Cause.BUILD_FAILED.because(f"its kernel failed to build: {error}")
+        self._settle_on(self._original, because)
         warn_once(
             f"{name} failed to build, so its operators run in eager: {error}",
             topic=f"build {self.plan.target.name}",
         )
 
-    def _fail_to_verify(self, found: str, args: Sequence[Any]) -> None:
-        name, fingerprint = self.plan.kernel.name, tuning.fingerprint(self.plan)
-        if self._options.strict:
-            saved = self._save_script(args)
-            raise VerificationError(f"ascend backend: {name} differs from eager: {found}. {saved}")
-        self._settle_on(
-            self._original, because=Cause.WRONG.because(f"its kernel failed verification: {found}")
-        )
-        if fingerprint not in _reported:
-            _reported.add(fingerprint)
-            saved = self._save_script(args)
-            warn_once(f"{name} differs from eager, so its operators run in eager: {found}. {saved}")
-
-    def _save_script(self, args: Sequence[Any]) -> str:
+    def _save_script(self, args: Sequence[object]) -> str:
         try:
             script = reproduction.save(self._program, self.plan, args, self._options.dump_dir)
         except (OSError, RuntimeError, pickle.PicklingError) as error:

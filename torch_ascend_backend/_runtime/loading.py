@@ -13,8 +13,8 @@ from ..kernels.notices import warn_once
 from ..kernels.reasons import Cause
 from ..kernels.target import Target
 from . import recordings
-from .kernel_site import KernelSite
 from .replay import Replayer
+from .table_site import site_for
 
 _announced: set[str | None] = set()
 
@@ -35,7 +35,7 @@ class LoadedProgram:
         for plan in program.kernels:
             by_target[plan.target].append(plan)
         sites = [
-            KernelSite(program, plan, launcher, namespace, options)
+            site_for(program, plan, launcher, namespace, options)
             for target, plans in by_target.items()
             for plan, launcher in zip(plans, target.load([plan.kernel for plan in plans]))
         ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch import Tensor
 
 # NCHW, NHWC, ND, NDHWC, NCDHW, NC and NCL only label plain memory. Every other format tiles it.
 _PLAIN_FORMATS = frozenset({0, 1, 2, 27, 30, 35, 47})
+_ALWAYS_SPARE = 2 << 20  # The allocator asks the device for no less at a time.
 
 
 def module() -> Any:
@@ -35,7 +37,21 @@ def has_private_format(*tensors: Tensor) -> bool:
 
 def is_out_of_memory(error: Exception) -> bool:
     # Older releases of torch_npu raise a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(words in str(error) for words in ("out of memory", "can't allocate"))
+
+
+def spare_bytes(device: torch.device) -> float:
+    """How much a trial may allocate now, and hardly raise the peak that the job has by itself."""
+    if device.type != "npu":
+        return math.inf
+    held, peak = module().memory_allocated(device), module().max_memory_allocated(device)
+    return max(peak - held, held / 20, _ALWAYS_SPARE)
+
+
+def time_unit() -> str:
+    """A runtime whose events follow a model, and no device, says so with this attribute."""
+    return "modelled us" if getattr(module().Event, "is_modelled", False) else "us"
 
 
 def microseconds(run: Callable[[], object], device: torch.device, repeats: int) -> float:

@@ -86,7 +86,7 @@ def run(script: str, namespace: dict[str, Any]) -> int:
         raise launcher
     namespace[f"run_{plan.number}"] = launcher
     args = [copied(x.data, x.strides, x.device) if isinstance(x, _Input) else x for x in inputs]
-    got = verification.effects_of(namespace[f"launch_{plan.number}"], plan, args)
-    found = verification.disagreement(got, namespace[f"original_{plan.number}"], plan, args)
+    launch, original = (namespace[f"{role}_{plan.number}"] for role in ("launch", "original"))
+    found = verification.fault_in(launch, original, plan, args)
     print(f"{plan.kernel.name}: {found or 'agrees with eager'}")
     return 1 if found else 0

@@ -7,17 +7,22 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from .._codegen.program import KernelPlan
 from ..kernels import cache
 from . import npu_device
-from .verification import with_spare_outputs
+from .reference import Function
+from .support import copied, distinct_cells
+
+KERNEL = "the kernel"
 
 _ROUNDS = 3
 _REPEATS = 4
+_TEMPORARIES = 4  # The original operators take up to about this many times their operands' memory.
+# A kernel is near the limit of the slowest chip's memory if it is within these.
+_BYTES_PER_US, _LAUNCH_US = 400e3, 15.0
 
 
 def fingerprint(plan: KernelPlan) -> str:
@@ -29,25 +34,49 @@ def fingerprint(plan: KernelPlan) -> str:
 
 
 def timings(
-    ways: Mapping[str, Callable[..., Any]], plan: KernelPlan, args: Sequence[Any]
+    kernel: Function,
+    others: Callable[[], Mapping[str, Function]],
+    name: str,
+    plan: KernelPlan,
+    args: Sequence[object],
 ) -> dict[str, float]:
-    """Microseconds a call, by name. Nothing in `args` is changed."""
-    layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in args if isinstance(x, Tensor)]
-    key = cache.key_of(fingerprint(plan), list(ways), layouts, npu_device.installation())
+    """Microseconds a call, for the ways that are worth timing. Nothing in `args` is changed.
+
+    `name` is the kernel's fingerprint. One result serves all sizes of about the same magnitude.
+    """
+    tensors = {n: x for n, x in enumerate(args) if isinstance(x, Tensor)}
+    read = _bytes_of(list(tensors.values()))
+    key = cache.key_of(name, plan.vendor, read.bit_length() // 3, npu_device.installation())
     if saved := cache.read("tuning", key):
-        return json.loads(saved)
-    measured = _measure(ways, plan, with_spare_outputs(plan, args))
+        return dict(json.loads(saved))
+    room = npu_device.spare_bytes(plan.device)
+    if _bytes_of([tensors[n] for n in plan.updated]) > room:
+        return {}
+    spares = {n: copied(x := tensors[n], x.stride(), x.device) for n in plan.updated}
+    args = [spares.get(n, x) for n, x in enumerate(args)]
+    moved = read + _bytes_of([*kernel(*args), *spares.values()])
+    measured = {}
+    if _TEMPORARIES * moved > room:
+        # The others would raise the step's peak, which only a slow kernel is worth.
+        measured = _measure({KERNEL: kernel}, plan, args)
+        if measured[KERNEL] > _LAUNCH_US * len(plan.kernel.stages) + moved / _BYTES_PER_US:
+            measured = {}
+    measured = measured or _measure({KERNEL: kernel, **others()}, plan, args)
     with contextlib.suppress(OSError):
         cache.write("tuning", key, json.dumps(measured).encode())
     return measured
 
 
+def _bytes_of(tensors: Sequence[Tensor]) -> int:
+    return sum(distinct_cells(x, x.stride()).numel() * x.element_size() for x in tensors)
+
+
 def _measure(
-    ways: Mapping[str, Callable[..., Any]], plan: KernelPlan, args: Sequence[Any]
+    ways: Mapping[str, Function], plan: KernelPlan, args: Sequence[object]
 ) -> dict[str, float]:
     calls = {name: functools.partial(way, *args) for name, way in ways.items()}
-    for call in calls.values():
-        call()  # A first call compiles, and grows the allocator's pool.
+    for name in calls.keys() - {KERNEL}:
+        calls[name]()  # A first call compiles, and grows the allocator's pool.
     # In turns, so that whatever else the machine is doing slows them alike.
     rounds = [
         {name: npu_device.microseconds(call, plan.device, _REPEATS) for name, call in calls.items()}

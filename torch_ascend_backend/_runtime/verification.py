@@ -1,155 +1,208 @@
 """Compares a kernel with the operators that it replaces, leaving their arguments as they were.
 
-A kernel rounds differently from eager, and where terms cancel that can be most of a result. So a
-result that is not close to eager's gets a second opinion: the same operators in fp32, on the inputs
-and on inputs moved slightly. It is wrong only if rounding cannot account for the difference.
+The device runs only the kernel, so a check takes no more of its memory than the call itself. The
+reference runs on the host in fp32. Where terms cancel, rounding can be most of a result, so one
+that is not close gets second opinions: inputs moved slightly, and last of all eager on the device.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from .. import _torch_private as private
 from .._codegen.program import KernelPlan
-from .support import copied, distinct_cells
-
-Function = Callable[..., Sequence[Tensor]]
+from . import npu_device, reference
+from .reference import Function, Reference, moved
+from .support import distinct_cells
 
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-# Before the 950, torch_npu's gelu is the tanh approximation, whatever was asked for.
-_GELU_TOLERANCE = 2e-2
-_HALVES = (torch.float16, torch.bfloat16)
 _NUDGES = {torch.float32: 2.0**-21, torch.float16: 2.0**-13, torch.bfloat16: 2.0**-10}
 _NOISE_ALLOWED = 4
-_SAMPLE = 4096
-_CHUNK = 1 << 22  # Elements compared at once, so that checking takes little device memory.
+_COMPARED = 1 << 21  # Of a larger result, this many elements are compared, evenly spread.
+_TYPICAL_FROM = 4096
+_MOST_CASTS = 8
+_MOST_PROBES = 3
+_EXTREMA = "max min amax amin aminmax maximum minimum clamp clamp_min clamp_max relu hardtanh"
 
 
-def with_spare_outputs(plan: KernelPlan, args: Sequence[Any]) -> list[Any]:
-    """`args`, with a copy in place of each that the kernel overwrites."""
-    return [copied(x, x.stride(), x.device) if n in plan.updated else x for n, x in enumerate(args)]
+class KernelRaised(Exception):
+    """The function under test raised, and not the check. The cause is what it raised."""
 
 
-def effects_of(function: Function, plan: KernelPlan, args: Sequence[Any]) -> list[Tensor]:
-    """The results of a call, and then the new values of the arguments that it would overwrite."""
-    args = with_spare_outputs(plan, args)
-    return [*function(*args), *(args[position] for position in plan.updated)]
-
-
-def disagreement(
-    got: Sequence[Tensor], original: Function, plan: KernelPlan, args: Sequence[Any]
+def fault_in(
+    function: Function,
+    original: Function,
+    plan: KernelPlan,
+    args: Sequence[object],
+    may_round_less: bool = False,
 ) -> str | None:
-    """How the effects `got` differ from those of the original operators, if by too much."""
-    eager = effects_of(original, plan, args)
-    has_gelu = plan.device.type == "npu" and any("gelu" in op for op, _ in plan.operators)
-    least = _GELU_TOLERANCE if has_gelu else _TOLERANCES[plan.coarsest]
-    suspects = [n for n in range(len(got)) if _count_wrong(got[n], [eager[n]], least)[0]]
-    if not suspects:
-        return None
-    opinions = [eager]
-    for others in _second_opinions(original, plan, args):
-        opinions += others
-        verdicts = {n: _count_wrong(got[n], [own[n] for own in opinions], least) for n in suspects}
-        if not (suspects := [n for n in suspects if verdicts[n][0]]):
-            return None
-    number = suspects[0]
-    count, position = verdicts[number]
-    ours, theirs = (own[number].reshape(-1)[position].item() for own in (got, eager))
+    """How `function` differs from the original operators, if by more than rounding can."""
+    call = _Call(original, plan, args)
+    try:
+        got = call.effects_of(function)
+    except Exception as error:
+        raise KernelRaised from error
+    if found := disagreement(got, call, may_round_less):
+        return found
+    for probe in _with_a_nan(call):
+        if found := dropped_nan(probe.effects_of(function), probe):
+            return found
+    return None
+
+
+class _Call:
+    """A kernel's arguments, on the device and on the host."""
+
+    def __init__(self, original: Function, plan: KernelPlan, args: Sequence[object]) -> None:
+        self.original, self.plan, self.args = original, plan, list(args)
+        self.tensors = {n: x for n, x in enumerate(args) if isinstance(x, Tensor)}
+        self._require_room(list(self.tensors.values()))
+        self.on_host = {
+            n: x if x.is_cpu and n not in plan.updated else moved(x)
+            for n, x in self.tensors.items()
+        }
+        on_host = [self.on_host.get(n, x) for n, x in enumerate(args)]
+        self.reference = Reference(original, plan, on_host)
+
+    def _require_room(self, tensors: list[Tensor]) -> None:
+        if not reference.has_room_for(tensors):
+            raise MemoryError("the host is out of memory")
+
+    def effects_of(self, function: Function) -> list[Tensor]:
+        """Samples of the results, and then of the arguments that it overwrites, which are reset."""
+        try:
+            effects = [*function(*self.args), *(self.tensors[n] for n in self.plan.updated)]
+            self._require_room(effects)
+            return [_sample(moved(x)) for x in effects]
+        finally:
+            for n in self.plan.updated:
+                now, before = self.tensors[n], self.on_host[n]
+                distinct_cells(now, now.stride()).copy_(distinct_cells(before, now.stride()))
+
+
+def _sample(x: Tensor) -> Tensor:
+    return x.reshape(-1)[:: x.numel() // _COMPARED | 1].clone()
+
+
+def disagreement(got: Sequence[Tensor], call: _Call, may_round_less: bool) -> str | None:
+    def opinion(nudge: float = 0.0, seed: int = 0) -> list[Tensor]:
+        return [_sample(x) for x in call.reference.run(nudge, seed)]
+
+    def rounds() -> Iterator[tuple[list[list[Tensor]], list[list[Tensor]]]]:
+        yield [], []
+        step = _NUDGES[call.plan.coarsest]
+        for seed in range(2):
+            nudged.extend(opinion(sign * step, seed) for sign in (1, -1))
+            yield nudged, []
+        yield nudged, [call.effects_of(call.original)]
+
+    plain, nudged = opinion(), list[list[Tensor]]()
+    least, suspects = _TOLERANCES[call.plan.coarsest], {n: torch.empty(0) for n in range(len(got))}
+    for moved_slightly, eager in rounds():
+        for n in list(suspects):
+            others = [own[n] for own in moved_slightly], [own[n] for own in eager]
+            suspects[n] = _wrong_cells(got[n], plain[n], *others, least)
+            if not len(suspects[n]):
+                del suspects[n]
+        if not suspects:
+            return None if may_round_less else _skipped_rounding(got, plain, call)
+    number, cells = next(iter(suspects.items()))
+    ours, theirs = (own[number][cells[0]].item() for own in (got, eager[0]))
     return (
-        f"{count} of the {got[number].numel()} elements of result {number} differ, "
+        f"{len(cells)} of the {len(got[number])} elements compared in result {number} differ, "
         f"such as {ours:.6g} where eager gives {theirs:.6g}"
     )
 
 
-def _second_opinions(
-    original: Function, plan: KernelPlan, args: Sequence[Any]
-) -> Iterator[list[list[Tensor]]]:
-    def in_fp32(seed: int, step: float) -> list[Tensor]:
-        generator = torch.Generator().manual_seed(seed)
-        nudged = [_nudged(x, step, generator) for x in args]
-        with _InFloat32():
-            return effects_of(original, plan, nudged)
-
-    if plan.coarsest in _HALVES:
-        yield [in_fp32(0, 0.0)]
-    for seed in range(2):
-        yield [in_fp32(seed, sign * _NUDGES[plan.coarsest]) for sign in (1, -1)]
-
-
-def _nudged(x: Any, step: float, generator: torch.Generator) -> Any:
-    """In fp32, with each element larger or smaller by the fraction `step`."""
-    if not isinstance(x, Tensor) or x.dtype not in _TOLERANCES:
-        return x
-    wide = copied(x, x.stride(), x.device, torch.float32)
-    if step and (count := (cells := distinct_cells(wide, x.stride())).numel()):
-        signs = torch.randint(2, [min(count, 65521)], generator=generator, device="cpu") * 2 - 1
-        factors = (1 + step * signs.float()).to(x.device).repeat(math.ceil(count / len(signs)))
-        cells.copy_(cells * factors[:count].view(cells.shape))
-    return wide
-
-
-class _InFloat32(private.TorchDispatchMode):
-    """Computes as kernels do: half types are rounded to only where the graph casts to them."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._to_copy.default:
-            result = func(*args, **kwargs or {})
-            return result.float() if result.dtype in _HALVES else result
-        args, kwargs = tree_map(_widened, (args, kwargs or {}))
-        if func is torch.ops.aten._softmax.default or func is torch.ops.aten._log_softmax.default:
-            args = (*args[:2], False)  # `half_to_float`, which now has no half to start from.
-        return func(*args, **kwargs)
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in _HALVES else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
-
-
-def _count_wrong(got: Tensor, references: list[Tensor], least: float) -> tuple[int, int]:
-    """How many elements no reference accounts for, and the position of the first."""
-    if not got.numel():
-        return 0, 0
-    flat = [x.reshape(-1) for x in (got, *references)]
-    floor, tolerance = 0.0, max(least, _TOLERANCES.get(got.dtype, 0.0))
-    if got.is_floating_point():
-        floor = tolerance * _typical_magnitude(flat[1]) + torch.finfo(got.dtype).tiny
-    count = first = 0
-    for start in range(0, got.numel(), _CHUNK):
-        ours, *theirs = (x[start : start + _CHUNK].to(got.dtype) for x in flat)
-        wrong = ~_accounted_for(ours, theirs, tolerance, floor)
-        if bool(wrong.any()):
-            positions = wrong.cpu().nonzero()
-            first, count = first if count else start + int(positions[0]), count + len(positions)
-    return count, first
-
-
-def _accounted_for(got: Tensor, references: list[Tensor], tolerance: float, floor: float) -> Tensor:
+def _wrong_cells(
+    got: Tensor, plain: Tensor, nudged: list[Tensor], eager: list[Tensor], least: float
+) -> Tensor:
+    """The positions of the elements that no reference accounts for."""
+    others = torch.stack([x.to(got.dtype) for x in (plain, *nudged, *eager)])
     if not got.is_floating_point():
-        return torch.stack([got == other for other in references]).any(0)
-    got, others = got.float(), torch.stack(references).float()
-    allowed = tolerance * _finite(others.abs()) + floor
-    if len(references) > 2:
+        return (got != others).all(0).nonzero().flatten()
+    tolerance, tiny = max(least, _TOLERANCES.get(got.dtype, 0.0)), torch.finfo(got.dtype).tiny
+    got, others = got.float(), others.float()
+    allowed = tolerance * (_finite(others.abs()) + _typical_magnitude(plain)) + tiny
+    if nudged:
         # The spread of one element may be small by chance, so that of a typical one is added.
-        spread = _finite((others[2:] - others[1]).abs()).amax(0)
-        allowed = allowed + _NOISE_ALLOWED * (spread + 4 * _typical_magnitude(spread, zeros=True))
-    both_nan = (got != got) & (others != others)
-    return (((got - others).abs() <= allowed) | (got == others) | both_nan).any(0)
+        spread = _finite((others[1 : 1 + len(nudged)] - others[0]).abs()).amax(0)
+        allowed += _NOISE_ALLOWED * (spread + 4 * _typical_magnitude(spread, zeros=True))
+    is_close = ((got - others).abs() <= allowed) | (got == others) | (got.isnan() & others.isnan())
+    return (~is_close).all(0).nonzero().flatten()
 
 
 def _finite(magnitudes: Tensor) -> Tensor:
-    return magnitudes.masked_fill(~(magnitudes < math.inf), 0.0)
+    return magnitudes.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _typical_magnitude(flat: Tensor, zeros: bool = False) -> float:
     """A low quantile: a mean or a maximum would be that of a mask's -1e9, and excuse anything."""
-    sample = flat[:: len(flat) // _SAMPLE | 1].cpu().float().abs()
+    sample = flat[:: len(flat) // _TYPICAL_FROM | 1].float().abs()
     sample = sample[sample.isfinite() & ((sample > 0) | zeros)]
     return float(sample.quantile(0.75 if zeros else 0.25)) if len(sample) else 0.0
+
+
+def _skipped_rounding(got: Sequence[Tensor], plain: list[Tensor], call: _Call) -> str | None:
+    """Leaving out a cast is within any tolerance, so ask which of the two the result follows."""
+    if not any(op in reference.CASTS for op, _ in call.plan.operators):
+        return None
+    floats = [n for n, own in enumerate(got) if own.is_floating_point()]
+    astray = {n: got[n] != plain[n].to(got[n].dtype) for n in floats}
+    casts = range(call.reference.roundings)
+    if not casts or not any(cells.any() for cells in astray.values()):
+        return None
+    for skipped in [casts, *([n] for n in casts[:_MOST_CASTS] if len(casts) > 1)]:
+        unrounded, is_in_doubt = call.reference.run(unrounded=skipped), False
+        for n in floats:
+            ours, asked, without = (
+                x.to(got[n].dtype).float() for x in (got[n], plain[n], _sample(unrounded[n]))
+            )
+            # Where the cast changes the result by more than the order of fp32 operations could.
+            gap = (asked - without).abs()
+            telling = gap.isfinite() & (gap > 2.0**-16 * (asked.abs() + _typical_magnitude(asked)))
+            follows, strays = (
+                int((telling & ((ours - other).abs() < gap / 8)).sum())
+                for other in (asked, without)
+            )
+            count = int(telling.sum())
+            is_in_doubt |= follows < 0.9 * count
+            if count >= 8 and strays > 0.9 * count:
+                return (
+                    f"it skips a rounding to half precision that the program asks for, which "
+                    f"changes {strays} of the {len(ours)} elements compared in result {n}"
+                )
+        if not is_in_doubt and skipped is casts:
+            break
+    return None
+
+
+def _with_a_nan(call: _Call) -> Iterator[_Call]:
+    """Real inputs seldom hold a NaN, so a maximum that drops one needs calls of its own."""
+    names = {op.rpartition(".")[2].rstrip("_") for op, _ in call.plan.operators}
+    if names.isdisjoint(_EXTREMA.split()):
+        return
+    floats = [n for n, x in call.on_host.items() if x.is_floating_point() and x.numel()]
+    for position in sorted(floats, key=lambda n: call.on_host[n].numel())[:_MOST_PROBES]:
+        source, device = call.on_host[position], call.tensors[position].device
+        if source.untyped_storage().nbytes() <= npu_device.spare_bytes(device):
+            spoilt = moved(source)
+            spoilt[(0,) * spoilt.dim()] = math.nan
+            args = [moved(spoilt, device) if n == position else x for n, x in enumerate(call.args)]
+            yield _Call(call.original, call.plan, args)
+
+
+def dropped_nan(got: Sequence[Tensor], probe: _Call) -> str | None:
+    def first_that_drops(expected: Sequence[Tensor]) -> int | None:
+        pairs = enumerate(zip(got, expected))
+        return next((n for n, (a, b) in pairs if (b.isnan() & ~a.isnan()).any()), None)
+
+    if first_that_drops([_sample(x) for x in probe.reference.run()]) is None:
+        return None
+    number = first_that_drops(probe.effects_of(probe.original))
+    if number is None:
+        return None
+    return f"given a NaN, result {number} has a number where eager gives NaN"

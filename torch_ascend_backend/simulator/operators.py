@@ -198,6 +198,7 @@ def install(runtime: ctypes.CDLL) -> None:
     global _runtime
     _runtime = runtime
     runtime.sim_take_launches.restype = ctypes.c_char_p
+    torch.get_device_module("npu").Event.is_modelled = True  # So that times are shown as such.
     libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
     _registrations.extend(libraries.values())
     # Kernels are called from compiled regions too, where Dynamo must not trace into them.

@@ -8,15 +8,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from device_support import notices_given, on_npu
+from device_support import notices_given, on_npu, simulated_only
 from support import check, compiled, reporting
 
 from torch_ascend_backend._codegen import generate
 from torch_ascend_backend._options import Options
-from torch_ascend_backend._runtime import verification
+from torch_ascend_backend._runtime import reference, verification
 from torch_ascend_backend._runtime.kernel_site import VerificationError
 from torch_ascend_backend._runtime.loading import LoadedProgram
-from torch_ascend_backend.kernels.ir import Constant
+from torch_ascend_backend.kernels.ascend.emit import helpers
+from torch_ascend_backend.kernels.ir import Apply, Constant
+from torch_ascend_backend.simulator import installation, record_launches
 
 on_both = pytest.mark.parametrize("device", ["cpu", "npu"])
 
@@ -70,7 +72,7 @@ def test_a_wrong_kernel_is_replaced_with_one_warning(device, wrong_kernels, leni
         for _ in range(3):
             torch.testing.assert_close(fn(x), layers(x))
     assert len(notices) == 1 and "differs from eager" in notices[0]
-    assert comparisons.call_count == 2 and not report().kernels
+    assert comparisons.call_count == 1 and not report().kernels
     assert "failed verification" in str(report())
 
 
@@ -185,6 +187,151 @@ def test_running_out_of_memory_to_compare_is_explained(lenient):
         assert "too little free memory" in notices[0] and len(report().kernels) == 1
         with pytest.raises(VerificationError, match="too little free memory"):
             check(triple, x, tune=False)
+
+
+def test_a_host_too_small_for_the_reference_leaves_the_kernel_unchecked(lenient):
+    x = on_npu(4, 40)
+    small_host = mock.patch.object(reference, "_free_host_bytes", return_value=1000)
+    with small_host, notices_given() as notices:
+        torch.testing.assert_close(lenient(triple)(x), triple(x))
+    assert len(notices) == 1 and "runs unchecked" in notices[0]
+
+
+def test_a_fault_in_the_check_stops_nothing_and_updates_once(lenient):
+    x = on_npu(4, 40)
+    expected = triple(x)
+    planted = mock.patch.object(reference.Reference, "run", side_effect=KeyError("planted"))
+    with planted, notices_given() as notices, reporting() as report:
+        lenient(lambda x: x.copy_(triple(x)))(x)
+    torch.testing.assert_close(x, expected)
+    assert len(notices) == 1 and "planted" in notices[0] and len(report().kernels) == 1
+
+
+def test_a_preference_loss_trains():
+    def loss(chosen, rejected):
+        return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+    check(loss, *(on_npu(64).requires_grad_() for _ in range(2)), eager=None)
+
+
+@simulated_only
+def test_like_layers_and_new_lengths_are_not_tried_again(comparisons):
+    def layers(x, depth):
+        for _ in range(depth):
+            x = triple(x).cumsum(0)
+        return x
+
+    fn = compiled(layers, dynamic=True)
+    fn(on_npu(6, 40), 2)
+    for x, depth in ((on_npu(7, 40), 2), (on_npu(900, 40), 2), (on_npu(6, 40), 3)):
+        with record_launches() as names:
+            fn(x, depth)
+        assert len(names) == 2 * depth
+    assert comparisons.call_count == 1
+
+
+def test_the_first_step_needs_no_more_memory_than_later_ones(tmp_path, monkeypatch, comparisons):
+    def loss(logits, scale):
+        return ((logits * scale).softmax(-1).square().sum(-1) + logits.tanh().mean(-1)).mean()
+
+    def peak(fn):
+        torch.npu.reset_peak_memory_stats()
+        torch.autograd.grad(fn(logits, 0.5), logits)
+        return torch.npu.max_memory_allocated()
+
+    monkeypatch.setenv("TORCH_ASCEND_CACHE_DIR", str(tmp_path))
+    logits, fn = on_npu(128, 8192).requires_grad_(), compiled(loss)
+    first, later = peak(fn), peak(fn)
+    assert comparisons.call_count >= 2
+    assert first <= later + 2**16 < peak(loss)
+
+
+def sabotage(monkeypatch, change):
+    plan = generate._plan
+
+    def wrong_plan(call, *args, **kwargs):
+        for nest in call.built.kernel.nests():
+            for value in nest.all_values():
+                if isinstance(value, Apply):
+                    change(value, nest)
+        return plan(call, *args, **kwargs)
+
+    monkeypatch.setattr(generate, "_plan", wrong_plan)
+
+
+def rounds_twice(x):
+    return (x * 3).bfloat16().float() + (x * 5).half().float()
+
+
+def norm_in_half(x):
+    wide = x.float()
+    return x[0] * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True))).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "skipped"),
+    [
+        (rounds_twice, torch.float32, "round_"),
+        (rounds_twice, torch.float32, "round_float16"),
+        (norm_in_half, torch.bfloat16, "round_"),
+    ],
+)
+def test_a_rounding_that_the_kernel_skips_is_seen(fn, dtype, skipped, lenient, monkeypatch):
+    def skip(value, _):
+        if value.op.startswith(skipped):
+            value.op, value.operands = "maximum", value.operands * 2
+
+    x = on_npu(8, 64, dtype=dtype)
+    lenient(fn, strict=True)(x)
+    torch._dynamo.reset()
+    sabotage(monkeypatch, skip)
+    with notices_given() as notices:
+        assert lenient(fn)(x).equal(fn(x))
+    assert len(notices) == 1 and "skips a rounding" in notices[0]
+
+
+def clipping_factor(x, floor):
+    return 1 / torch.maximum(x.square().sum(), floor)
+
+
+def test_a_maximum_that_drops_nan_is_seen_on_inputs_that_hold_none(lenient, monkeypatch):
+    def drop(value, nest):
+        if value.op == "maximum":
+            is_larger = Apply("bool", value.axes, value.operands, "gt")
+            nest.body.insert(nest.body.index(value), is_larger)
+            value.op, value.operands = "where", (is_larger, *value.operands)
+
+    x, floor = on_npu(40), on_npu(1)[0]
+    before = x.clone()
+    sabotage(monkeypatch, drop)
+    fn = lenient(clipping_factor)
+    with notices_given() as notices:
+        torch.testing.assert_close(fn(x, floor), clipping_factor(x, floor))
+    assert len(notices) == 1 and "given a NaN" in notices[0] and x.equal(before)
+    assert fn(x * torch.nan, floor).isnan()
+
+
+UNCURED = {
+    "rounded": "def rounded(x, narrow: tl.constexpr):\n    return x.to(narrow).to(tl.float32)",
+    "maximum": "def maximum(a, b):\n    return larger(a, b)",
+}
+
+
+@pytest.mark.slow
+@simulated_only
+@pytest.mark.parametrize(("helper", "words"), [("rounded", "skips a"), ("maximum", "given a NaN")])
+def test_the_faults_of_cann_8_5_are_seen_without_their_cures(helper, words, lenient, monkeypatch):
+    if not installation.is_set_up("8.5"):
+        pytest.skip("needs `ascend-backend simulate --setup --cann 8.5`")
+    monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_FINAL_IR", "1")
+    monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_CANN", "8.5")
+    monkeypatch.setitem(helpers._HELPERS, helper, UNCURED[helper])
+    with notices_given() as notices:
+        if helper == "rounded":
+            lenient(rounds_twice)(on_npu(8, 64))
+        else:
+            lenient(clipping_factor)(on_npu(40), on_npu(1)[0])
+    assert len(notices) == 1 and words in notices[0]
 
 
 def test_with_verification_off_the_host_calls_the_kernel_directly():

@@ -1,0 +1,135 @@
+"""Runs the operators that a kernel replaces on the host, where they take no device memory."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
+
+from .. import _torch_private as private
+from .._codegen.program import KernelPlan
+from .support import copied, distinct_cells
+
+Function = Callable[..., Sequence[Tensor]]
+
+HALVES = (torch.float16, torch.bfloat16)
+CASTS = ("aten._to_copy", "npu._npu_dtype_cast", "npu.npu_dtype_cast", "prims.convert_element_type")
+_CPU = torch.device("cpu")
+# Copies of the largest operand, in fp32, that the operators may hold at once.
+_TEMPORARIES = 5
+
+
+def moved(x: Tensor, device: torch.device = _CPU) -> Tensor:
+    """A copy with the same strides. Its memory crosses as it lies, which needs no launch."""
+    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride())) if x.numel() else 0
+    flat = x.detach().as_strided([span], [1]).to(device, copy=True)
+    return flat.as_strided(x.shape, x.stride())
+
+
+def has_room_for(tensors: Sequence[Tensor]) -> bool:
+    sizes = [4 * distinct_cells(x, x.stride()).numel() for x in tensors]
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # They all check at the same time.
+    return 2 * sum(sizes) + _TEMPORARIES * max(sizes, default=0) <= _free_host_bytes() / ranks
+
+
+def _free_host_bytes() -> float:
+    limits = [math.inf]
+    with contextlib.suppress(OSError):
+        found = re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
+        limits += [1024 * int(kilobytes) for kilobytes in found]
+    for most, used in (
+        ("memory.max", "memory.current"),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+    ):
+        with contextlib.suppress(OSError, ValueError):  # A container's. No limit is "max".
+            limit, taken = (int(Path("/sys/fs/cgroup", own).read_text()) for own in (most, used))
+            limits.append(max(limit - taken, limit // 4))  # What is taken includes cached files.
+    return min(limits)
+
+
+class Reference:
+    """The original operators on host copies of a call's arguments, computed as kernels compute."""
+
+    def __init__(self, original: Function, plan: KernelPlan, args: Sequence[object]) -> None:
+        self._original, self._plan, self._args = original, plan, args
+        self.roundings = 0  # How many casts to a half type the last run met.
+
+    def run(
+        self, nudge: float = 0.0, seed: int = 0, unrounded: Collection[int] = ()
+    ) -> list[Tensor]:
+        """The results, then the updated arguments. `unrounded` numbers the casts to leave out."""
+        generator = torch.Generator().manual_seed(seed)
+        args = [
+            _nudged(x, nudge, generator) if nudge or n in self._plan.updated else x
+            for n, x in enumerate(self._args)
+        ]
+        with torch.autocast("cpu", enabled=False), _InFloat32(self._plan.device, unrounded) as mode:
+            results = self._original(*args)
+        self.roundings = mode.roundings
+        return [*results, *tree_leaves([args[position] for position in self._plan.updated])]
+
+
+def _nudged(x: object, step: float, generator: torch.Generator) -> object:
+    """A copy in fp32, with each element larger or smaller by the fraction `step`."""
+    if not isinstance(x, Tensor):
+        return x
+    wide = copied(x, x.stride(), _CPU, torch.float32 if x.dtype in HALVES else x.dtype)
+    cells = distinct_cells(wide, x.stride())
+    if step and x.is_floating_point() and (count := cells.numel()):
+        signs = torch.randint(2, [min(count, 65521)], generator=generator, device=_CPU) * 2 - 1
+        factors = (1 + step * signs.float()).repeat(math.ceil(count / len(signs)))
+        cells.mul_(factors[:count].view(cells.shape))
+    return wide
+
+
+class _InFloat32(private.TorchDispatchMode):
+    """Half types are rounded to only where the graph casts to them."""
+
+    def __init__(self, device: torch.device, unrounded: Collection[int]) -> None:
+        super().__init__()
+        self._device, self._unrounded, self.roundings = device, unrounded, 0
+
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        dtype = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.dtype)), None)
+        args, kwargs = tree_map(_widened_on_host, (args, kwargs or {}))
+        source = args[0] if args else None
+        if str(func.overloadpacket) in CASTS and dtype and isinstance(source, Tensor):
+            if dtype not in HALVES:
+                return source.to(dtype, copy=True)
+            self.roundings += 1
+            is_skipped = self.roundings - 1 in self._unrounded
+            return source.to(torch.float32 if is_skipped else dtype, copy=True).float()
+        if func is torch.ops.aten._softmax.default or func is torch.ops.aten._log_softmax.default:
+            args = (*args[:2], False)  # `half_to_float`, which now has no half to start from.
+        try:
+            return func(*args, **kwargs or {})
+        except NotImplementedError:  # Only the device has it.
+            args, kwargs = tree_map(self._on_device, (args, kwargs))
+            return tree_map(_widened_on_host, func(*args, **kwargs or {}))
+
+    def _on_device(self, value: object) -> object:
+        return value.to(self._device) if isinstance(value, Tensor) else value
+
+
+def _widened_on_host(value: object) -> object:
+    if isinstance(value, Tensor):
+        on_host = value if value.is_cpu else moved(value)
+        is_half = on_host.dtype in HALVES
+        return copied(on_host, on_host.stride(), _CPU, torch.float32) if is_half else on_host
+    if isinstance(value, torch.device):
+        return _CPU
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
