@@ -12,6 +12,7 @@ from . import _torch_private as private
 from ._autograd import Compiled, compile_with_gradient
 from ._codegen.program import Program
 from ._options import Options, parse_options
+from ._runtime.kernel_site import forget_verdicts
 from ._tiles.tile import require_rules_were_applied
 from .fx_passes.graph.context import Rewrite
 from .kernels.notices import report_fault
@@ -40,6 +41,9 @@ def ascend(
         compiled = _compile(captured, [], captured, example_inputs, settings)
         report_fault(error, "a rewrite before autograd", "the graph is compiled as it was written")
         return compiled
+
+
+ascend.reset = forget_verdicts  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
 
 
 def _compile(
