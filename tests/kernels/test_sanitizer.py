@@ -11,8 +11,8 @@ import pytest
 pytestmark = pytest.mark.slow
 
 RANDOM_PROGRAMS = """
-from random_programs import check_seeds
-check_seeds(range(5000, 5040))
+from fuzz import check_seeds
+check_seeds(range(5000, 5060))
 """
 OVERRUN = """
 import torch

@@ -1,0 +1,175 @@
+"""Compares random programs with eager, and shrinks those that fail. `make fuzz` runs this."""
+
+import argparse
+import collections
+import faulthandler
+import functools
+import os
+import random
+import re
+import sys
+import tempfile
+import traceback
+import warnings
+from dataclasses import replace
+from unittest import mock
+
+import torch
+from agreement import differences
+from random_programs import MOST_CELLS, TYPES, Call, generate
+from support import reporting
+
+from torch_ascend_backend import _targets
+from torch_ascend_backend._runtime import graph_cache
+from torch_ascend_backend.kernels.host import c_compiler
+
+WIDE_TYPES = {name: torch.float64 if t.is_floating_point else t for name, t in TYPES.items()}
+CELLS = {"cpu": MOST_CELLS, "npu": 3000}  # Triton's interpreter is slow.
+
+
+def _unequal(got, want):
+    """For a program that must give eager's bits, apart from those of NaN and the sign of 0."""
+    pairs = {name: (got[name].cpu(), x) for name, x in want.items()}
+    return {
+        name: "its bits differ"
+        for name, (a, b) in pairs.items()
+        if a.shape == b.shape and not ((a == b) | (a.isnan() & b.isnan())).all()
+    }
+
+
+def _failures(program, device, **backend):
+    """What differs from eager, by name."""
+    torch._dynamo.reset()
+    compile_it = functools.partial(torch.compile, dynamic=program.dynamic or None, **backend)
+    run, eager, found = program.observe(compile_it, device=device), program.observe(), {}
+    for number, call in enumerate(program.calls):
+        if not program.runs_in_eager(call):
+            continue
+        if call.restarts:
+            torch._dynamo.reset()
+        if device != "cpu" and call.gradient:
+            call = replace(call, gradient=None)  # torch_npu has no such flags.
+        try:
+            with torch.compiler.set_stance("default" if call.may_compile else "eager_on_recompile"):
+                got = run(call)
+        except Exception:
+            return found | {f"exception in call {number}": traceback.format_exc(limit=-6)}
+        want = eager(call)
+        precise = functools.cache(functools.partial(program.observe(types=WIDE_TYPES), call))
+        # An NPU's own operators do not keep the CPU's strides, and a disguise changes a gradient's.
+        strides = device == "cpu" and not (call.saved or call.gradient)
+        wrong = _unequal(got, want) if program.is_exact else {}
+        wrong |= differences(got, want, precise, program.coarsest, strides=strides)
+        found |= {f"{name} in call {number}": text for name, text in wrong.items()}
+    return found
+
+
+def compare(program, device="cpu"):
+    """The failures that `aot_eager` does not share, as text; and the report."""
+    options = {"strict": True, "verify": "off", "tune": False}
+    smallest = 0 if any(call.restarts for call in program.calls) else graph_cache._SMALLEST
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(graph_cache, "_SMALLEST", smallest),
+        mock.patch.object(_targets, "FUSION_MUST_PAY", device == "cpu"),
+    ):
+        warnings.simplefilter("ignore")
+        with reporting() as report:
+            ours = _failures(program, device, backend="ascend", options=options)
+        shared = _failures(program, device, backend="aot_eager") if ours else {}
+    # After aot_eager has raised, it says nothing about that call or any later one.
+    ends = [_call_of(name) for name in shared if name.startswith("exception")]
+    own = [name for name in ours if name not in shared and all(_call_of(name) < n for n in ends)]
+    lines = [f"{name}: {ours[name]}" for name in own]
+    return "\n".join([str(program), *lines]) if lines else "", report()
+
+
+def _call_of(name):
+    return int(name.rpartition(" ")[2])
+
+
+def _simpler(program):
+    """Programs one step simpler than this one, the boldest first."""
+    lines, calls, inputs = program.lines, program.calls, program.inputs
+
+    def without(items, n):
+        return [*items[:n], *items[n + 1 :]]
+
+    for name in ("dynamic", "differentiates"):
+        if getattr(program, name):
+            yield replace(program, **{name: False})
+    if len(calls) > 2:
+        yield replace(program, calls=calls[:1])
+        yield from (replace(program, calls=[calls[0], call]) for call in calls[1:])
+    for n in range(len(calls)) if len(calls) > 1 else ():
+        yield replace(program, calls=without(calls, n))
+    for n in range(len(program.returned)) if len(program.returned) > 1 else ():
+        yield replace(program, returned=without(program.returned, n))
+    for n, line in reversed(list(enumerate(lines))):
+        name, *operands = re.findall(r"\b[av]\d+\b", line)
+        rename = functools.partial(re.sub, rf"\b{name}\b", operands[0]) if " = " in line else str
+        rest = [list(map(rename, own)) for own in (without(lines, n), program.returned)]
+        yield replace(program, lines=rest[0], returned=rest[1])
+    if len(calls) == 1 and calls != [Call()]:
+        yield replace(program, calls=[Call()])
+    for n, spec in enumerate(inputs):
+        if (plain := replace(spec, layout="dense", has_specials=False)) != spec:
+            yield replace(program, inputs=[*inputs[:n], plain, *inputs[n + 1 :]])
+    for size in sorted({size for spec in inputs for size in spec.shape if size > 2}):
+        shapes = [tuple(max(n // 2, 2) if n == size else n for n in x.shape) for x in inputs]
+        yield replace(program, inputs=[replace(x, shape=s) for x, s in zip(inputs, shapes)])
+
+
+def shrunk(program, device="cpu"):
+    """A program that fails too, and that no single step makes simpler."""
+    while True:
+        valid = (own for own in _simpler(program) if own.runs_in_eager(own.calls[0]))
+        if (simpler := next((own for own in valid if compare(own, device)[0]), None)) is None:
+            return program
+        program = simpler
+
+
+def check_seeds(seeds, device="cpu"):
+    """Require that every program agrees, and that most of them run generated kernels."""
+    results = [compare(generate(seed, CELLS[device]), device) for seed in seeds]
+    failures = [text for text, _ in results if text]
+    assert not failures, "\n\n".join(failures)
+    assert 2 * sum(bool(report.kernels) for _, report in results) > len(results)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int, help="how many programs; every other one is dynamic")
+    parser.add_argument("--first", type=int, help="the first seed; by default a fresh one")
+    parser.add_argument("--device", choices=CELLS, default="cpu")
+    parser.add_argument("--quick", action="store_true", help="build C without optimisation")
+    parser.add_argument("--no-shrink", action="store_true")
+    args = parser.parse_args()
+    first = random.randrange(10**9) if args.first is None else args.first
+    if args.quick:
+        c_compiler._REQUIRED += ("-O0",)
+    if args.device == "npu":
+        import torch_npu  # noqa: F401
+    faulthandler.enable()
+    counts = collections.Counter()
+    with tempfile.TemporaryDirectory(prefix="fuzz-") as folder:
+        if args.device == "cpu":  # The simulator lives in the usual cache.
+            os.environ["TORCH_ASCEND_CACHE_DIR"] = folder
+        for seed in range(first, first + args.count):
+            print(f"\rseed {seed} ", end="", file=sys.stderr, flush=True)  # In case of a crash.
+            program = generate(seed, CELLS[args.device])
+            text, report = compare(program, args.device)
+            counts.update(dynamic=program.dynamic, kernels=bool(report.kernels), failed=bool(text))
+            if text and not args.no_shrink:
+                text = compare(shrunk(program, args.device), args.device)[0] or text
+            if text:
+                print(f"FAILED {text}\n", flush=True)
+    print(
+        f"{args.count} programs from seed {first} on {args.device}: {counts['dynamic']} dynamic, "
+        f"{counts['kernels']} ran kernels, {counts['failed']} failed"
+    )
+    return int(bool(counts["failed"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
