@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,9 @@ aten = torch.ops.aten
 
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
-_LIBRARY_WORDS = ("mm", "matmul", "linear", "conv", "attention", "dot")
+_LIBRARY_WORDS = re.compile(
+    r"(\b|_)((add|badd|addb|b)?m[mv]|matmul|(bi)?linear|conv(olution|\dd)?|attention|v?dot)(\b|_)"
+)
 
 
 @dataclass(eq=False)
@@ -152,8 +155,6 @@ class LoweredGraph:
         device = traced(results[0]).device
         if isinstance(target := self.context.target_for(device), str):
             raise Unsupported(Cause.NO_TARGET.because(target))
-        if device.type == "npu" and (reason := _differs_on_npu(node, self.reads(node))):
-            raise Unsupported(reason)
         if storage.is_scatter(node) and storage.offset_matters(node):
             raise Unsupported("a view of its result depends on where it lies in its storage")
 
@@ -268,22 +269,9 @@ def _is_update(node: Node) -> bool:
     return node.target is aten.copy_.default and node.args[0].op == "placeholder"  # type: ignore
 
 
-def _differs_on_npu(node: Node, reads: list[Node]) -> str | None:
-    if nodes.packet_of(node) is aten.native_dropout_backward:
-        return "torch_npu packs the dropout mask into bits"
-    for read in reads:
-        if read.target is operator.getitem:
-            producer, position = read.args
-            name = nodes.op_name(producer)  # type: ignore[arg-type]
-            unreliable = "dropout" in name or ("fusion_attention" in name and "grad" not in name)
-            if (unreliable and position != 0) or "npu_cross_entropy_loss" in name:
-                return f"the real result of {name} is not laid out as it was traced"
-    return None
-
-
 def _why_not_lowered(node: Node) -> Reason:
     name = nodes.op_name(node)
-    if any(word in name for word in _LIBRARY_WORDS):
+    if _LIBRARY_WORDS.search(name) and "upsample" not in name:
         return Cause.LIBRARY.because(
             "matmul, convolution and attention stay with the device's own library"
         )

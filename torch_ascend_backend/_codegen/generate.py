@@ -13,7 +13,7 @@ from ..fx_passes.fusion.groups import FusedCall
 from ..fx_passes.graph import nodes
 from ..fx_passes.graph.context import EAGER_REASON, Context
 from ..fx_passes.graph.symbols import symbols_in, symbols_of
-from ..fx_passes.npu import vendor_ops
+from ..fx_passes.npu import quirks, vendor_ops
 from ..kernels.ir import Size
 from ..kernels.reasons import Cause, Reason
 from ..kernels.schedule.build import Scratch
@@ -53,6 +53,9 @@ def generate(graph: Graph, context: Context) -> Program:
             functions += [f"def {name}({parameters}):\n{body}" for name, body in bodies.items()]
             arguments = [*map(variable, node.args), *map(str, symbols)]
             calls[node] = f"kernel_{number}({', '.join(arguments)})"
+            if call.table:
+                columns = (tuple_text(map(variable, own)) for own in node.kwargs["columns"])  # type: ignore[arg-type, union-attr]
+                calls[node] = f"kernel_{number}_table({', '.join(columns)})"
             plans.append(_plan(call, number, vendor, is_dynamic=bool(symbols)))
     names = tuple_text(map(variable, graph.find_nodes(op="placeholder")))
     body = FunctionBody(graph, namespace, calls=calls).text([f"{names} = args", "args.clear()"])
@@ -90,14 +93,23 @@ def _plan(call: FusedCall, number: int, vendor: str | None, is_dynamic: bool) ->
         vendor,
         is_dynamic,
         next((half for half in (torch.bfloat16, torch.float16) if half in dtypes), torch.float32),
+        table=call.table,
     )
 
 
 def _eager_body(graph: Graph, namespace: Namespace, symbols: list[sympy.Symbol]) -> str:
     """It gives results of the types and shapes that the kernel would."""
     body = FunctionBody(graph, namespace, symbols)
-    body.lines[-1:-1] = map(_check_as_traced, graph.output_node().all_input_nodes)
+    read = [x for x in graph.output_node().all_input_nodes if not _is_untraced(x)]
+    body.lines[-1:-1] = map(_check_as_traced, read)
     return body.text()
+
+
+def _is_untraced(result: Node) -> bool:
+    """No kernel reads such a result, as torch_npu does not make it the way it was traced."""
+    if result.target is not operator.getitem or not isinstance(maker := result.args[0], Node):
+        return False
+    return result.args[1] in quirks.of(maker).untraced_results
 
 
 def _check_as_traced(tensor: Node) -> str:
@@ -183,6 +195,10 @@ def _does_work_in_eager(node: Node) -> bool:
     if node.target is operator.getitem or (nodes.is_alias(node) and not nodes.written_by(node)):
         return False
     results = torch.utils._pytree.tree_leaves(nodes.traced(node))
+    value = nodes.traced(node)
+    if nodes.is_tensor(node) and value.dtype == torch.float64 and value.is_cpu and not value.dim():
+        # On single numbers, this is how Dynamo spells arithmetic on Python's floats.
+        return any(nodes.is_tensor(x) and nodes.traced(x).dim() for x in node.all_input_nodes)
     is_allocation = nodes.op_name(node).startswith(("aten.empty", "aten.new_empty"))
     reads_data = nodes.op_name(node) == "aten._local_scalar_dense"
     return reads_data or (any(isinstance(r, torch.Tensor) for r in results) and not is_allocation)

@@ -192,6 +192,8 @@ def is_kernel_result(node: Node) -> bool:
 
 def _written_by(node: Node) -> list[Node]:
     if isinstance(call := node.target, FusedCall):
+        if call.table:
+            return node.all_input_nodes if call.updated else []
         pairs = zip(node.args, call.original.find_nodes(op="placeholder"))
         return [x for x, inner in pairs if inner in call.updated and isinstance(x, Node)]
     return nodes.written_by(node)
