@@ -65,7 +65,7 @@ def key_of(module: GraphModule, inputs: Sequence[object], options: Options) -> K
         contents.parts,
         sharing,
         # A memory budget is met for the sizes at hand.
-        assumptions.about_symbols(with_values=options.activation_memory is not None),
+        assumptions.about_symbols(module, with_values=options.activation_memory is not None),
         assumptions.settings(sorted({device.type for device in contents.devices})),
         (options, _targets.FUSION_MUST_PAY),
         _software(contents.devices, options),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
+import sympy
 import torch
 import torch._inductor.config
 from torch._guards import TracingContext
@@ -17,28 +18,33 @@ def _shape_env() -> ShapeEnv | None:
     return context.fake_mode.shape_env if context and context.fake_mode else None
 
 
-def about_symbols(with_values: bool) -> list[str]:
-    """All that is known so far of the symbolic sizes and numbers; optionally this call's values."""
+def _integer_inputs(module: GraphModule) -> set[sympy.Expr]:
+    """AOTAutograd's cache checks and restores the guards on these, and no others."""
+    values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    return {x.node.expr for x in values if isinstance(x, torch.SymInt)}
+
+
+def about_symbols(module: GraphModule, with_values: bool) -> list[str]:
+    """What else is known so far of symbolic sizes and floats; optionally this call's values too."""
     if (env := _shape_env()) is None:
         return []
     facts = [guard.expr for guard in env.guards]
     facts += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
-    tables = [env.replacements, env.var_to_range, env.backed_var_to_val if with_values else {}]
-    return sorted(map(str, [*facts, *(item for table in tables for item in table.items())]))
+    kept = _integer_inputs(module)
+    known: list[object] = [fact for fact in facts if not fact.free_symbols <= kept]
+    known += [item for item in env.var_to_range.items() if item[0] not in kept]
+    known += [*env.replacements.items(), *(env.backed_var_to_val.items() if with_values else ())]
+    return sorted(set(map(str, known)))
 
 
 @contextlib.contextmanager
 def watching_guards(module: GraphModule) -> Iterator[Callable[[], bool]]:
-    """Tells whether a guard was added that AOTAutograd's cache would not put back on a hit.
-
-    It keeps only those on the graph's integer inputs: none on a float, and none on aliasing.
-    """
+    """Tells whether a guard was added that AOTAutograd's cache would lose, such as on a float."""
     context, env = TracingContext.try_get(), _shape_env()
     on_symbols = env.guards if env else []
     on_aliasing = context.guards_context.aotautograd_guards if context else []
     known, aliasing = len(on_symbols), len(on_aliasing)
-    values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    kept = {x.node.expr for x in values if isinstance(x, torch.SymInt)}
+    kept = _integer_inputs(module)
     yield (
         lambda: (
             len(on_aliasing) > aliasing
