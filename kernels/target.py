@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from .ir import Kernel
@@ -13,6 +15,17 @@ Launcher = Callable[..., None]
 
 class BuildError(RuntimeError):
     """A kernel could not be turned into code that runs."""
+
+
+def emitter_fault(error: Exception) -> BuildError:
+    """An emitter's own exception, as a failure of only the kernel that it was writing."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    failure = BuildError(
+        f"its emitter raised {error!r} at {Path(place.filename).name}:{place.lineno}. "
+        "This is a fault in the backend: please report it"
+    )
+    failure.__cause__ = error
+    return failure
 
 
 class Target(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import os
 import platform
@@ -12,6 +13,8 @@ import signal
 import subprocess
 import tempfile
 import threading
+import time
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +24,9 @@ from ..target import BuildError
 TIMEOUT_SECONDS = 120
 PRELUDE = Path(__file__).with_name("c_math.h").read_text(encoding="utf-8")
 _TIMEOUTS_TO_GIVE_UP = 2
+_POLL_SECONDS = 0.1
+# Only the main thread hears Ctrl-C. It sets this event, and the threads that build then stop.
+interruption: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("interruption")
 
 # -xc lets CC be a C++ compiler, as triton-ascend needs it to be.
 _REQUIRED = (
@@ -142,9 +148,7 @@ def _run(command: list[str]) -> None:
         start_new_session=True,
     ) as process:
         try:
-            output, _ = process.communicate(timeout=TIMEOUT_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise _Timeout(f"{command[0]} did not finish in {TIMEOUT_SECONDS} s") from None
+            output = _output_of(process, command[0])
         finally:
             if process.returncode is None:  # Also after Ctrl-C, which that session does not get.
                 with contextlib.suppress(ProcessLookupError):
@@ -153,3 +157,13 @@ def _run(command: list[str]) -> None:
         lines = output.strip().splitlines() or [f"exit status {process.returncode}"]
         error = next((line for line in lines if "error" in line), lines[-1])
         raise BuildError(f"{command[0]} failed: {error.strip()[-300:]}")
+
+
+def _output_of(process: subprocess.Popen[str], name: str) -> str:
+    deadline, stop = time.monotonic() + TIMEOUT_SECONDS, interruption.get(threading.Event())
+    while not stop.is_set():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=_POLL_SECONDS)[0]
+        if time.monotonic() > deadline:
+            raise _Timeout(f"{name} did not finish in {TIMEOUT_SECONDS} s")
+    raise CancelledError

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from .. import ir
 from ..ir.ops import FAULTS
-from ..target import BuildError, Launcher
-from .c_compiler import Compiler, find_compiler
+from ..target import BuildError, Launcher, emitter_fault
+from .c_compiler import Compiler, find_compiler, interruption
 from .c_emitter import ENTRY, emit_c
 
 
@@ -49,8 +49,8 @@ class HostTarget:
     def load(self, kernels: Sequence[ir.Kernel]) -> list[Launcher | BuildError]:
         if (compiler := find_compiler()) is None:
             return [BuildError(self.unavailable())] * len(kernels)
-        codes = [emit_c(kernel) for kernel in kernels]
-        distinct = dict(zip(codes, kernels))
+        codes = [_emitted(kernel) for kernel in kernels]
+        distinct = {code: kernel for code, kernel in zip(codes, kernels) if isinstance(code, str)}
         failures: list[BuildError] = []  # A compiler that fails once tends to fail slowly again.
 
         def build(code: str) -> Launcher | BuildError:
@@ -62,9 +62,21 @@ class HostTarget:
                 failures.append(BuildError(str(error)))
                 return failures[-1]
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        stop, threads = threading.Event(), min(os.cpu_count() or 1, 16)
+        pool = ThreadPoolExecutor(threads, initializer=interruption.set, initargs=(stop,))
+        try:
             built = dict(zip(distinct, pool.map(build, distinct)))
-        return [built[code] for code in codes]
+        finally:
+            stop.set()  # After Ctrl-C, some compilers are still running.
+            pool.shutdown(cancel_futures=True)
+        return [built[code] if isinstance(code, str) else code for code in codes]
+
+
+def _emitted(kernel: ir.Kernel) -> str | BuildError:
+    try:
+        return emit_c(kernel)
+    except Exception as error:
+        return emitter_fault(error)
 
 
 def _launcher(compiler: Compiler, code: str, kernel: ir.Kernel) -> Launcher:
@@ -75,8 +87,8 @@ def _launcher(compiler: Compiler, code: str, kernel: ir.Kernel) -> Launcher:
     function.argtypes = [*[ctypes.c_void_p] * count, *sizes, *scalars, ctypes.c_int]
     address, threads = torch.Tensor.data_ptr, torch.get_num_threads
 
-    def launch(*arguments: Any) -> None:
-        if status := function(*map(address, arguments[:count]), *arguments[count:], threads()):
+    def launch(*arguments: torch.Tensor | float) -> None:
+        if status := function(*map(address, arguments[:count]), *arguments[count:], threads()):  # type: ignore[arg-type]
             fault = next(fault for fault in FAULTS.values() if status & fault.bit)
             raise fault.error(fault.message)
 
