@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import sympy
@@ -79,7 +80,8 @@ def _select(call: Call, x: Expr, dim: int, index: Size) -> Expr:
 def _split(call: Call, x: Expr, sizes: Any, dim: int = 0) -> list[Expr]:
     dim %= len(x.shape)
     lengths = [shape_of(piece)[dim] for piece in call.result]
-    return [ex.narrow(x, dim, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [ex.narrow(x, dim, start, length) for start, length in zip(starts, lengths)]
 
 
 @view(aten.unbind.int)

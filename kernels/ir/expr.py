@@ -6,6 +6,7 @@ axes of a kernel. Types here are those of values, so half types are already floa
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -139,6 +140,7 @@ class Reshape(Expr):
 class Concat(Expr):
     pieces: tuple[Expr, ...]
     dim: int
+    starts: tuple[Size, ...]  # Of each piece.
 
 
 @dataclass(eq=False, repr=False)
@@ -241,8 +243,9 @@ def concat(pieces: Sequence[Expr], dim: int) -> Expr:
     filled = tuple(piece for piece in pieces if piece.shape[dim] != 0) or (pieces[0],)
     if len(filled) == 1:
         return filled[0]
-    shape = resized(filled[0].shape, dim, sum(piece.shape[dim] for piece in filled))
-    return Concat(shape, filled[0].dtype, filled, dim)
+    *starts, size = itertools.accumulate((piece.shape[dim] for piece in filled), initial=0)
+    shape = resized(filled[0].shape, dim, size)
+    return Concat(shape, filled[0].dtype, filled, dim, tuple(map(tidy, starts)))
 
 
 def masked(x: Expr, box: Sequence[Size], fill: Expr) -> Expr:

@@ -157,13 +157,14 @@ class _Evaluator:
         )
 
     def _concat(self, x: ex.Concat, index: Position) -> ir.Value:
-        within = index[x.dim]
-        for piece in x.pieces[:-1]:
-            if affine.is_below(within, piece.shape[x.dim], self.shapes):
-                break
-            within = affine.shift(within, -piece.shape[x.dim])
-        else:
-            piece = x.pieces[-1]
+        at, first, last = index[x.dim], 0, len(x.pieces) - 1
+        while first < last:  # By halves, or a concat would cost the square of its length.
+            middle = (first + last + 1) // 2
+            if affine.is_below(at, x.starts[middle], self.shapes):
+                last = middle - 1
+            else:
+                first = middle
+        piece, within = x.pieces[first], affine.shift(at, -x.starts[first])
         return self.value(piece, (*index[: x.dim], within, *index[x.dim + 1 :]))
 
     def _masked(self, x: ex.Masked, index: Position) -> ir.Value:

@@ -39,7 +39,7 @@ x[..., : (x.shape[-1] + 1) // 3] | x.narrow(d, 0, x.shape[d] // k).expand_as(x) 
 x.flatten().roll(k).view(x.shape) | x.tile(2).reshape(-1, x.shape[-1]).flip(0) | x.split(k, d)[0]
 x.flatten().flip(0).view(x.shape) | x.reshape(-1, x.shape[d]).flip(0) | x.clone().fill_(c)
 x.flatten().clone().as_strided((x.numel() // 2,), (2,), 0) | x.unfold(d, 2, 1)
-x.flatten().clone().as_strided((2, 2), (1, 2), k - 1) | torch.cat([x, y, z] * 6, d)
+x.flatten().clone().as_strided((2, 2), (1, 2), k - 1) | torch.cat([x, -y, z] * 6, d)
 """.strip()
 # These jump, or their gradients do, so that they are given only operands with the same bits.
 JUMPS = """
