@@ -21,9 +21,10 @@ _INHERITED = ("stack_trace", "partitioner_tag", "nn_module_stack")
 class Builder:
     """Each call adds a node just before `model`, with its source line."""
 
-    def __init__(self, model: Node) -> None:
+    def __init__(self, model: Node, *operands: Node) -> None:
         self.model = model
-        self._fake = next(traced(n) for n in (model, *model.all_input_nodes) if is_tensor(n))
+        near = (*operands, model, *model.all_input_nodes)
+        self._fake = next(traced(node) for node in near if is_tensor(node))
 
     def __call__(self, target: Callable[..., object], *args: object, **kwargs: object) -> Node:
         with calling_on_fakes(self._fake):
@@ -73,7 +74,10 @@ class Builder:
         return node
 
     def replace(self, old: Node, new: Node) -> None:
-        """Use `new`, with the type, shape and strides of `old`, in its place."""
+        nodes.replace(old, self.like(old, new))
+
+    def like(self, old: Node, new: Node) -> Node:
+        """`new` with the type, shape and strides of `old`, on which later views rely."""
         value = traced(old)
         new = self.reshape(self.cast(new, value.dtype), value.shape)
         if nodes.strides_of(new) != nodes.strides_of(old):
@@ -83,7 +87,7 @@ class Builder:
             else:
                 new = self.contiguous(self(aten.permute.default, new, order))
                 new = self(aten.permute.default, new, [order.index(n) for n in sorted(order)])
-        nodes.replace(old, new)
+        return new
 
 
 def retrace_after(changed: Node) -> None:
