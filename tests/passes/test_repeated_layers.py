@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, leaf
+from support import check, leaf, reporting
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -38,6 +38,17 @@ class Stack(nn.Module):
         for layer in self.layers:
             states.append(x := self.call(layer, x, mask))
         return x.sum(), states[2]
+
+
+class Head(nn.Module):
+    """Large enough to fill DDP's first bucket."""
+
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(8, 40_000)
+
+    def forward(self, outputs):
+        return outputs[0] + self.out(outputs[1]).tanh().mean()
 
 
 def checkpointed(layer, *args):
@@ -123,3 +134,20 @@ def test_each_layer_draws_its_own_dropout(call):
     x = leaf(3, 5, 8)
     fast = torch.compile(model, backend="ascend", options={"strict": True})
     torch.testing.assert_close(seeded(fast), seeded(model), rtol=1e-4, atol=1e-4)
+
+
+def test_layers_are_shared_inside_a_bucket_of_ddp(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        model, x = nn.Sequential(Stack(checkpointed), Head()), leaf(3, 5, 8)
+        want = torch.autograd.grad(model(x), list(model.parameters()))
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        spy = mock.patch.object(_stages, "before_autograd", wraps=_stages.before_autograd)
+        with reporting() as report, spy as buckets:
+            torch.compile(wrapped, backend="ascend", options={"strict": True})(x).backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close([p.grad for p in model.parameters()], want, rtol=1e-4, atol=1e-4)
+    assert shared_by(report()) == [DEPTH]
+    assert buckets.call_count == 2
