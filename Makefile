@@ -3,6 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TORCH_VERSIONS ?= torch==2.7.1 torch==2.13.0 torch
 JOBS ?= 2
+COUNT ?= 200
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -15,7 +16,7 @@ TRITON_TESTS := $(wildcard tests/npu/kernels/test_*triton*.py) tests/simulator/t
 DEVICE_TESTS := tests/npu tests/simulator $(addprefix --ignore=,$(TRITON_TESTS))
 
 .PHONY: demo test test-host test-simulated test-slow test-npu test-versions conformance \
-	bench bench-jobs bench-npu lint simulator
+	fuzz fuzz-triton bench bench-jobs bench-npu lint simulator
 
 $(VENV)/.installed: pyproject.toml
 	@echo "Installing into $(VENV) ..."
@@ -53,6 +54,13 @@ test-slow: simulator
 
 conformance: $(VENV)/.with-test
 	$(BIN)/python tests/conformance/run.py -j $(JOBS)
+
+# Fresh random programs against eager, each failure shrunk. ARGS may hold --first SEED and --quick.
+fuzz: $(VENV)/.with-test
+	$(TEST_PYTHON) tests/support/fuzz.py $(COUNT) $(ARGS)
+
+fuzz-triton: simulator
+	$(SIMULATE) --interpret tests/support/fuzz.py $(COUNT) --device npu $(ARGS)
 
 test-versions:
 	for torch in $(TORCH_VERSIONS); do \

@@ -10,11 +10,19 @@ from .fusion import fuse
 from .graph.context import Context
 from .graph.modules import copy_of
 from .head import losses, slices
-from .joint import inner_copies
+from .joint import inner_copies, missing_gradients
 from .npu import place, vendor_ops
 from .pre_autograd import repeated_layers
 from .pre_autograd.attention import called, written_out
 from .simplify import fold_constants, softmax_backward, tidy_views, unroll_foreach, zero_size
+from .simplify import (
+    fold_constants,
+    softmax_backward,
+    split_concats,
+    tidy_views,
+    unroll_foreach,
+    zero_size,
+)
 from .valid_shapes import bounds
 
 Stage = dict[str, Callable[[Graph, Context], Graph]]
@@ -33,6 +41,7 @@ JOINT: Stage = {
 }
 # On each forward and each backward.
 PER_GRAPH: Stage = {
+    "missing_gradients": missing_gradients.run,
     "unroll_foreach": unroll_foreach.run,
     "tidy_views": tidy_views.run,
     "valid_shapes": bounds.run,  # Before zero_size, which would drop its checks.
@@ -42,6 +51,7 @@ PER_GRAPH: Stage = {
     "softmax_backward": softmax_backward.run,
     "place": place.run,
     "vendor_ops": vendor_ops.run,
+    "split_concats": split_concats.run,
     "fuse": fuse.run,
 }
 PASSES: Stage = PRE_AUTOGRAD | JOINT | PER_GRAPH
