@@ -100,7 +100,7 @@ def test_concurrent_setups_make_a_part_once_and_clear_a_killed_ones_remains(tmp_
 
     def set_up(_):
         together.wait()
-        installation._make_once(tmp_path / "part", make)
+        installation.make_once(tmp_path / "part", make)
         return os.listdir(tmp_path / "part")
 
     with ThreadPoolExecutor(4) as pool:

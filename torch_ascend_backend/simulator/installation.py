@@ -123,11 +123,11 @@ def set_up(cann: str | None = None) -> Path:
         support_site(): _SUPPORT_WHEELS,
     }
     for site, requirements in wheels.items():
-        _make_once(site, partial(_pip_install, requirements))
+        make_once(site, partial(_pip_install, requirements))
     if own.triton and own.triton != _COMMON_TRITON:
         with contextlib.suppress(SimulatorError):
-            _make_once(_site("triton-ascend", own.triton), partial(_try_triton, own.triton))
-    _make_once(triton_site(cann), partial(_pip_install, (f"triton-ascend=={_COMMON_TRITON}",)))
+            make_once(_site("triton-ascend", own.triton), partial(_try_triton, own.triton))
+    make_once(triton_site(cann), partial(_pip_install, (f"triton-ascend=={_COMMON_TRITON}",)))
     libraries(cann)
     return folder()
 
@@ -153,11 +153,11 @@ def worker_environment() -> dict[str, str]:
 def libraries(cann: str | None = None) -> Path:
     """The stand-in libraries' folder, rebuilt here if this package has changed since setup."""
     built = folder() / f"lib-{_torch_npu_version(cann)}-{stand_in.fingerprint()}"
-    _make_once(built, partial(stand_in.build, torch_npu_site(cann) / "torch_npu"))
+    make_once(built, partial(stand_in.build, torch_npu_site(cann) / "torch_npu"))
     return built
 
 
-def _make_once(part: Path, make: Callable[[Path], None]) -> None:
+def make_once(part: Path, make: Callable[[Path], None]) -> None:
     if part.is_dir():
         return
     part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
