@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 
@@ -13,28 +14,27 @@ class Chip:
 
     @property
     def is_950(self) -> bool:
-        return self.name.startswith("Ascend950")
+        return self.name.startswith(("Ascend950", "Ascend910_95"))
 
 
 # Whole names, because a prefix misleads: plain "Ascend910B" is the first generation.
 _910 = {
     48: ("B1", "B2", "B2C", "_9381", "_9382", "_9391", "_9392"),
-    40: ("B3", "B4", "B4-1", "_9362", "_9372"),
+    40: ("B3", "B4", "B4-1", "_9362", "_9363", "_9372"),
 }
 _CHIPS = {
     f"Ascend910{model}": Chip(f"Ascend910{model}", cores, 196_608)
     for cores, models in _910.items()
     for model in models
 }
-_950_CORES = {
-    f"Ascend950{line}_{series}": cores
-    for line in ("PR", "DT")
-    for series, cores in (("957", 56), ("958", 64), ("959", 72))
-}
+# A 950's name ends in a series and a variant. Early runtimes call it Ascend910_95xx.
+_950 = re.compile(r"Ascend(?:950PR|950DT|910)_(95[0789A])([0-9a-z])x?")
+_950_CORES = {"957": 56, "958": 64, "959": 72, "95A": 72, "950x": 16, "950y": 16, "950z": 8}
 
 
 def find_chip(soc_name: str) -> Chip | None:
     """The chip of that SoC name, or None if it is older or unknown."""
-    if cores := _950_CORES.get(soc_name[:-1]):
-        return Chip(soc_name, cores, 253_952)
+    if found := _950.fullmatch(soc_name):
+        cores = _950_CORES.get(found[1]) or _950_CORES.get(found[1] + found[2])
+        return Chip(soc_name, cores, 253_952) if cores else None
     return _CHIPS.get(soc_name)

@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-import importlib.metadata
 import linecache
 import os
-from collections.abc import Callable
+import shlex
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
-from ..cache import key_of
-from ..notices import warn_once
+from ..cache import cache_root, key_of
+from ..notices import log, warn_once
 from ..target import BuildError
+from . import stacks
+from .chips import find_chip
 from .emit.triton_emitter import Program
 
+Arguments = tuple[object, ...]
 # Takes the number of programs and the kernel's arguments.
-Run = Callable[[int, tuple[Any, ...]], None]
+Run = Callable[[int, Arguments], None]
 
 # The releases whose launcher's private calling convention `Driver._direct` was written from.
 _KNOWN_RELEASES = ("3.2.0",)
+# triton-ascend 3.2.0 never picks the 950's pipeline, and later ones guess it from the PCI bus.
+_950_OPTIONS = {
+    "compile_on_910_95": True,
+    "enable_select_analysis": True,
+    "enable_auto_bind_sub_block": False,
+    "multibuffer": True,
+}
 _LONGEST_ERROR = 2000
+_PATIENCE_SECONDS = 20.0
+_building = threading.RLock()  # A build may change the environment.
 
 
 def define(program: Program) -> Any:
@@ -35,63 +52,137 @@ def define(program: Program) -> Any:
     return scope[program.name]
 
 
-@functools.cache
+def cann_version() -> str | None:
+    """As torch_npu reports it, if that is loaded and can tell."""
+    with contextlib.suppress(Exception):
+        return sys.modules["torch_npu"].npu.utils.get_cann_version() or None
+    return None
+
+
 def shared_driver() -> Driver:
+    driver = _started()
+    if isinstance(driver, str):
+        raise BuildError(driver)
+    return driver
+
+
+@functools.cache
+def _started() -> Driver | str:
+    """The driver, or why there can be none."""
+    cann, release = cann_version(), stacks.installed("triton-ascend")
+    torch_npu_version = stacks.installed("torch-npu")
+    mismatch = stacks.mismatch(cann, torch_npu_version, release)
     try:
         triton, torch_npu = map(importlib.import_module, ("triton", "torch_npu"))
+        chip, stack = find_chip(torch_npu.npu.get_device_name()), stacks.find_stack(cann)
+        if chip and (lack := stacks.lacking_compiler(stack, chip)):
+            return lack
+        with _toolchain():
+            triton.runtime.driver.active.get_current_target()  # Builds against CANN's headers.
     except Exception as error:
-        raise BuildError(f"triton-ascend or torch_npu cannot be imported: {error}") from error
-    try:
-        release = importlib.metadata.version("triton-ascend")
-    except importlib.metadata.PackageNotFoundError:
-        release = "unknown"
+        advice = f"\nNote: {mismatch}." if mismatch else ""
+        return f"triton-ascend cannot start: {_summary(error)}{advice}"
+    if mismatch:
+        warn_once(
+            f"{mismatch}. Kernels are still generated, and each is compared with torch_npu's "
+            'operators on its first call: do not set verify="off".'
+        )
     return Driver(triton, torch_npu, release)
 
 
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
+
+
+@contextlib.contextmanager
+def _toolchain() -> Iterator[None]:
+    """triton-ascend builds with $CC and `-std=c++17`, and from 2.14 torch's headers need C++20."""
+    with _building:
+        given = os.environ.get("CC")
+        compiler = given or shutil.which("clang++") or shutil.which("g++")
+        if not compiler or stacks.release(stacks.installed("torch") or "") < (2, 14):
+            yield
+            return
+        script = f'#!/bin/sh\nexec {shlex.join(shlex.split(compiler))} "$@" -std=c++20\n'
+        path = cache_root() / f"c++20-{key_of(script)}"
+        if not path.exists():
+            unfinished = path.with_suffix(f".{os.getpid()}")
+            unfinished.write_text(script)
+            unfinished.chmod(0o700)
+            unfinished.replace(path)
+        os.environ["CC"] = str(path)
+        try:
+            yield
+        finally:
+            del os.environ["CC"]
+            os.environ.update({} if given is None else {"CC": given})
+
+
 class Driver:
-    def __init__(self, triton: Any, torch_npu: Any, release: str) -> None:
-        self._triton = triton
+    def __init__(self, triton: ModuleType, torch_npu: ModuleType, release: str | None) -> None:
+        self._triton, self._npu = triton, torch_npu.npu
         self.current_device: Callable[[], int] = torch_npu.npu.current_device
-        self.on_device: Callable[[int], AbstractContextManager[Any]] = torch_npu.npu.device
+        self.on_device: Callable[[int], AbstractContextManager[object]] = torch_npu.npu.device
         self._stream = _stream_getter(torch_npu._C)
         self._launches_directly = release in _KNOWN_RELEASES
-        self._compiled: dict[tuple[object, ...], Run | BuildError] = {}
+        self._compiled: dict[tuple[object, ...], Run | str] = {}
+        self._has_loaded = False
 
-    def compile(self, program: Program, device: int, arguments: tuple[Any, ...]) -> Run:
+    def compile(self, program: Program, device: int, arguments: Arguments) -> Run:
         """Compile and load on `device`, which must be current. Nothing is launched."""
         key = device, *program.key
         if key not in self._compiled:
             try:
                 self._compiled[key] = self._build(program, device, arguments)
             except Exception as error:
-                message = f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
-                self._compiled[key] = BuildError(f"triton-ascend could not compile it: {message}")
+                self._compiled[key] = f"triton-ascend could not build it: {_summary(error)}"
         compiled = self._compiled[key]
-        if isinstance(compiled, BuildError):
-            raise BuildError(*compiled.args)
+        if isinstance(compiled, str):
+            raise BuildError(compiled)
         return compiled
 
-    def _build(self, program: Program, device: int, arguments: tuple[Any, ...]) -> Run:
-        function = define(program)
+    def _build(self, program: Program, device: int, arguments: Arguments) -> Run:
         if not self._launches_directly:
-            return self._ordinary(function, program, arguments)
+            return self._ordinary(program, device, arguments)
         try:
-            return self._direct(function, program, device)
+            return self._direct(program, device)
+        except BuildError:
+            raise
         except Exception as error:
-            run = self._ordinary(function, program, arguments)  # Raises if the kernel is at fault.
+            run = self._ordinary(program, device, arguments)  # Raises if the kernel is at fault.
             self._stop_launching_directly(error)
             return run
 
-    def _direct(self, function: Any, program: Program, device: int) -> Run:
+    def _options(self, device: int) -> dict[str, bool]:
+        chip = find_chip(self._npu.get_device_name(device))
+        return dict(_950_OPTIONS) if chip and chip.is_950 else {}
+
+    def _load(self, compiled: Any) -> None:
+        """Build the kernel's launcher, and hand its binary to the runtime."""
+        notice = threading.Timer(_PATIENCE_SECONDS, _explain_the_wait)
+        if not self._has_loaded:
+            self._has_loaded = True
+            notice.start()
+        try:
+            with _toolchain():
+                getattr(compiled, "_init_handles", lambda: None)()
+        finally:
+            notice.cancel()
+        # triton-ascend only prints a line, and would then launch function 0.
+        if getattr(compiled, "function", None) == 0:
+            raise BuildError("CANN's runtime refused the binary")
+
+    def _direct(self, program: Program, device: int) -> Run:
         # Compiled from types alone, so one binary serves every address and size.
+        function = define(program)
         source = self._triton.compiler.ASTSource(function, program.signature, program.constants)
-        compiled = self._triton.compile(source)
-        compiled._init_handles()
+        compiled = self._triton.compile(source, options=self._options(device))
+        self._load(compiled)
         launch, handle, metadata = compiled.run, compiled.function, compiled.packed_metadata
         stream = self._stream
         ordinary: Run | None = None
 
-        def run(grid: int, arguments: tuple[Any, ...]) -> None:
+        def run(grid: int, arguments: Arguments) -> None:
             nonlocal ordinary
             if ordinary is None:
                 try:
@@ -101,20 +192,19 @@ class Driver:
                     )
                     return
                 except Exception as error:
-                    ordinary = self._ordinary(function, program, arguments)
+                    ordinary = self._ordinary(program, device, arguments)
                     self._stop_launching_directly(error)
             ordinary(grid, arguments)
 
         return run
 
-    def _ordinary(self, function: Any, program: Program, arguments: tuple[Any, ...]) -> Run:
+    def _ordinary(self, program: Program, device: int, arguments: Arguments) -> Run:
         # Or Triton would compile again, between stages, for a size of 1 or an odd address.
-        general = self._triton.jit(function.fn, do_not_specialize=list(program.signature))
-        constants = program.constants
-        compiled = general.warmup(*arguments, grid=(program.grid,), **constants)
-        getattr(compiled, "_init_handles", lambda: None)()
+        general = self._triton.jit(define(program).fn, do_not_specialize=list(program.signature))
+        constants = program.constants | self._options(device)
+        self._load(general.warmup(*arguments, grid=(program.grid,), **constants))
 
-        def run(grid: int, arguments: tuple[Any, ...]) -> None:
+        def run(grid: int, arguments: Arguments) -> None:
             general[(grid,)](*arguments, **constants)
 
         return run
@@ -128,11 +218,28 @@ class Driver:
         )
 
 
-def _stream_getter(extension: Any) -> Callable[[int], int]:
+def _explain_the_wait() -> None:
+    log.warning(
+        "ascend backend: triton-ascend is precompiling its launcher's C++ header. That takes "
+        "about two minutes and 400 MB, once: it is kept in ~/.triton, or $TRITON_CACHE_DIR."
+    )
+
+
+def _stream_getter(extension: ModuleType) -> Callable[[int], int]:
     """The usual getter first waits for torch_npu's task queue to drain.
 
     That wait is what keeps launches in order when triton-ascend is told to bypass the queue.
     """
-    is_queued = os.environ.get("TRITON_ENABLE_TASKQUEUE", "true").lower() in ("true", "1")
-    without_wait = getattr(extension, "_npu_getCurrentRawStreamNoWait", None)
-    return without_wait if is_queued and without_wait else extension._npu_getCurrentRawStream
+    draining: Callable[[int], int] = extension._npu_getCurrentRawStream
+    if os.environ.get("TRITON_ENABLE_TASKQUEUE", "true").lower() not in ("true", "1"):
+        return draining
+    # Older releases have no getter that does not wait. But their streams are never destroyed.
+    handles: dict[tuple[int, ...], int] = {}
+
+    def remembered(device: int) -> int:
+        stream = extension._npu_getCurrentStream(device)
+        if stream not in handles:
+            handles[stream] = draining(device)
+        return handles[stream]
+
+    return getattr(extension, "_npu_getCurrentRawStreamNoWait", remembered)

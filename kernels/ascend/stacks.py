@@ -10,6 +10,8 @@ import importlib.metadata
 import re
 from dataclasses import dataclass
 
+from .chips import Chip
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -17,14 +19,18 @@ class Stack:
     torch_npu: tuple[str, ...]  # One for each release of torch.
     triton: str | None  # Of triton-ascend. None: no source names one.
     compiler: str | None  # Of AscendNPU-IR, which comes inside CANN and as `ascendnpu-ir`.
-    has_950: bool = True
+
+    def compiles_for(self, chip: Chip) -> bool:
+        if chip.is_950:
+            return self.cann != "8.5"
+        return chip.name != "Ascend910_9363" or self.compiler is None  # It is in no release yet.
 
     def torch_npu_for(self, torch: str) -> str | None:
         return next((own for own in self.torch_npu if release(own) == release(torch)), None)
 
 
 def _row(cann: str, torch_npu: str, triton: str | None, compiler: str | None) -> Stack:
-    return Stack(cann, tuple(torch_npu.split()), triton, compiler, has_950=cann != "8.5")
+    return Stack(cann, tuple(torch_npu.split()), triton, compiler)
 
 
 STACKS = (
@@ -68,5 +74,39 @@ def triton_install_command(stack: Stack | None) -> str:
     """triton-ascend imports pybind11 and does not declare it."""
     if stack and stack.triton:
         return f"pip install triton-ascend=={stack.triton} pybind11"
-    pairs = ", ".join(f"{own.triton} for CANN {own.cann}" for own in STACKS if own.triton)
-    return f"pip install pybind11 and the triton-ascend made for your CANN ({pairs})"
+    return f"pip install triton-ascend pybind11, in the release for your CANN ({_pairs()})"
+
+
+def stack_in_use(cann: str | None, torch_npu: str | None) -> Stack | None:
+    """CANN decides. Where its version cannot be read, torch_npu's tells."""
+    return find_stack(cann) if cann else stack_of_torch_npu(torch_npu)
+
+
+def lacking_compiler(stack: Stack | None, chip: Chip) -> str | None:
+    """Why no kernel can be built for this chip."""
+    if stack is None or stack.compiles_for(chip):
+        return None
+    first = next(own for own in STACKS if own.compiles_for(chip))
+    return f"the compiler of CANN {stack.cann} does not know {chip.name}: use CANN {first.cann}"
+
+
+def mismatch(cann: str | None, torch_npu: str | None, triton: str | None) -> str | None:
+    """How these versions differ from a matched set, and which ones match."""
+    found = ", ".join(
+        f"{name} {version or 'of an unknown version'}"
+        for name, version in {"CANN": cann, "torch_npu": torch_npu, "triton-ascend": triton}.items()
+    )
+    stack = stack_in_use(cann, torch_npu)
+    if stack is None or stack.triton is None:
+        return f"no source lists the set {found}. These go together: {_pairs()}"
+    if triton == stack.triton and stack is stack_of_torch_npu(torch_npu):
+        return None
+    fitting = stack.torch_npu_for(torch_npu or "") or " or ".join(stack.torch_npu)
+    return (
+        f"{found} are not a matched set. CANN {stack.cann} goes with triton-ascend {stack.triton} "
+        f"and torch_npu {fitting}"
+    )
+
+
+def _pairs() -> str:
+    return ", ".join(f"triton-ascend {s.triton} with CANN {s.cann}" for s in STACKS if s.triton)

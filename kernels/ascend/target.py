@@ -9,7 +9,9 @@ from pathlib import Path
 
 from ..ir import Kernel, comment_text
 from ..target import BuildError, Launcher
+from . import stacks
 from .chips import Chip
+from .driver import cann_version
 from .emit.triton_emitter import emit, module_text
 from .launch import KernelLauncher
 from .limits import objection
@@ -37,6 +39,11 @@ def register_loader(loader: Loader) -> None:
     _loader = loader
 
 
+def _how_to_install() -> str:
+    stack = stacks.stack_in_use(cann_version(), stacks.installed("torch-npu"))
+    return stacks.triton_install_command(stack)
+
+
 @dataclass(frozen=True)
 class NpuTarget:
     chip: Chip
@@ -56,12 +63,14 @@ class NpuTarget:
         # Looked for, not imported: importing Triton takes seconds.
         spec = importlib.util.find_spec("triton")
         if spec is None or spec.origin is None:
-            return "triton-ascend is not installed: run `pip install triton-ascend`"
+            return f"triton-ascend is not installed: {_how_to_install()}"
         if not (Path(spec.origin).parent / "backends" / "ascend").is_dir():
             return (
-                "the installed Triton has no Ascend backend: run "
-                "`pip uninstall triton triton-ascend`, then `pip install triton-ascend`"
+                "the installed Triton has no Ascend backend: pip uninstall triton triton-ascend, "
+                f"then {_how_to_install()}"
             )
+        if importlib.util.find_spec("pybind11") is None:
+            return "triton-ascend needs pybind11, and does not declare it: pip install pybind11"
         return None
 
     def declines(self, kernel: Kernel) -> str | None:

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch_ascend_backend.simulator.errors import SimulatorError
-
 
 @contextmanager
 def loading_torch_npu(init_file: str) -> Iterator[None]:
@@ -18,7 +16,10 @@ def loading_torch_npu(init_file: str) -> Iterator[None]:
         yield
         # The setting is read once, on first use. Use it now, and the script cannot change it.
         library = ctypes.CDLL(str(Path(init_file).parent / "lib" / "libtorch_npu.so"))
-        library["_Z23OpApiGetTaskQueueEnablev"]()
+        if read_setting := getattr(library, "_Z23OpApiGetTaskQueueEnablev", None):
+            read_setting()
+        else:  # In older releases, npuSynchronizeDevice(false) reads it and starts nothing.
+            library["_ZN7c10_npu20npuSynchronizeDeviceEb"](False)
     _activate()
 
 
@@ -36,11 +37,6 @@ def _task_queue_off() -> Iterator[None]:
 
 
 def _activate() -> None:
-    import torch
-
-    if not hasattr(torch.library, "get_kernel"):
-        raise SimulatorError(f"the simulator needs torch 2.9 or later, not {torch.__version__}")
-
     from torch_ascend_backend.simulator import (
         generated,
         graphs,

@@ -61,7 +61,7 @@ def environment(
     """The environment in which any Python process is simulated."""
     installation.require_set_up(cann)
     chip, stack = find_chip(soc_name), installation.stack(cann)
-    if chip and chip.is_950 and not stack.has_950:
+    if chip and chip.is_950 and not stack.compiles_for(chip):
         raise SimulatorError(f"CANN {stack.cann} does not support the 950")
     if chip and chip.is_950 and final_ir:
         raise SimulatorError("--final-ir can run the IR of the 910B and the 910_93, not the 950's")

@@ -17,6 +17,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from torch_ascend_backend.kernels.ascend.chips import find_chip
+from torch_ascend_backend.kernels.ascend.stacks import lacking_compiler
 from torch_ascend_backend.simulator import installation
 from torch_ascend_backend.simulator.errors import SimulatorError
 
@@ -61,9 +63,10 @@ def compile_kernels(requests: Iterable[Request], timeout: int = 120) -> list[Ver
 
 def _compile(request: Request, timeout: int) -> Verdict:
     installation.require_set_up(request.cann)
-    is_950 = request.soc.startswith(("Ascend950", "Ascend910_95"))
-    if is_950 and not installation.stack(request.cann).has_950:
-        return Verdict(compiled=False, message=f"CANN {request.cann} has no compiler for the 950")
+    chip = find_chip(request.soc)
+    if chip and (lack := lacking_compiler(installation.stack(request.cann), chip)):
+        return Verdict(compiled=False, message=lack)
+    is_950 = bool(chip and chip.is_950)
     triton = installation.triton_site(request.cann)
     job = {**asdict(request), "is_950": is_950}
     asked = triton.name.encode() + installation.WORKER.read_bytes() + json.dumps(job).encode()
