@@ -17,7 +17,7 @@ from torch_ascend_backend.kernels.ascend.target import register_loader
 from torch_ascend_backend.kernels.host.target import HostTarget
 from torch_ascend_backend.kernels.ir import Apply, Constant, Kernel, Load, Nest
 from torch_ascend_backend.kernels.target import BuildError, Launcher
-from torch_ascend_backend.simulator import graphs, interpreter, session
+from torch_ascend_backend.simulator import graphs, interpreter, session, tables
 from torch_ascend_backend.simulator.compiler import check
 from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
 from torch_ascend_backend.simulator.memory import host_view, plain_cpu
@@ -27,6 +27,7 @@ from torch_ascend_backend.simulator.no_values.kernels import PartialKernel
 def install() -> None:
     """Take the place of the last compiler stage and the launch, which need CANN."""
     register_loader(_load)
+    tables.install()
 
 
 def _load(kernels: Sequence[Kernel], chip: Chip) -> list[Launcher | BuildError]:
