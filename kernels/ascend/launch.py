@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from ..ir import Kernel
-from ..target import BuildError
+from ..target import BuildError, emitter_fault
 from .chips import Chip
 from .driver import Driver, Run, shared_driver
+from .emit.tiling import Style
 from .emit.triton_emitter import Program, emit
 from .limits import objection
 
 _REMEMBERED_SHAPES = 1024
-# The footprint of a tile is an estimate, and another release of the compiler may plan worse.
-_BUFFER_DIVISORS = (1, 4)
 
 
-def programs_for(kernel: Kernel, sizes: Sequence[int], chip: Chip) -> list[Program]:
+def programs_for(
+    kernel: Kernel, sizes: Sequence[int], chip: Chip, style: Style = Style.FULL
+) -> list[Program]:
     """The launches of one call, in order: none, if it has nothing to do."""
     named = dict(zip(kernel.sizes, sizes))
     if reason := objection(kernel, chip, named):
         raise BuildError(reason)
-    return emit(kernel, named, chip)
+    try:
+        return emit(kernel, named, chip, style)
+    except BuildError:
+        raise
+    except Exception as error:
+        raise emitter_fault(error) from error
 
 
 def with_plain_scalars(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -58,9 +63,8 @@ class KernelLauncher:
     def _prepare(self, device: int, arguments: tuple[Any, ...]) -> list[tuple[Run, int]]:
         """Every stage is compiled before any runs, so a failure leaves the tensors untouched."""
         errors = []
-        for divisor in _BUFFER_DIVISORS:
-            chip = dataclasses.replace(self._chip, buffer_bytes=self._chip.buffer_bytes // divisor)
-            programs = programs_for(self._kernel, arguments[self._sizes], chip)
+        for style in (Style.FULL, Style.CAUTIOUS):
+            programs = programs_for(self._kernel, arguments[self._sizes], self._chip, style)
             try:
                 return [(self._driver.compile(p, device, arguments), p.grid) for p in programs]
             except BuildError as error:

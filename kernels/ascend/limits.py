@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from ..ir import Accumulate, Apply, Kernel, Nest, Reduce
 from ..ir.ops import OPS
 from .chips import Chip
-from .emit.integers import Integers, Sizes, number
+from .emit.integers import LARGEST_OFFSET, Integers, Sizes, number
 from .emit.tiling import lane_of
 
-# Positions run up to a block past the end, and must still fit in an int32.
-_LARGEST_OFFSET = 2**31 - 2**16
 _MOST_BUFFERS = 64
 
 
@@ -26,8 +24,6 @@ def objection(kernel: Kernel, chip: Chip, sizes: Sizes | None = None) -> str | N
 def _objections(kernel: Kernel, chip: Chip, sizes: Sizes) -> Iterator[str]:
     if len(kernel.buffers) > _MOST_BUFFERS:
         yield f"more than {_MOST_BUFFERS} tensors would leave each too little of the on-chip buffer"
-    if any(abs(size) > _LARGEST_OFFSET for size in sizes.values()):
-        yield "a size or a stride does not fit in 32 bits"
     if len({nest.workers for nest in kernel.nests()} - {0}) > 1:
         yield "its partial results are for different numbers of cores"
     integers = Integers(kernel, sizes)
@@ -58,15 +54,8 @@ def _arithmetic_objections(nest: Nest, chip: Chip, integers: Integers) -> Iterat
 def _address_objections(nest: Nest, sizes: Sizes) -> Iterator[str]:
     lanes = {lane_of(nest), *(sweep.axes[-1] for sweep in nest.sweeps if sweep.axes)}
     for access in nest.accesses():
-        reach = abs(number(access.at.offset, sizes))
-        if isinstance(access, Accumulate):
-            reach += nest.workers * number(access.worker_stride, sizes)
-        for axis, stride in access.at.terms:
-            size, step = number(axis.size, sizes), number(stride, sizes)
-            reach += abs(step) * max(0, size - 1)
-            if step < 0 and axis in lanes:
-                yield "Ascend cannot read or write a block backwards"
-        if reach > _LARGEST_OFFSET:
-            yield "an offset does not fit in 32 bits"
-    if any(number(axis.size, sizes) > _LARGEST_OFFSET for axis in nest.axes):
-        yield "a size or a stride does not fit in 32 bits"
+        if any(axis in lanes and number(step, sizes) < 0 for axis, step in access.at.terms):
+            yield "Ascend cannot read or write a block backwards"
+        stride = access.worker_stride if isinstance(access, Accumulate) else 0
+        if nest.workers * number(stride, sizes) > LARGEST_OFFSET:
+            yield "an offset into its partial results does not fit in 32 bits"

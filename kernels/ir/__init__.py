@@ -24,6 +24,7 @@ Size = Any
 
 ITEM_BYTES = {"bool": 1, "int32": 4, "int64": 8, "float16": 2, "bfloat16": 2, "float32": 4}
 HALF_TYPES = ("float16", "bfloat16")
+SPARE_ELEMENTS = 1 << 15
 
 
 def value_type(dtype: str) -> str:
@@ -64,6 +65,11 @@ class Buffer:
 
     name: str
     dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class Spare(Buffer):
+    """`SPARE_ELEMENTS` that no nest uses, for an emitter that shares a row between cores."""
 
 
 @dataclass(eq=False)
@@ -170,9 +176,11 @@ class Nest:
     def all_writes(self) -> list[Store | Accumulate]:
         return [*(write for sweep in self.sweeps for write in sweep.writes), *self.writes]
 
+    def loads(self) -> list[Load]:
+        return [value for value in self.all_values() if isinstance(value, Load)]
+
     def accesses(self) -> list[Load | Store | Accumulate]:
-        loads = [value for value in self.all_values() if isinstance(value, Load)]
-        return [*self.all_writes(), *loads]
+        return [*self.all_writes(), *self.loads()]
 
 
 @dataclass(eq=False)
@@ -190,7 +198,8 @@ class Kernel:
         return (nest for stage in self.stages for nest in stage)
 
     def written(self) -> set[Buffer]:
-        return {write.buffer for nest in self.nests() for write in nest.all_writes()}
+        stored = {write.buffer for nest in self.nests() for write in nest.all_writes()}
+        return stored | {buffer for buffer in self.buffers if isinstance(buffer, Spare)}
 
 
 def comment_text(text: str) -> str:

@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+FLOAT32_MAX = 2.0**128 - 2.0**104
+
 
 @dataclass(frozen=True)
 class Op:
@@ -59,8 +61,8 @@ OPS = {
     "minimum": Op("MINIMUM({0}, {1})", "minimum({0}, {1})", 2),
     "cast": Op("({type}){0}", "{0}.to({type})"),  # Never to bool: that is `ne`.
     # Floats only.
-    "round_float16": Op("from_float16(to_float16({0}))", "{0}.to(tl.float16).to(tl.float32)", 4),
-    "round_bfloat16": Op("round_bfloat16({0})", "{0}.to(tl.bfloat16).to(tl.float32)", 4),
+    "round_float16": Op("from_float16(to_float16({0}))", "rounded({0}, tl.float16)", 4),
+    "round_bfloat16": Op("round_bfloat16({0})", "rounded({0}, tl.bfloat16)", 4),
     "div": Op("{0} / {1}", "{0} / {1}", 4),
     "abs": Op("__builtin_fabsf({0})", "tl.abs({0})"),
     "floor": Op("__builtin_floorf({0})", "tl.floor({0})"),

@@ -42,11 +42,11 @@ def arrange(stores: list[ir.Store], target: Target, shapes: Shapes) -> Arrangeme
         first.append((accumulate, rows))
     second: list[tuple[Write, AxisSet | None]] = []
     for store in stores:
-        is_late = any(reduction in partials for reduction in _reductions([store.value]))
+        is_late = any(reduction in partials for reduction in reductions_under([store.value]))
         (second if is_late else first).append((store, None))
 
     for writes in filter(None, (first, second)):
-        nests = [_nest(axes, own, loaded) for axes, own in _share_nests(writes).items()]
+        nests = [nest_of(axes, own, loaded) for axes, own in _share_nests(writes).items()]
         for nest in nests:
             if any(isinstance(write, ir.Accumulate) for write in nest.all_writes()):
                 nest.workers = workers[frozenset(nest.axes)]
@@ -72,7 +72,7 @@ def reachable(
     return list(done)
 
 
-def _reductions(roots: Iterable[ir.Value]) -> list[ir.Reduce]:
+def reductions_under(roots: Iterable[ir.Value]) -> list[ir.Reduce]:
     return [value for value in reachable(roots) if isinstance(value, ir.Reduce)]
 
 
@@ -89,12 +89,12 @@ def _choose_partials(
     stores: list[ir.Store], target: Target, shapes: Shapes
 ) -> dict[ir.Reduce, AxisSet]:
     """The reductions to accumulate, each with the axes of the nest that does so."""
-    reductions = _reductions(store.value for store in stores)
+    reductions = reductions_under(store.value for store in stores)
     if not reductions:
         return {}
-    needed_early = set(_reductions(reduction.operands[0] for reduction in reductions))
+    needed_early = set(reductions_under(reduction.operands[0] for reduction in reductions))
     for store in stores:
-        needed_early.update(r for r in _reductions([store.value]) if r.axes != store.at.axes)
+        needed_early.update(r for r in reductions_under([store.value]) if r.axes != store.at.axes)
     final = [reduction for reduction in reductions if reduction not in needed_early]
     along_rows = [r for r in final if densest(_loads(r), shapes) in r.over]
     leaders = [r for r in reductions if r in needed_early] + along_rows
@@ -102,7 +102,7 @@ def _choose_partials(
 
     partials = {}
     for reduction in final:
-        if beneath := _reductions(reduction.operands):
+        if beneath := reductions_under(reduction.operands):
             options = [max((inner.axes for inner in beneath), key=len)]
         else:
             options = [main_rows] if main_rows else []
@@ -146,7 +146,7 @@ def _share_nests(writes: Sequence[tuple[Write, AxisSet | None]]) -> dict[AxisSet
     extents: dict[AxisSet, AxisSet] = {}  # The nest that already loops over these axes.
     unconstrained = []
     for write, rows in writes:
-        reductions = _reductions([write.value])
+        reductions = reductions_under([write.value])
         if rows is None and not reductions:
             unconstrained.append(write)
             continue
@@ -169,7 +169,7 @@ def _require_row_reduction(reduction: ir.Reduce, rows: AxisSet) -> None:
         raise Unfusable("a reduction would be repeated for every row")
 
 
-def _nest(rows: AxisSet, writes: list[Write], loaded: set[ir.Buffer]) -> ir.Nest:
+def nest_of(rows: AxisSet, writes: list[Write], loaded: set[ir.Buffer]) -> ir.Nest:
     level: dict[ir.Value, int] = {}  # How many sweeps must end before a value is known.
     reductions: dict[tuple[int, AxisSet], list[ir.Reduce]] = defaultdict(list)
     for value in reachable(write.value for write in writes):

@@ -113,12 +113,11 @@ def test_no_work_is_no_compile_and_no_launch(machine):
     assert machine.compiles == machine.launches == []
 
 
-def test_offsets_past_int32_are_refused_at_launch(machine):
-    with pytest.raises(BuildError, match="32 bits"):
-        machine.launcher(pointwise("exp", ["float32"], "float32", N, stride=4))(
-            *tensors(2), 2**29 + 9
-        )
-    assert machine.launches == []
+def test_offsets_past_int32_take_a_function_of_their_own(machine):
+    launch = machine.launcher(pointwise("exp", ["float32"], "float32", N, stride=64))
+    for size in (2**24 + 9, 2**25 + 9):
+        launch(*tensors(2), size)
+    assert len(machine.compiles) == len(machine.launches) == 2
 
 
 def test_many_sizes_share_a_few_compiles(machine):

@@ -24,7 +24,7 @@ def test_a_row_that_outgrows_the_buffer_is_looped():
         A2.source(row_reduction("max", "bfloat16", N, 150_000)),
         """\
 # Tiles are chosen at launch. These are for sizes of 1024.
-# Launched as max_of_rows[(48,)](..., BLOCK1=4096)
+# Launched as max_of_rows[(48,)](..., BLOCK1=5376)
 import triton
 import triton.language as tl
 
@@ -52,13 +52,18 @@ def max_of_rows(in0, out0, n0, BLOCK1: tl.constexpr):
     for tile in range(tl.program_id(0), n0, tl.num_programs(0)):
         i0 = tile
         total0 = tl.full((BLOCK1,), float("-inf"), tl.float32)
-        for start1 in range(0, 150000, BLOCK1):
+        for start1 in range(0, 150000 // BLOCK1 * BLOCK1, BLOCK1):
+            i1 = start1 + tl.arange(0, BLOCK1)
+            v1 = tl.load(in0 + i0 * 150000 + i1).to(tl.float32)
+            total0 = maximum(total0, v1)
+        for start1 in range(150000 // BLOCK1 * BLOCK1, 150000, BLOCK1):
             i1 = start1 + tl.arange(0, BLOCK1)
             inside1 = i1 < 150000
-            v1 = tl.load(in0 + i0 * 150000 + i1, mask=inside1).to(tl.float32)
-            total0 = maximum(total0, tl.where(inside1, v1, float("-inf")))
-        v2 = largest(total0, 0)
-        tl.store(out0 + i0, v2.to(tl.bfloat16))
+            v2 = tl.load(in0 + i0 * 150000 + i1, mask=inside1, other=0).to(tl.float32)
+            kept3 = (tl.arange(0, BLOCK1).to(tl.float32) < (150000 - start1) * 1.0)
+            total0 = maximum(total0, tl.where(kept3, v2, float("-inf")))
+        v4 = largest(total0, 0)
+        tl.store(out0 + i0, v4.to(tl.bfloat16))
 """,
     )
 
@@ -67,7 +72,7 @@ def test_a_column_sum_keeps_one_partial_result_for_each_core():
     assert_expected_inline(
         A2.source(column_reduction("sum", F, 4000, 1024, 48)),
         """\
-# Launched as sum_of_columns[(48,)](..., BLOCK0=8, BLOCK1=1024)
+# Launched as sum_of_columns[(48,)](..., BLOCK0=17, BLOCK1=1024)
 # Launched as sum_of_columns_finish[(16,)](..., BLOCK0=64, BLOCK1=64)
 import triton
 import triton.language as tl
@@ -77,10 +82,11 @@ import triton.language as tl
 def sum_of_columns(in0, out0, partial0, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr):
     i1 = tl.arange(0, BLOCK1)
     total0 = tl.full((BLOCK1,), 0.0, tl.float32)
-    for tile in range(tl.program_id(0), 500, tl.num_programs(0)):
+    for tile in range(tl.program_id(0), 236, tl.num_programs(0)):
         start0 = tile * BLOCK0
         i0 = start0 + tl.arange(0, BLOCK0)
-        v1 = tl.load(in0 + i0[:, None] * 1024 + i1[None, :])
+        inside0 = i0 < 4000
+        v1 = tl.load(in0 + i0[:, None] * 1024 + i1[None, :], mask=inside0[:, None], other=0)
         v2 = tl.sum(v1, 0)
         total0 = total0 + v2
     tl.store(partial0 + tl.program_id(0) * 1024 + i1, total0)
@@ -93,8 +99,8 @@ def sum_of_columns_finish(in0, out0, partial0, BLOCK0: tl.constexpr, BLOCK1: tl.
     for tile in range(tl.program_id(0), 16, tl.num_programs(0)):
         start1 = tile * BLOCK1
         i1 = start1 + tl.arange(0, BLOCK1)
-        v0 = tl.load(partial0 + i0[:, None] * 1024 + i1[None, :], mask=inside0[:, None])
-        v1 = tl.sum(tl.where(inside0[:, None], v0, 0.0), 0)
+        v0 = tl.load(partial0 + i0[:, None] * 1024 + i1[None, :], mask=inside0[:, None], other=0)
+        v1 = tl.sum(v0, 0)
         tl.store(out0 + i1, v1)
 """,
     )
@@ -122,8 +128,6 @@ def test_targets_are_plain_data():
     [
         (pointwise("pow", [F, F], F, 100), "no fast and exact form of pow"),
         (pointwise("exp", [F], F, 100, stride=-1), "backwards"),
-        (pointwise("exp", [F], F, 2**31), "32 bits"),
-        (row_reduction("sum", F, 2**16, 2**16), "32 bits"),
         (row_reduction("prod", "int32", 8, 100), "multiplying"),
     ],
 )

@@ -40,8 +40,8 @@ def test_launches_only_what_a_device_would(load):
     launch, nothing = load(EXP), torch.empty(0, device="npu")
     with record_launches() as launches:
         launch(nothing, nothing, 0)
-        with pytest.raises(BuildError, match="32 bits"):
-            launch(nothing, nothing, 2**31)
+        with pytest.raises(BuildError, match="backwards"):
+            load(pointwise("exp", ["float32"], "float32", 5, stride=N))(nothing, nothing, -1)
     assert launches == []
 
 

@@ -66,8 +66,8 @@ def _reduce_by_halves(reduction: Any, operands: tuple[Any, ...]) -> Any:
 
     (operand,) = operands
     array = operand.handle.data
-    while array.shape[reduction.axis] > 1:  # A power of two.
-        halves = numpy.split(array, 2, reduction.axis)
+    while (length := array.shape[reduction.axis]) > 1:
+        *halves, odd = numpy.split(array, [length // 2, length // 2 * 2], reduction.axis)
         pair = [reduction.to_tensor(half, operand.dtype) for half in halves]
-        array = reduction.combine_fn.fn(*pair).handle.data
+        array = numpy.concatenate([reduction.combine_fn.fn(*pair).handle.data, odd], reduction.axis)
     return reduction.to_tensor(array.squeeze(reduction.axis)[()], operand.dtype)

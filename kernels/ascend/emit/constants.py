@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from ...ir import Constant, Value
+from ...ir.ops import FLOAT32_MAX
 from .tile import TYPES
 
 # Of float32. Triton takes a bare number outside this range for a float64, which Ascend lacks.
 _SMALLEST_NORMAL = 2.0**-126
-_LARGEST = 2.0**128 - 2.0**104
 _ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
 
 
@@ -36,5 +36,5 @@ def bare_constant(value: Value, dtype: str) -> str | None:
     if dtype != "float32":
         return str(int(value.number)) if abs(value.number) < 2**31 else None
     constant = float(value.number)
-    is_plain = _SMALLEST_NORMAL <= abs(constant) <= _LARGEST or repr(constant) == "0.0"
+    is_plain = _SMALLEST_NORMAL <= abs(constant) <= FLOAT32_MAX or repr(constant) == "0.0"
     return literal(constant) if is_plain or not math.isfinite(constant) else None

@@ -17,6 +17,7 @@ from ...ir import (
     Index,
     Kernel,
     Load,
+    Nest,
     Reduce,
     Size,
     Value,
@@ -26,6 +27,7 @@ from ...ir.ops import OPS
 Sizes = Mapping[str, int]
 
 INT32_LIMIT = 2**31 - 1
+LARGEST_OFFSET = 2**31 - 2**24  # Positions run a block past the end, and must still fit.
 # Rounding keeps order, and is exact up to here. So a number below this limit compares with any
 # integer in float32 just as it does in int64.
 _FLOAT32_LIMIT = 2**24
@@ -38,6 +40,15 @@ def number(size: Size, sizes: Sizes) -> int:
 
 def points(axes: Iterable[Axis], sizes: Sizes) -> int:
     return math.prod(number(axis.size, sizes) for axis in axes)
+
+
+def reach(nest: Nest, sizes: Sizes) -> int:
+    """The largest offset of any access."""
+    largest = 0
+    for access in nest.accesses():
+        steps = (abs(number(step, sizes)) * points([i], sizes) for i, step in access.at.terms)
+        largest = max(largest, abs(number(access.at.offset, sizes)) + sum(steps))
+    return largest
 
 
 class Integers:
@@ -66,9 +77,11 @@ class Integers:
         types = {self.held_type(operand) for operand in comparison.operands}
         if types == {"bool"} and comparison.op not in ("eq", "ne"):
             return "float32"  # Ordering bools crashes Huawei's compiler.
-        if "int64" not in types:
-            return types.pop()
         is_small = min(map(self._bound, comparison.operands)) < _FLOAT32_LIMIT
+        if "int64" not in types:
+            # The oldest compiler orders int32 one element at a time.
+            is_order = types == {"int32"} and comparison.op not in ("eq", "ne")
+            return "float32" if is_order and is_small and comparison.axes else types.pop()
         return "float32" if is_small and comparison.axes else "int64"
 
     def accumulated_type(self, write: Accumulate) -> str:
@@ -86,6 +99,8 @@ class Integers:
         return is_computed and self.held_type(value) == "int64"
 
     def _bound(self, value: Value) -> float:
+        if value.dtype == "int32" and isinstance(value, Constant | Index):
+            return min(self._derive(value), INT32_LIMIT)
         return self._bounds.get(value, {"bool": 1, "int32": INT32_LIMIT}.get(value.dtype, math.inf))
 
     def _sum(self, value: Value, axes: Iterable[Axis]) -> float:

@@ -1,13 +1,17 @@
-"""Cuts a nest into tiles that fit a vector core's buffer with double buffering on."""
+"""Cuts a nest into tiles that fill a vector core's buffer with double buffering on."""
 
 from __future__ import annotations
 
+import bisect
+import dataclasses
+import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ...ir import Accumulate, Axis, Nest
+from ...ir import ITEM_BYTES, Accumulate, Axis, Load, Nest
 from ..chips import Chip
 from .footprint import Footprint
+from .forms import Part, Patch, Picked, SharedSweep
 from .integers import Sizes, number
 from .tile import Tiling
 
@@ -15,6 +19,20 @@ _MOST_DIMS = 3
 _BURST = 64  # Elements along a dense axis that make a transfer worth starting.
 _WORTHWHILE_CELLS = 2048  # Below this, a larger tile is worth more than another busy core.
 _UNBOUNDED = 1 << 30
+_LINE = 128  # Elements by which a long dense block grows, so that each transfer starts aligned.
+_REUSE = 16  # Rows of a tile that make what they all read alike cheap.
+_WORTH_SAVING = 0.01  # Of a nest's traffic.
+
+
+class Style(enum.Enum):
+    FULL = "full tiles"
+    LOOPED = "looped rows"  # Reads a long row again, perhaps from the cache, in larger blocks.
+    # The footprint of a tile is an estimate, and another release of the compiler may plan worse.
+    CAUTIOUS = "small tiles of powers of two"
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def lane_of(nest: Nest) -> Axis | None:
@@ -22,96 +40,198 @@ def lane_of(nest: Nest) -> Axis | None:
     return nest.lane or next(iter(last), None)
 
 
-def choose_tiling(nest: Nest, sizes: Sizes, chip: Chip) -> Tiling:
-    """Grow the blocks in order of their worth, for as long as the tile fits."""
+def rounded_sizes(nests: Iterable[Nest], sizes: Sizes) -> dict[str, int]:
+    """All that tiles depend on: the axes' symbolic sizes rounded up, so that few variants exist."""
+    rounded = {name: min(0, max(-1, size)) for name, size in sizes.items()}  # A stride's sign.
+    for nest in nests:
+        swept = [axis for sweep in nest.sweeps for axis in sweep.axes]
+        # A row is rounded finely, since its padding is computed again for every row.
+        row = (_BURST, 2) if len({*nest.axes, *swept}) > 1 else (_WORTHWHILE_CELLS, 4)
+        for axis in (*nest.axes, *swept):
+            if not isinstance(axis.size, int):
+                extent, factor = row if axis in (lane_of(nest), *swept) else (4, 4)
+                while extent < number(axis.size, sizes):
+                    extent *= factor
+                rounded[f"{axis.size} along {id(axis)}"] = extent
+    return rounded
+
+
+def choose_tiling(nest: Nest, rounded: Sizes, chip: Chip, style: Style = Style.FULL) -> Tiling:
+    """The plainest tiling, unless another moves fewer bytes. `rounded` is `rounded_sizes`."""
     lane = lane_of(nest)
     if lane is None:
         return Tiling({}, {})
-    grower = _Grower(nest, lane, sizes, chip)
-    outer = [axis for axis in reversed(nest.axes) if axis is not lane]
-    # Innermost first. Axes at one depth of different sweeps grow together.
-    depths = itertools.zip_longest(*(reversed(sweep.axes) for sweep in nest.sweeps))
-    swept = [[axis for axis in depth if axis] for depth in depths]
-    lanes = [lane] if lane in nest.axes else swept[0]
+    footprint = Footprint(nest)
 
-    grower.grow([*lanes, *grower.crossing], _BURST)
-    for axes in swept:
-        grower.grow(axes)
-    if grower.accumulates_in_memory():
-        # Partial results then travel once per tile, so a tile must take several rows.
-        grower = _Grower(nest, lane, sizes, chip)
-        grower.grow([*lanes, *grower.crossing], _BURST)
-        grower.grow(outer[:1], 8)
-        for axes in swept:
-            grower.grow(axes)
-    grower.grow([*lanes, *grower.crossing])
-    for axis in grower.largest(outer):
-        grower.grow([axis])
-    return grower.tiling
+    def grown(first: Sequence[Axis] = (), inner: Sequence[Axis] = ()) -> Tiling:
+        return _Grower(nest, lane, rounded, chip, style, footprint, inner).fill(first)
+
+    best = grown()
+    shared = dict.fromkeys(_lacking(nest, best))
+    others = itertools.chain(*((grown(first=axes), grown(inner=axes)) for axes in shared))
+    for other in others:
+        is_held = all(other.holds(sweep) for sweep in nest.sweeps if best.holds(sweep))
+        if is_held and _traffic(nest, other) < (1 - _WORTH_SAVING) * _traffic(nest, best):
+            best = other
+    return best
+
+
+def _transfers(nest: Nest, tiling: Tiling) -> Iterator[tuple[int, tuple[Axis, ...]]]:
+    """The bytes that each access moves, and the axes along whose tiles it is repeated."""
+    looped = [sweep for sweep in nest.sweeps if not tiling.holds(sweep)]
+    for access in nest.accesses():
+        passes = sum(access in sweep.values or access in sweep.writes for sweep in looped)
+        lacking = tuple(i for i in reversed(nest.axes) if i not in access.at.axes)
+        cut = {axis for axis in access.at.axes if not tiling.spans(axis)}
+        if not passes and (not cut or (isinstance(access, Load) and not cut & tiling.inner)):
+            lacking = tuple(axis for axis in lacking if cut and axis not in tiling.inner)
+        size = tiling.points(access.at.axes) * ITEM_BYTES[access.buffer.dtype]
+        size *= max(1, passes) * tiling.count(lacking) * (1 + isinstance(access, Accumulate))
+        dims = tiling.memory_dims(access.at)
+        # Short runs waste the transfer engine's time as extra bytes would.
+        run = tiling.blocks[dims[-1]] if dims and not tiling.spans(dims[-1]) else _UNBOUNDED
+        yield size + size * (_BURST // 2) // run, lacking if tiling.count(lacking) > 1 else ()
+
+
+def _traffic(nest: Nest, tiling: Tiling) -> int:
+    return sum(size for size, _ in _transfers(nest, tiling))
+
+
+def _lacking(nest: Nest, tiling: Tiling) -> list[tuple[Axis, ...]]:
+    """Sets of axes along which enough is read again to be worth saving."""
+    repeated: dict[tuple[Axis, ...], int] = {}
+    for size, axes in _transfers(nest, tiling):
+        repeated[axes] = repeated.get(axes, 0) + size
+    least = _WORTH_SAVING * sum(repeated.values())
+    return [axes for axes, size in repeated.items() if axes and size > least]
 
 
 class _Grower:
-    def __init__(self, nest: Nest, lane: Axis, sizes: Sizes, chip: Chip) -> None:
-        self._nest, self._chip = nest, chip
+    def __init__(
+        self,
+        nest: Nest,
+        lane: Axis,
+        rounded: Sizes,
+        chip: Chip,
+        style: Style,
+        footprint: Footprint,
+        inner: Sequence[Axis],
+    ) -> None:
+        self._nest, self._lane, self._cores, self._footprint = nest, lane, chip.cores, footprint
+        self._room = chip.buffer_bytes // (4 if style is Style.CAUTIOUS else 1)
         sweeps = sorted(nest.sweeps, key=lambda sweep: -len(sweep.axes))
         swept = [axis for sweep in sweeps for axis in sweep.axes]
         order = [*dict.fromkeys(axis for axis in (*nest.axes, *swept) if axis is not lane), lane]
-        # A row is rounded finely, since its padding is computed again for every row.
-        row = (_BURST, 2) if len(order) > 1 else (_WORTHWHILE_CELLS, 4)
-        extents = {i: _extent(i, sizes, *(row if i in (lane, *swept) else (4, 4))) for i in order}
-        self.tiling = Tiling(dict.fromkeys(order, 1), extents)
+        extents = {i: rounded.get(f"{i.size} along {id(i)}", i.size) for i in order}
+        self.tiling = Tiling(dict.fromkeys(order, 1), extents, frozenset(inner))
         self._scopes = [nest.axes, *(nest.axes + sweep.axes for sweep in sweeps)]
-        self._footprint = Footprint(nest)
-        places = [access.at for access in nest.accesses()]
-        # A block cannot be transferred backwards.
-        self._reversed = {i for at in places for i, step in at.terms if number(step, sizes) < 0}
+        self._parts = {s.dealt: s.part.size for s in sweeps if isinstance(s, SharedSweep)}
+        accesses = nest.accesses()
+        places = [access.at for access in accesses]
+        # A block cannot be transferred backwards, nor from a different place in each row.
+        self._scalars = {i for at in places for i, step in at.terms if number(step, rounded) < 0}
+        picks = any(isinstance(access, Picked | Patch) for access in accesses)
+        self._scalars.update(axis for axis in nest.axes if picks or isinstance(axis, Part))
         # The dense axis of a transposed operand. Only the tiles of two dimensions can be turned.
         across = (at for at in places if lane in at.axes and at.stride(lane) != 1)
-        self.crossing = [axis for at in across for axis, step in at.terms if step == 1][:1]
-        self._most_dims = 2 if self.crossing else _MOST_DIMS
+        self._crossing = [axis for at in across for axis, step in at.terms if step == 1][:1]
+        self._most_dims = 2 if self._crossing else _MOST_DIMS
+        # Blocks that are turned or woven stay powers of two.
+        self._lanes = {lane, *(sweep.axes[-1] for sweep in sweeps)}
+        is_plain = all(at.stride(axis) in (0, 1) for at in places for axis in self._lanes)
+        self._is_free = is_plain and style is not Style.CAUTIOUS
+        self._unit = 32 // min(2, *(ITEM_BYTES[access.buffer.dtype] for access in accesses))
 
-    def grow(self, axes: Sequence[Axis], limit: int = _UNBOUNDED) -> None:
+    def fill(self, first: Sequence[Axis]) -> Tiling:
+        """Grow the blocks in order of their worth, for as long as the tile fits."""
+        nest, lane = self._nest, self._lane
+        outer = [axis for axis in reversed(nest.axes) if axis is not lane]
+        # Innermost first. Axes at one depth of different sweeps grow together.
+        depths = itertools.zip_longest(*(reversed(sweep.axes) for sweep in nest.sweeps))
+        swept = [[axis for axis in depth if axis] for depth in depths]
+        lanes = [*([lane] if lane in nest.axes else swept[0]), *self._crossing]
+
+        self._grow(lanes, _BURST)
+        self._grow(self._largest([axis for axis in first if axis is not lane])[:1], _REUSE)
+        for axes in (*swept, lanes):
+            self._grow(axes)
+        for axis in self._largest(outer):
+            self._grow([axis])
+        for axis in reversed(self.tiling.blocks) if self._is_free else ():
+            self._stretch(axis)
+        return self._with_inner_loop()
+
+    def _with_inner_loop(self) -> Tiling:
+        cut = {axis for axis in self._nest.axes if not self.tiling.spans(axis)}
+        inner = self.tiling.inner & cut
+        return dataclasses.replace(self.tiling, inner=inner if inner != cut else frozenset())
+
+    def _grow(self, axes: Sequence[Axis], limit: int = _UNBOUNDED) -> None:
         """Double the blocks in turn, until none can be."""
         growing = list(dict.fromkeys(axes))
         while growing:
             growing = [axis for axis in growing if self._double(axis, limit)]
 
-    def largest(self, axes: Sequence[Axis]) -> list[Axis]:
+    def _largest(self, axes: Sequence[Axis]) -> list[Axis]:
         """Those of `axes` that best use the dimensions still free, in their order."""
         free = self._most_dims - self._rank()
-        scalars = [i for i in axes if self.tiling.blocks[i] == 1 and i not in self._reversed]
+        scalars = [i for i in axes if self.tiling.blocks[i] == 1 and i not in self._scalars]
         # Any axis of some length will do, and the inner ones make the longer transfers.
         scalars.sort(key=lambda axis: -min(self.tiling.extents[axis], _BURST))
         return [axis for axis in axes if self.tiling.blocks[axis] > 1 or axis in scalars[:free]]
 
-    def accumulates_in_memory(self) -> bool:
-        looped = [sweep for sweep in self._nest.sweeps if not self.tiling.holds(sweep)]
-        return any(isinstance(write, Accumulate) for sweep in looped for write in sweep.writes)
-
     def _rank(self) -> int:
         return max(len(self.tiling.dims(scope)) for scope in self._scopes)
 
+    def _longest(self, axis: Axis) -> int:
+        """The block that covers the axis, or one program's share of it."""
+        extent = -(-self.tiling.extents[axis] // self._parts.get(axis, 1))
+        if self._is_free and axis not in self._lanes:
+            return extent
+        if self._is_free and extent > self._unit:
+            return round_up(extent, _LINE if axis in self._parts else self._unit)
+        return 1 << max(0, extent - 1).bit_length()
+
     def _double(self, axis: Axis, limit: int) -> bool:
-        tiling, own = self.tiling, self._nest.axes
-        if tiling.blocks[axis] >= min(limit, tiling.extents[axis]) or axis in self._reversed:
+        block = self.tiling.blocks[axis]
+        larger = min(2 * block, self._longest(axis))
+        if block >= min(limit, larger) or not self._allows(axis, larger, limit == _UNBOUNDED):
             return False
-        is_worthwhile = max(map(tiling.cells, self._scopes)) >= _WORTHWHILE_CELLS
-        tiling.blocks[axis] *= 2
-        idles_cores = axis in own and tiling.count(own) < self._chip.cores
-        if (
-            (idles_cores and is_worthwhile and limit == _UNBOUNDED)
-            or self._rank() > self._most_dims
-            or self._footprint.bytes(tiling) > self._chip.buffer_bytes
-        ):
-            tiling.blocks[axis] //= 2
-            return False
+        self.tiling.blocks[axis] = larger
         return True
 
+    def _allows(self, axis: Axis, block: int, must_share: bool = True) -> bool:
+        tiling, own, old = self.tiling, self._nest.axes, self.tiling.blocks[axis]
+        is_worthwhile = max(map(tiling.cells, self._scopes)) >= _WORTHWHILE_CELLS
+        tiling.blocks[axis] = block
+        idles_cores = axis in own and tiling.count(own) < self._cores
+        is_allowed = not (
+            axis in self._scalars
+            or (idles_cores and is_worthwhile and must_share)
+            or self._rank() > self._most_dims
+            or self._footprint.bytes(tiling) > self._room
+        )
+        tiling.blocks[axis] = old
+        return is_allowed
 
-def _extent(axis: Axis, sizes: Sizes, smallest: int, factor: int) -> int:
-    if isinstance(axis.size, int):
-        return axis.size
-    extent = smallest
-    while extent < number(axis.size, sizes):
-        extent *= factor
-    return extent
+    def _stretch(self, axis: Axis) -> None:
+        """Use the room that doubling has left, as far as that shares the work out evenly."""
+        tiling, block = self.tiling, self.tiling.blocks[axis]
+        unit = _LINE if axis in self._lanes else 1
+        if tiling.spans(axis) or block < 2 * unit or block % unit:
+            return
+        larger = range(block + unit, min(2 * block, self._longest(axis) + 1), unit)
+        fitting = bisect.bisect(larger, False, key=lambda size: not self._allows(axis, size))
+        largest = block + fitting * unit
+        if not isinstance(axis.size, int):
+            tiling.blocks[axis] = largest
+            return
+        is_own = axis in self._nest.axes
+        others = tiling.count(i for i in self._nest.axes if is_own and i is not axis)
+        programs = self._cores if is_own else self._parts.get(axis, 1)
+
+        def time(size: int) -> float:
+            turns = -(-others * -(-axis.size // size) // programs)
+            return turns * (size + largest / 4)  # Each instruction has a fixed cost too.
+
+        tiling.blocks[axis] = min(range(largest, max(unit, largest // 2), -unit), key=time)

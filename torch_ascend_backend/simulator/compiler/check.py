@@ -1,22 +1,47 @@
-"""`simulate --check`: collects a script's kernels, and reports Huawei's compiler's verdicts."""
+"""`simulate --check`: collects a script's launches, and reports what Huawei's compiler makes."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.simulator import session
-from torch_ascend_backend.simulator.compiler.huawei_compiler import (
-    Request,
-    Verdict,
-    compile_kernels,
-)
+from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
 
 _noted: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel at one set of sizes."""
+
+    request: Request
+    grid: int
+    arguments: Sequence[float | None]  # None for a pointer.
+    operand_bytes: int
+
+
+@dataclass
+class Row:
+    """One entry of `--json`. A figure is None where the last IR cannot be followed."""
+
+    name: str
+    sizes: list[float]
+    tile: Mapping[str, int | float | bool]
+    operand_bytes: int
+    compiles: bool
+    message: str
+    buffer_bytes: int
+    double_buffered: bool
+    scalar_loop: bool
+    moved_bytes: int | None = None
+    vector_cycles: int | None = None
+    cores: int | None = None
+    bound: str | None = None
 
 
 def note_kernel(
@@ -24,14 +49,20 @@ def note_kernel(
     source: str,
     signature: Mapping[str, str],
     constants: Mapping[str, int | float | bool],
+    grid: int = 0,
+    arguments: Sequence[object] = (),
+    operand_bytes: int = 0,
 ) -> None:
-    """Offer a kernel to `--check`. Without that flag, or for a repeat, this does nothing."""
+    """Offer a launch to `--check`. Without that flag, or for a repeat, this does nothing."""
     folder = session.check_folder()
     if folder is None:
         return
-    line = json.dumps(
-        asdict(Request(name, source, dict(signature), dict(constants), session.soc()))
-    )
+    request = Request(name, source, dict(signature), dict(constants), session.soc())
+    # Only integers steer a kernel. A learning rate must not make each step a new row.
+    numbers = [
+        x if isinstance(x, int) else 1.0 if isinstance(x, float) else None for x in arguments
+    ]
+    line = json.dumps(asdict(Launch(request, grid, numbers, operand_bytes)))
     if line not in _noted:
         _noted.add(line)
         # Written at once, and apart for each process: a script may fork, or die without cleanup.
@@ -39,43 +70,73 @@ def note_kernel(
             file.write(line + "\n")
 
 
-def collected(folder: Path) -> list[Request]:
+def collected(folder: Path) -> list[Launch]:
     lines = [line for file in sorted(folder.iterdir()) for line in file.read_text().splitlines()]
-    return [Request(**json.loads(line)) for line in dict.fromkeys(lines)]
+    found = map(json.loads, dict.fromkeys(lines))
+    return [Launch(**{**own, "request": Request(**own["request"])}) for own in found]
 
 
-def report(requests: Sequence[Request]) -> int:
+def examine(launch: Launch) -> Row:
+    from torch_ascend_backend.simulator.compiler.measure import measure  # Needs numpy.
+    from torch_ascend_backend.simulator.final_ir import FinalIrError
+
+    request, chip = launch.request, find_chip(launch.request.soc)
+    [verdict] = compile_kernels([request])
+    sizes: list[float] = [x for x in launch.arguments if isinstance(x, int)]
+    row = Row(
+        *(request.name, sizes, request.constants, launch.operand_bytes),
+        *(verdict.compiled, verdict.message, verdict.ub_bytes),
+        *(verdict.double_buffered, verdict.scalar_loop),
+    )
+    if verdict.compiled and launch.grid and chip and not chip.is_950:
+        try:
+            found = measure(verdict.final_ir, launch.grid, launch.arguments, chip.cores)
+            row.moved_bytes, row.vector_cycles, row.cores, row.bound = found
+        except FinalIrError as error:
+            row.message = f"not measured: {error}"
+    return row
+
+
+def report(launches: Sequence[Launch], json_file: Path | None = None) -> int:
     """Print the table. The exit status is 1 if a kernel does not compile, or if there is none."""
-    if not requests:
+    rows = list(map(examine, launches))
+    if json_file:
+        json_file.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n")
+    if not rows:
         print(
             "No kernel was generated, so nothing was checked. Does the script call "
             'torch.compile(..., backend="ascend") on NPU tensors?'
         )
         return 1
-    verdicts = compile_kernels(requests)
     header = ("kernel", "tile", "compiles", "buffer bytes", "double buffering", "scalar loop")
-    rows = [header, *map(_row, requests, verdicts)]
-    widths = [max(map(len, column)) for column in zip(*rows)]
+    header += ("operand MB", "moved", "vector cycles", "cores", "bound by")
+    lines = [header, *(_line(row, own.request.soc) for row, own in zip(rows, launches))]
+    widths = [max(map(len, column)) for column in zip(*lines)]
     print()
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-    failures = [(r.name, v.message) for r, v in zip(requests, verdicts) if not v.compiled]
-    for name, message in failures:
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    failures = [row for row in rows if not row.compiles]
+    for name, message in dict.fromkeys((row.name, row.message) for row in failures):
         print(f"\n{name}:\n{message}")
-    chips = ", ".join(dict.fromkeys(request.soc for request in requests))
+    chips = ", ".join(dict.fromkeys(launch.request.soc for launch in launches))
     print(
-        f"\n{len(requests) - len(failures)} of {len(requests)} kernels compile for {chips}, "
-        "up to the last stage, which needs CANN. None was run on hardware."
+        f"\n{len(rows) - len(failures)} of {len(rows)} kernels compile for {chips}, "
+        "up to the last stage, which needs CANN. None was run on hardware: "
+        "cycles and bounds come from a model."
     )
     return 1 if failures else 0
 
 
-def _row(request: Request, verdict: Verdict) -> tuple[str, ...]:
-    tile = " ".join(f"{name}={value}" for name, value in request.constants.items())
-    if not verdict.compiled:
-        return request.name, tile, "NO", "-", "-", "-"
-    chip = find_chip(request.soc)
-    share = f" ({verdict.ub_bytes / chip.buffer_bytes:.0%})" if chip else ""
-    buffering = "kept" if verdict.double_buffered else "LOST"
-    scalar = "YES" if verdict.scalar_loop else "no"
-    return request.name, tile, "yes", f"{verdict.ub_bytes:,}{share}", buffering, scalar
+def _line(row: Row, soc: str) -> tuple[str, ...]:
+    tile = " ".join(f"{name}={value}" for name, value in row.tile.items())
+    if not row.compiles:
+        return row.name, tile, "NO", *"-" * 8
+    chip = find_chip(soc)
+    share = f" ({row.buffer_bytes / chip.buffer_bytes:.0%})" if chip else ""
+    verdict = ("yes", f"{row.buffer_bytes:,}{share}", "kept" if row.double_buffered else "LOST")
+    start = (row.name, tile, *verdict, "YES" if row.scalar_loop else "no")
+    if row.moved_bytes is None:
+        return *start, *"-" * 5
+    moved = f"{row.moved_bytes / row.operand_bytes:.2f}x" if row.operand_bytes else "-"
+    work = (f"{row.vector_cycles:,}", str(row.cores), str(row.bound))
+    return *start, f"{row.operand_bytes / 1e6:.1f}", moved, *work

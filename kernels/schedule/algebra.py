@@ -1,0 +1,45 @@
+"""Cheaper spellings of float arithmetic, applied as each value is made.
+
+Each gives the same number, short of overflow. Only a sum of two zeros may have another sign.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ..ir import Apply, Constant, Value
+
+Make = Callable[[str, Value, Value | float], Value]
+
+
+def cheaper(op: str, a: Value, b: Value, make: Make) -> Value | None:
+    """`op` of two floats in fewer or quicker steps, if there are any."""
+    if op == "div" and isinstance(b, Constant) and _is_power_of_two(b):
+        return make("mul", a, 1 / b.number)
+    for x, y in ((a, b), (b, a)) if op in ("add", "mul") else ():
+        match op, y:
+            case "mul", Constant(number=1):
+                return x
+            case "mul", Apply(op="mul", operands=(p, q)) if x.axes < y.axes:
+                # Scale the factor that has fewer cells.
+                for scale, rest in ((p, q), (q, p)):
+                    if _is_power_of_two(scale):
+                        return make("mul", rest, make("mul", x, scale))
+            case "add", Apply(op="neg", operands=(p,)):
+                return make("sub", x, p)
+            case "add", Apply(op="mul", operands=(Apply(op="neg", operands=(p,)), q)) if (
+                q.axes <= p.axes
+            ):
+                return make("sub", x, make("mul", p, q))
+            case "add", Apply(op="add", operands=(p, q)) if not isinstance(x, Constant):
+                # The gradient of a slice is padded with zeros.
+                for zero, rest in ((p, q), (q, p)):
+                    if isinstance(zero, Constant) and zero.number == 0:
+                        return make("add", x, rest)
+    return None
+
+
+def _is_power_of_two(value: Value) -> bool:
+    size = abs(value.number) if isinstance(value, Constant) else 0
+    return 2**-20 <= size <= 2**20 and math.frexp(size)[0] == 0.5

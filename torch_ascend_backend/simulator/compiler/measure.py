@@ -1,0 +1,122 @@
+"""What a launch moves and computes, read from the last IR of Huawei's compiler.
+
+Bytes and cores are counted. Cycles are a model, good for comparing two kernels and for no more.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy
+
+from torch_ascend_backend.simulator.final_ir import Operand, Step
+from torch_ascend_backend.simulator.final_ir.core import Core, compiled
+from torch_ascend_backend.simulator.final_ir.memory import BITS
+
+_REPEAT_BITS = 2048  # A vector instruction works through 256 bytes at a time.
+# Rounded from Huawei's own fit for the 910B, in hicann/ge's `perf_param_v1.cpp`.
+_CYCLES_TO_START = 22
+_CYCLES_A_REPEAT = {"div": 2.9, "exp": 2.0, "ln": 2.0, "sqrt": 2.0, "sel": 1.5, "cmp": 2.0}
+_CYCLES_OF_TWO_BLOCKS, _CYCLES_OF_NARROWING, _CYCLES_TO_FOLD_A_REPEAT = 1.3, 0.6, 7
+_BYTES_A_CYCLE, _BYTES_A_CYCLE_A_CORE = 900, 32
+_CYCLES_TO_LAUNCH = 3600
+_STEPS_TO_SAMPLE = 300
+
+
+class Measure(NamedTuple):
+    moved_bytes: int  # Between memory and the buffer.
+    vector_cycles: int  # Of all cores together.
+    cores: int  # That store something.
+    bound: str
+
+
+class _Tally(Core):
+    """Follows one program's scalar code, with no data. A scalar that is loaded reads as 0."""
+
+    def __init__(self, program: int) -> None:
+        super().__init__(program, None, self._count)
+        self.moved, self.cycles, self.stores, self._steps = 0.0, 0.0, False, 0
+
+    def _count(self, step: Step) -> None:
+        moved = _bytes(step)
+        self.moved += moved
+        self.cycles += _cycles(step)
+        self.stores |= bool(moved and step.result and step.result.space == "gm")
+        self._steps += 1
+
+    def iterations(self, counters: range) -> Iterator[int]:
+        """The first, the last, and enough of the others to stand for them all."""
+        yield from counters[:1]
+        steps, moved, cycles, middle = self._steps, self.moved, self.cycles, counters[1:-1]
+        for done, counter in enumerate(middle):
+            if self._steps - steps > _STEPS_TO_SAMPLE:
+                self.moved = moved + (self.moved - moved) * len(middle) / done
+                self.cycles = cycles + (self.cycles - cycles) * len(middle) / done
+                break
+            yield counter
+        yield from counters[1:][-1:]
+
+
+def measure(final_ir: str, grid: int, arguments: Sequence[float | None], cores: int) -> Measure:
+    """`arguments` has None for each pointer. Raises FinalIrError for what cannot be followed."""
+
+    @functools.cache
+    def work(program: int) -> tuple[int, float, bool]:
+        tally = _Tally(program)
+        with numpy.errstate(all="ignore"):
+            tally.launch(compiled(final_ir), grid, arguments)
+        return round(tally.moved), tally.cycles, tally.stores
+
+    def between(first: int, last: int) -> list[tuple[int, float, bool]]:
+        """Work is dealt in order, so programs between two that do the same are not followed."""
+        if last - first < 2 or work(first) == work(last):
+            return [work(first)] * (last - first)
+        middle = (first + last) // 2
+        return between(first, middle) + between(middle, last)
+
+    moved, cycles, stores = zip(*between(0, grid - 1), work(grid - 1))
+    busy = min(cores, sum(stores))
+    times = {
+        "launch": _CYCLES_TO_LAUNCH,
+        "memory": sum(moved) / min(_BYTES_A_CYCLE, _BYTES_A_CYCLE_A_CORE * max(1, busy)),
+        "vector": max(sum(cycles[core::cores]) for core in range(cores)),
+    }
+    return Measure(sum(moved), round(sum(cycles)), busy, max(times, key=times.__getitem__))
+
+
+def _views(step: Step) -> list[Operand]:
+    return [own for own in (*step.operands, step.result) if isinstance(own, Operand)]
+
+
+def _bytes(step: Step) -> int:
+    in_memory = [view for view in _views(step) if view.space == "gm"]
+    is_scalar = step.op.startswith("scalar")
+    return sum((1 if is_scalar else math.prod(v.shape)) * BITS[v.dtype] // 8 for v in in_memory)
+
+
+def _cycles(step: Step) -> float:
+    views = _views(step)
+    if step.op.startswith("scalar") or any(view.space == "gm" for view in views):
+        return 0
+    largest = max(views, key=lambda view: (math.prod(view.shape), BITS[view.dtype]))
+    cells, bits = math.prod(largest.shape), BITS[largest.dtype]
+    is_flat = all(view.shape == largest.shape and _is_dense(view) for view in views)
+    row = cells if is_flat or not largest.shape else largest.shape[-1]
+    rows = cells // max(1, row)
+    repeats = rows * math.ceil(row * bits / _REPEAT_BITS)
+    if step.op == "reduce":
+        folds_lanes = views[-1].shape[-1] < row
+        ending = _CYCLES_TO_START + rows * _CYCLES_TO_FOLD_A_REPEAT if folds_lanes else 0
+        return _CYCLES_TO_START + repeats * _CYCLES_OF_TWO_BLOCKS + ending
+    rate = _CYCLES_OF_TWO_BLOCKS if len(views) > 2 else 1
+    if step.op == "cast" and BITS[views[-1].dtype] < bits:
+        rate = _CYCLES_OF_NARROWING
+    return _CYCLES_TO_START + repeats * _CYCLES_A_REPEAT.get(step.op, rate)
+
+
+def _is_dense(view: Operand) -> bool:
+    steps = (math.prod(view.shape[dim + 1 :]) for dim in range(len(view.shape)))
+    return all(n == 1 or own == step for n, own, step in zip(view.shape, view.strides, steps))
