@@ -15,6 +15,7 @@ from ..ir.ops import REDUCTIONS, identity
 from ..ir.sizes import Shapes, is_dense, product, tidy
 from . import affine
 from .affine import Cut, Refine, Unfusable
+from .algebra import cheaper
 from .axes import Axes, Position
 
 _MAX_VALUES = 1200
@@ -22,6 +23,8 @@ _MAX_PIECES = 96
 _MAX_UNROLLED = 4  # A reduction this short is cheaper as arithmetic, and then fuses with anything.
 _NO_AXES: frozenset[ir.Axis] = frozenset()
 T = TypeVar("T")
+_AxisSet = frozenset[ir.Axis]
+Cuts = dict[Hashable, int]  # Where to cut an axis that is reduced, by its key.
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,22 @@ def evaluate(
     ordered = sorted(reversed(outputs), key=lambda out: -shapes.hint(product(out.value.shape)))
     # Cutting at a mask skips its padding, but a reshape cannot refine a piece of unknown size.
     cut_limits = [math.inf, 1, 0]
+    cuts: Cuts = {}
+    whole = None  # The evaluation without those cuts.
     while True:
-        evaluator = _Evaluator(Axes(refinements, computed, shapes), computed, shapes, cut_limits[0])
+        axes = Axes(refinements, computed, shapes)
+        evaluator = _Evaluator(axes, computed, shapes, cut_limits[0], cuts)
         try:
             stores = [store for output in ordered for store in evaluator.stores(output)]
-            return Evaluation(stores, evaluator.buffers, evaluator.scalars)
+            found = Evaluation(stores, evaluator.buffers, evaluator.scalars)
+            if whole or not (cuts := evaluator.cuts_of_reduced_axes()):
+                return found
+            whole = found
         except Refine as request:
             refinements[evaluator.axes.key_of[request.axis]] = request.inner
         except Unfusable:
+            if whole:  # The cuts were only an economy.
+                return whole
             cut_limits = [limit for limit in cut_limits if limit <= evaluator.last_masked_cut]
             if not cut_limits:
                 raise
@@ -66,7 +77,12 @@ def evaluate(
 
 class _Evaluator:
     def __init__(
-        self, axes: Axes, computed: Collection[Hashable], shapes: Shapes, cut_limit: float
+        self,
+        axes: Axes,
+        computed: Collection[Hashable],
+        shapes: Shapes,
+        cut_limit: float,
+        cuts: Cuts,
     ) -> None:
         self.axes, self.computed, self.shapes = axes, computed, shapes
         self._cut_limit = cut_limit  # Masks may cut only the dimensions before this one.
@@ -76,6 +92,15 @@ class _Evaluator:
         self._evaluated: dict[tuple[ex.Expr, Position | ir.Affine], ir.Value] = {}
         self._values: dict[tuple[Any, ...], ir.Value] = {}
         self._cuts = 0
+        self._planned_cuts = cuts
+        self._made_cuts: dict[ir.Axis, int] = {}
+
+    def cuts_of_reduced_axes(self) -> Cuts:
+        """A row that is reduced whole, and used in pieces, is read once if both are in pieces."""
+        reduced = (x.over for x in self._values.values() if isinstance(x, ir.Reduce))
+        if not self._made_cuts.keys() & _NO_AXES.union(*reduced):
+            return {}
+        return {self.axes.key_of[axis]: at for axis, at in self._made_cuts.items()}
 
     def stores(self, output: Output) -> list[ir.Store]:
         into = output.destination
@@ -191,6 +216,7 @@ class _Evaluator:
     def _reduction(self, x: ex.Reduction, index: Position) -> ir.Value:
         sizes = [x.operand.shape[dim] for dim in x.dims]
         count = product(sizes)
+        join = functools.partial(self._apply, REDUCTIONS[x.op].combine, x.dtype)
         is_last = all(size == 1 for size in x.operand.shape[x.dims[-1] + 1 :])
         if isinstance(count, int) and count <= _MAX_UNROLLED and not is_last:
             parts = []
@@ -200,17 +226,25 @@ class _Evaluator:
         else:
             known = [None if dim in x.dims else part for dim, part in enumerate(index)]
             whole = self.axes.complete(x.operand, known)
-            parts = self._in_pieces(
-                whole,
-                _axes_of(whole) - _axes_of(index),
-                lambda at, over: self._reduce(x.op, self.value(x.operand, at), over),
-            )
-        join = functools.partial(self._apply, REDUCTIONS[x.op].combine, x.dtype)
+
+            def piece(at: Position, over: frozenset[ir.Axis]) -> tuple[ir.Value, _AxisSet]:
+                for axis in sorted(over, key=lambda axis: axis.number):
+                    if cut := self._planned_cuts.get(self.axes.key_of[axis]):
+                        raise Cut(axis, cut)
+                return self.value(x.operand, at), over
+
+            # Pieces of one size are combined cell by cell, and then reduced together.
+            alike: dict[_AxisSet, ir.Value] = {}
+            for value, over in self._in_pieces(whole, _axes_of(whole) - _axes_of(index), piece):
+                if over not in alike or _is_neutral(x.op, alike[over]):
+                    alike[over] = value
+                elif not _is_neutral(x.op, value):
+                    alike[over] = join(alike[over], value)
+            parts = [self._reduce(x.op, value, over) for over, value in alike.items()]
         return functools.reduce(join, parts)
 
     def _reduce(self, op: str, operand: ir.Value, over: frozenset[ir.Axis]) -> ir.Value:
-        neutral = isinstance(operand, ir.Constant) and operand.number == identity(op, operand.dtype)
-        if neutral or not over:
+        if _is_neutral(op, operand) or not over:
             return operand
         reduced = ir.Reduce(operand.dtype, operand.axes - over, (operand,), op, over)
         return self._intern(reduced, op, over)
@@ -228,6 +262,8 @@ class _Evaluator:
             if cut.axis not in bound:
                 raise
             axis, at = cut.axis, cut.at
+        if isinstance(at, int) and isinstance(axis.size, int):
+            self._made_cuts.setdefault(axis, at)
         self._cuts += 1
         if self._cuts > _MAX_PIECES:
             raise Unfusable("the kernel would have too many concat or pad pieces")
@@ -258,13 +294,24 @@ class _Evaluator:
     def _apply(self, op: str, dtype: str, *operands: ir.Value) -> ir.Value:
         if op == _rounding_of(operands[0]):
             return operands[0]
+        is_binary = dtype == "float32" and len(operands) == 2
+        if is_binary and (found := cheaper(op, operands[0], operands[1], self._of_floats)):
+            return found
         axes = operands[0].axes.union(*[operand.axes for operand in operands[1:]])
         return self._intern(ir.Apply(dtype, axes, operands, op), op)
+
+    def _of_floats(self, op: str, a: ir.Value, b: ir.Value | float) -> ir.Value:
+        b = b if isinstance(b, ir.Value) else self._constant(b, "float32")
+        return self._apply(op, "float32", a, b)
 
     def _intern(self, value: ir.Value, *details: Hashable) -> ir.Value:
         if len(self._values) > _MAX_VALUES:
             raise Unfusable("the kernel would be too large")
         return self._values.setdefault((type(value), value.dtype, value.operands, details), value)
+
+
+def _is_neutral(op: str, value: ir.Value) -> bool:
+    return isinstance(value, ir.Constant) and value.number == identity(op, value.dtype)
 
 
 def _walk(walk: ex.Walk, index: Position) -> ir.Affine:
