@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
-from . import _stages
+from . import _sparing, _stages
 from . import _torch_private as private
 from ._codegen.program import Program
 from ._options import Options
@@ -31,8 +30,19 @@ def compile_with_gradient(
     key = graph_cache.key_for(module, example_inputs, options)
     joint_rewrites: list[Rewrite] = []
     mutated: list[int] = []
+    spares = False  # Whether the backward takes None for an output that gets no gradient.
 
-    def load(program: Program, changes: list[int]) -> LoadedProgram:
+    def split(*joint: object, **settings: object) -> tuple[GraphModule, GraphModule]:
+        nonlocal spares
+        halves = _stages.split(options, joint_rewrites, *joint, **settings)  # type: ignore[arg-type]
+        spares = _sparing.applies_to(halves[1], options)
+        return halves
+
+    def load(program: Program, changes: list[int]) -> Callable[..., object]:
+        nonlocal spares
+        spares = isinstance(program, _sparing.SparingProgram)  # It may come from the cache.
+        if isinstance(program, _sparing.SparingProgram) and program.phase == "backward":
+            return _sparing.SparingBackward(program, options)
         if program.phase == "forward":
             program = copy.copy(program)  # The cache keeps it as it was.
             annotate(program)
@@ -42,6 +52,7 @@ def compile_with_gradient(
     def compiler_of(phase: str) -> Callable[..., object]:
         def compile_phase(half: GraphModule, _: object) -> object:
             program, changes = _stages.compile_graph(half, phase, options), []
+            program = _sparing.spared(program, half, options) if spares else program
             if phase == "forward":
                 program.rewrites[:0] = joint_rewrites
                 private.keep_saved_tensors()
@@ -55,7 +66,7 @@ def compile_with_gradient(
     capture = private.aot_autograd(
         fw_compiler=compiler_of("forward"),
         bw_compiler=compiler_of("backward"),
-        partition_fn=functools.partial(_stages.split, options, joint_rewrites),
+        partition_fn=split,
         keep_inference_input_mutations=True,
     )
     with (
@@ -67,4 +78,5 @@ def compile_with_gradient(
         graph_cache.serving(key, load) if key else contextlib.nullcontext(),
     ):
         compiled = capture(module, example_inputs)
+    compiled = _sparing.sparing(compiled) if spares else compiled
     return overlap.guarded(compiled, module, mutated) if mutated else compiled
