@@ -11,6 +11,7 @@ from torch_ascend_backend.fx_passes.fusion import fuse
 from torch_ascend_backend.fx_passes.fusion.groups import FusedCall
 from torch_ascend_backend.fx_passes.graph.context import Context
 from torch_ascend_backend.fx_passes.lowering import rules
+from torch_ascend_backend.fx_passes.npu import quirks
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.kernels.ascend.target import NpuTarget
 from torch_ascend_backend.kernels.host.target import HostTarget
@@ -26,7 +27,7 @@ TYPES = {"float": torch.float32, "int32": torch.int32, "int64": torch.int64}
 INTRODUCTION = """\
 # Operators that fuse
 
-`python tests/operator_table.py` writes this page, and a test checks that it is current.
+`python tests/support/operator_table.py` writes this page, and a test checks that it is current.
 
 The names are ATen's, as `explain` prints them. Functions that PyTorch builds from these, such as
 `cross_entropy`, `square` and `instance_norm`, fuse too, and so do the `_foreach_*` forms. Any other
@@ -135,6 +136,8 @@ def _row(name, op):
         ", ".join(label for label, graph in graphs.items() if _fuses(graph, target)) or "no"
         for target in TARGETS.values()
     ]
+    if quirks.named(f"aten.{name}").stays_eager:  # The examples are on the CPU, so miss this.
+        cells[1:] = ["no"] * len(cells[1:])
     assert cells[0] != "no", f"the example of {op} makes no kernel: add one to BY_OPERATOR"
     return f"| `{name}` | {' | '.join(cells)} |"
 
