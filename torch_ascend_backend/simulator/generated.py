@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_ascend_backend.kernels.ascend.chips import Chip
-from torch_ascend_backend.kernels.ascend.emit.triton_emitter import Program, stage_name
+from torch_ascend_backend.kernels.ascend.emit.triton_emitter import Program
 from torch_ascend_backend.kernels.ascend.launch import programs_for, with_plain_scalars
 from torch_ascend_backend.kernels.ascend.target import register_loader
 from torch_ascend_backend.kernels.host.target import HostTarget
@@ -49,10 +49,7 @@ class _SimulatedLauncher:
     def __init__(self, kernel: Kernel, chip: Chip, host: Launcher | None) -> None:
         self._kernel, self._chip, self._host = kernel, chip, host
         self._programs = functools.lru_cache(lambda sizes: programs_for(kernel, sizes, chip))
-        self._uses = {
-            stage_name(kernel, position): _reads_and_writes(kernel, stage)
-            for position, stage in enumerate(kernel.stages)
-        }
+        self._uses = functools.lru_cache(functools.partial(_reads_and_writes, kernel))
 
     def __call__(self, *arguments: Any) -> None:
         kernel, count = self._kernel, len(self._kernel.buffers)
@@ -63,10 +60,11 @@ class _SimulatedLauncher:
             on_host = (*map(host_view, tensors), *numbers)
         steps = []
         for program in programs:  # As on a device, no stage runs unless all compile.
-            check.note_kernel(program.name, program.source, program.signature, program.constants)
+            text = program.name, program.source, program.signature, program.constants
+            check.note_kernel(*text, program.grid, on_host, program.operand_bytes)
             steps.append(self._step(program, program is programs[-1], on_host))
         for program, step in zip(programs, steps):
-            reads, writes = ([tensors[n] for n in own] for own in self._uses[program.name])
+            reads, writes = ([tensors[n] for n in own] for own in self._uses(program.nests))
             graphs.launch_generated(program.name, reads, writes, step)
 
     def _step(
@@ -99,7 +97,7 @@ def _from_final_ir(
     return functools.partial(final_ir.run, verdict.final_ir, program.grid, arguments)
 
 
-def _reads_and_writes(kernel: Kernel, stage: list[Nest]) -> tuple[list[int], list[int]]:
+def _reads_and_writes(kernel: Kernel, stage: Sequence[Nest]) -> tuple[list[int], list[int]]:
     """The positions among the kernel's arguments of the buffers that a stage reads, and writes."""
     reads: list[int] = []
     writes: list[int] = []

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -80,6 +80,10 @@ class Core:
                 values[results[0]] = result
         return result
 
+    def iterations(self, counters: range) -> Iterable[int]:
+        """Those that a loop runs. The measure follows only a sample of a long loop's."""
+        return counters
+
     def integers(self, items: Sequence[str]) -> tuple[int, ...]:
         return tuple(self.values[item] if item[0] == "%" else int(item) for item in items)
 
@@ -121,8 +125,8 @@ def _loop(statement: Statement) -> Action:
 
     def loop(core: Core, start: int, stop: int, step: int, *first: vector.Value) -> object:
         carried = list(first)
-        for core.values[counter] in range(start, stop, step):
-            core.values.update(zip(names, carried))
+        for count in core.iterations(range(start, stop, step)):
+            core.values.update(zip([counter, *names], [count, *carried]))
             yielded = core.run(body)
             carried = yielded if names else []
         return carried
