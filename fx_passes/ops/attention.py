@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 UNLIMITED = 2**31 - 1  # For `pre_tockens` and `next_tockens`, as torch_npu spells them.
 COMPRESSED = 2048  # The side of the one mask that the causal and band modes take at any length.
@@ -23,6 +24,8 @@ _ASCEND_950 = 260
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_HEADS, _WIDEST, _WIDEST_IF_COMPATIBLE = 2048, 512, 256
 
+Length = int | torch.SymInt
+Operator = Callable[..., tuple[Tensor, ...]]
 Settings = Mapping[str, object]  # torch_npu's arguments that are not tensors, by name.
 
 
@@ -55,8 +58,19 @@ def compressed_mask(like: Tensor) -> Tensor:
 
 
 def encoded(*ways: Settings, is_third: bool) -> str:
-    """The wrappers' `ways`. Their `choice` picks one of these, and one of their `masks`."""
+    """The wrappers' `ways`. The first holds for a dense mask, and the last for any other."""
     return json.dumps([is_third, ways])
+
+
+def mask_shape(sizes: Sequence[Length], masks: Sequence[Tensor]) -> list[Length]:
+    """CANN broadcasts a mask over heads, or over batch and heads, but never over a length."""
+    heads, batch = (is_broadcast(masks, axis) for axis in (1, 0))
+    return [1 if heads and batch else sizes[0], 1 if heads else sizes[1], *sizes[2:]]
+
+
+def is_broadcast(masks: Sequence[Tensor], axis: int) -> bool:
+    """Whether all are the same along that axis of the scores."""
+    return all(x.dim() < 4 - axis or statically_known_true(x.size(axis - 4) == 1) for x in masks)
 
 
 def fused(
@@ -64,140 +78,133 @@ def fused(
     key: Tensor,
     value: Tensor,
     pse: Tensor | None,
-    masks: Sequence[Tensor],
-    choice: Tensor | None,
+    mask: Tensor | None,
     keep_prob: float,
-    ways: Sequence[Settings],
+    *ways: Settings,
 ) -> Tensor:
     """The operator that eager calls on this chip, wrapped only if it has to be."""
     is_third = has_third_version()
-    results: Sequence[Tensor]
-    if choice is None and (is_third or keep_prob == 1):
-        given = {"pse": pse, "atten_mask": masks[0] if masks else None, "keep_prob": keep_prob}
-        results = _operators(is_third)[0](query, key, value, **given, **ways[0])
+    if len(ways) == 1 and (is_third or keep_prob == 1):
+        given = {"pse": pse, "atten_mask": mask, "keep_prob": keep_prob, **ways[0]}
+        results = _vendor(is_third)(query, key, value, **given)
     else:
         text = encoded(*ways, is_third=is_third)
-        results = wrapper(keep_prob)(query, key, value, pse, None, masks, choice, keep_prob, text)
+        results = wrapper(keep_prob)(query, key, value, pse, None, mask, keep_prob, text)
     return results[0]
 
 
-def wrapper(keep_prob: float) -> Any:
+def wrapper(keep_prob: float) -> Operator:
     """Two operators, since only a tag can tell torch that one is random."""
-    ops = torch.ops.ascend
-    return ops.fusion_attention.default if keep_prob == 1 else ops.fusion_attention_dropout.default
+    name = "fusion_attention" if keep_prob == 1 else "fusion_attention_dropout"
+    found: Operator = getattr(torch.ops.ascend, name).default
+    return found
 
 
-def _operators(is_third: bool) -> tuple[Any, Any]:
-    suffix = "_v3" if is_third else ""
-    names = (f"npu_fusion_attention{suffix}", f"npu_fusion_attention_grad{suffix}")
-    forward, gradient = (getattr(torch.ops.npu, name).default for name in names)
-    return forward, gradient
+def _vendor(is_third: bool, name: str = "npu_fusion_attention") -> Operator:
+    found: Operator = getattr(torch.ops.npu, f"{name}_v3" if is_third else name).default
+    return found
 
 
 _decoded = functools.lru_cache(256)(json.loads)
 
 
-def _chosen(
-    pse: Tensor | None,
-    sink: Tensor | None,
-    masks: Sequence[Tensor],
-    choice: Tensor | None,
-    ways: str,
-) -> tuple[bool, dict[str, object]]:
-    is_third, options = _decoded(ways)
-    number = 0 if choice is None else int(choice)
-    tensors = {"pse": pse, "sink": sink, "atten_mask": (*masks, None)[number]}
-    return is_third, options[number] | {name: x for name, x in tensors.items() if x is not None}
+class _Inputs(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    pse: Tensor | None
+    sink: Tensor | None
+    mask: Tensor | None
+    keep_prob: float
+    ways: str
+
+    def by_name(self) -> tuple[bool, dict[str, object]]:
+        """Whether to call the third version, and with what."""
+        is_third, ways = _decoded(self.ways)
+        rank = 0 if self.mask is None else self.mask.dim()
+        given = dict(zip(self._fields[:5], self), atten_mask=self.mask if rank > 1 else None)
+        given = {
+            name: x for name, x in given.items() if x is not None
+        }  # Older releases have fewer.
+        return is_third, given | ways[0 if rank == 4 else -1] | {"keep_prob": self.keep_prob}
 
 
-def _forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pse: Tensor | None,
-    sink: Tensor | None,
-    masks: Sequence[Tensor],
-    choice: Tensor | None,
-    keep_prob: float,
-    ways: str,
-) -> tuple[Tensor, ...]:
-    is_third, given = _chosen(pse, sink, masks, choice, ways)
-    results = _operators(is_third)[0](query, key, value, keep_prob=keep_prob, **given)
-    if keep_prob == 1:
-        return *results[:3], query.new_empty(0)
+def _forward(call: _Inputs) -> tuple[Tensor, ...]:
+    """The result, the softmax's statistics, and the generator's state if there is dropout."""
+    is_third, given = call.by_name()
+    results = _vendor(is_third)(**given)
+    if call.keep_prob == 1:
+        return *results[:3], call.query.new_empty(0)
     drawn = results[4:]
     return *results[:3], torch.cat(drawn) if is_third else torch.tensor(drawn, device="cpu")
 
 
-def _infer_forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    keep_prob, (is_third, options) = rest[-2], _decoded(rest[-1])
-    heads, layout = options[0]["head_num"], options[0]["input_layout"].upper()
-    width = value.size(-1)
+def _infer_forward(call: _Inputs) -> tuple[Tensor, ...]:
+    query, (is_third, (way, *_)) = call.query, _decoded(call.ways)
+    layout, width = way["input_layout"].upper(), call.value.size(-1)
     if layout in ("BSH", "SBH"):
-        width = query.size(-1) * width // key.size(-1)
-    sizes = {"N": heads} | dict(zip(layout, query.shape))
+        width = query.size(-1) * width // call.key.size(-1)
+    sizes = {"N": way["head_num"]} | dict(zip(layout, query.shape))
     rows = [sizes[axis] for axis in ("TN" if layout == "TND" else "BNS")]
     peak, total = (query.new_empty(*rows, 8, dtype=torch.float32) for _ in range(2))
     state = query.new_empty(0)
-    if keep_prob != 1:
+    if call.keep_prob != 1:
         state = query.new_empty(2 if is_third else 3, dtype=torch.int64, device="cpu")
     return query.new_empty(*query.shape[:-1], width), peak, total, state
 
 
-def _gradient(
-    upstream: Tensor,
-    results: Sequence[Tensor],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *rest: Any,
-) -> list[Tensor]:
-    pse, sink, masks, choice, keep_prob, ways = rest
-    is_third, given = _chosen(pse, sink, masks, choice, ways)
+def _gradient(call: _Inputs, upstream: Tensor, results: Sequence[Tensor]) -> list[Tensor]:
+    is_third, given = call.by_name()
     given["scale_value"] = given.pop("scale", 1.0)
     given |= zip(("attention_in", "softmax_max", "softmax_sum"), results)
-    if keep_prob != 1:
+    if call.keep_prob != 1:
         state = results[3]
         given |= zip(("seed", "offset", "numels"), state.split(1) if is_third else state.tolist())
-    gradients = _operators(is_third)[1](query, key, value, upstream, keep_prob=keep_prob, **given)
-    return [x for x, of in zip(gradients, (query, key, value, pse, sink)) if of is not None]
+    gradients = _vendor(is_third, "npu_fusion_attention_grad")(dy=upstream, **given)
+    return [x for x, of in zip(gradients, call[:5]) if of is not None]
 
 
-def _infer_gradient(upstream: Tensor, results: Sequence[Tensor], *inputs: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in inputs[:5] if x is not None]
+def _infer_gradient(call: _Inputs, *_: object) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in call[:5] if x is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *operands, masks, choice, ctx.keep_prob, ctx.ways = inputs
+def _save(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *operands, choice, *masks)
+    ctx.save_for_backward(*inputs[:6], *output)
+    ctx.constants = inputs[6:]
 
 
-def _backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[object, ...]:
-    saved = ctx.saved_tensors
-    results, operands, (choice, *masks) = saved[:4], saved[4:9], saved[9:]
-    gradient = torch.ops.ascend.fusion_attention_grad
-    found = iter(gradient(upstream, results, *operands, masks, choice, ctx.keep_prob, ctx.ways))
-    gradients = [None if x is None else next(found) for x in operands]
-    return *gradients, [None] * len(masks), None, None, None
+def _backward(ctx: Any, upstream: Tensor, *_: object) -> tuple[Tensor | None, ...]:
+    inputs, results = ctx.saved_tensors[:6], ctx.saved_tensors[6:]
+    found = iter(torch.ops.ascend.fusion_attention_grad(*inputs, *ctx.constants, upstream, results))
+    return *(None if x is None else next(found) for x in inputs[:5]), None, None, None
 
 
-_INPUTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? pse, Tensor? sink, Tensor[] masks,"
-    " Tensor? choice, float keep_prob, str ways"
-)
+def _define(
+    name: str,
+    rest: str,
+    compute: Callable[..., object],
+    infer: Callable[..., object],
+    *tags: torch.Tag,
+) -> None:
+    inputs = "Tensor query, Tensor key, Tensor value, Tensor? pse, Tensor? sink, Tensor? mask"
+    _library.define(f"{name}({inputs}, float keep_prob, str ways{rest}", tags=tags)
+    _library.impl(name, lambda *x: compute(_Inputs(*x[:8]), *x[8:]), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"ascend::{name}", lambda *x: infer(_Inputs(*x[:8]), *x[8:]), lib=_library
+    )
+
+
 _library = torch.library.Library("ascend", "FRAGMENT")
-_library.define(f"fusion_attention_grad(Tensor upstream, Tensor[] results, {_INPUTS}) -> Tensor[]")
-_library.impl("fusion_attention_grad", _gradient, "CompositeExplicitAutograd")
-torch.library.register_fake("ascend::fusion_attention_grad", _infer_gradient, lib=_library)
-for _name, _tags in (
-    ("fusion_attention", ()),
-    ("fusion_attention_dropout", (torch.Tag.nondeterministic_seeded,)),
-):
-    _library.define(f"{_name}({_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor)", tags=_tags)
-    _library.impl(_name, _forward, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ascend::{_name}", _infer_forward, lib=_library)
+_define(
+    "fusion_attention_grad",
+    ", Tensor upstream, Tensor[] results) -> Tensor[]",
+    _gradient,
+    _infer_gradient,
+)
+_TAGS = {"fusion_attention": (), "fusion_attention_dropout": (torch.Tag.nondeterministic_seeded,)}
+for _name, _tags in _TAGS.items():
+    _define(_name, ") -> (Tensor, Tensor, Tensor, Tensor)", _forward, _infer_forward, *_tags)
     torch.library.register_autograd(
         f"ascend::{_name}", _backward, setup_context=_save, lib=_library
     )

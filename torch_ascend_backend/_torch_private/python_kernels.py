@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException
+
+__all__ = ["OpOverload"]
 
 _KEY = torch._C.DispatchKey.AutogradPrivateUse1
 
@@ -19,6 +22,11 @@ def while_tracing(op: OpOverload, kernel: Callable[..., object]) -> None:
 def device_kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
     """Call the kernel that `while_tracing` stands in for."""
     return op._op_dk(_KEY, *args, **kwargs)
+
+
+def leave_in_eager(op: OpOverload) -> None:
+    """Have Dynamo end its graph before this call."""
+    raise DataDependentOutputException(op)
 
 
 def by_name(op: OpOverload, *args: object, **kwargs: object) -> dict[str, object]:

@@ -6,11 +6,20 @@ get a graph of its own. The kernel here makes the same calls and compares no len
 
 from __future__ import annotations
 
+import functools
+import warnings
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._torch_private.python_kernels import by_name, device_kernel, while_tracing
+from .._torch_private.python_kernels import (
+    OpOverload,
+    by_name,
+    device_kernel,
+    leave_in_eager,
+    while_tracing,
+)
 from ..fx_passes.ops import attention as ops
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -19,7 +28,13 @@ _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 def install() -> None:
     """Needs torch_npu to have been imported."""
     while_tracing(_SDPA, _scaled_dot_product)
-    while_tracing(torch.ops.npu.npu_fusion_attention.default, _keeping_its_seed)
+    for name in ("npu_fusion_attention", "npu_fusion_attention_v2"):
+        if op := getattr(getattr(torch.ops.npu, name, None), "default", None):
+            while_tracing(op, functools.partial(_keeping_its_seed, op))
+    # It warns that the seed is lost, which no longer happens.
+    warnings.filterwarnings(
+        "ignore", "CAUTION: On Ascend950, when npu_fusion_attention is compiled"
+    )
 
 
 def _scaled_dot_product(
@@ -49,15 +64,16 @@ def _scaled_dot_product(
         "input_layout": "BNSD",
         "scale": int(query.size(3)) ** -0.5 if scale is None else scale,
     }
-    masks = []
+    mask = None
     if is_causal:
-        masks = [ops.compressed_mask(query)]
+        mask = ops.compressed_mask(query)
         settings |= {"sparse_mode": ops.CAUSAL, "next_tockens": 0}
     elif attn_mask is not None:
-        masks = [_in_a_shape_for_cann(attn_mask, query, key).logical_not()]
+        shape = ops.mask_shape([*query.shape[:3], key.size(2)], [attn_mask])
+        mask = attn_mask.expand(shape).logical_not()
         if not statically_known_true(query.size(2) == 1):
             settings["inner_precise"] = ops.HIDDEN_ROWS
-    return ops.fused(*operands, None, masks, None, 1 - dropout_p, [settings])
+    return ops.fused(*operands, None, mask, 1 - dropout_p, settings)
 
 
 def _is_valid(operands: tuple[Tensor, ...], mask: Tensor | None, is_causal: bool) -> bool:
@@ -72,26 +88,19 @@ def _is_valid(operands: tuple[Tensor, ...], mask: Tensor | None, is_causal: bool
     )
 
 
-def _in_a_shape_for_cann(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    """CANN broadcasts a mask over heads, or over batch and heads, but never over a length."""
-    sizes = [*query.shape[:3], key.size(2)]
-    mask = mask[(None,) * (4 - mask.dim())]
-    for axis in (1, 0):
-        if not statically_known_true(mask.size(axis) == 1):
-            break
-        sizes[axis] = 1
-    return mask.expand(sizes)
-
-
-def _keeping_its_seed(*args: object, **kwargs: object) -> object:
-    op = torch.ops.npu.npu_fusion_attention.default
+def _keeping_its_seed(op: OpOverload, *args: object, **kwargs: object) -> object:
     given = by_name(op, *args, **kwargs)
     keep_prob = given.pop("keep_prob", 1.0)
-    names = ("query", "key", "value", "pse", "sink", "atten_mask")
-    *operands, mask = (given.pop(name, None) for name in names)
-    if keep_prob == 1 or any(isinstance(x, Tensor) for x in given.values()):
+    if not isinstance(keep_prob, float) or keep_prob == 1:
         return device_kernel(op, *args, **kwargs)
-    assert isinstance(keep_prob, float)
-    masks, ways = [] if mask is None else [mask], ops.encoded(given, is_third=False)
-    mixed, peak, total, _ = ops.wrapper(keep_prob)(*operands, masks, None, keep_prob, ways)
+    names = ("query", "key", "value", "pse", "sink", "atten_mask")
+    tensors = [given.pop(name, None) for name in names]
+    is_plain = not any(isinstance(x, Tensor) for x in given.values())
+    # Without autograd, the caller may want the seed for a gradient of its own.
+    if not (
+        op is torch.ops.npu.npu_fusion_attention.default and is_plain and torch.is_grad_enabled()
+    ):
+        leave_in_eager(op)
+    ways = ops.encoded(given, is_third=False)
+    mixed, peak, total, _ = ops.wrapper(keep_prob)(*tensors, keep_prob, ways)
     return mixed, peak, total, mixed.new_empty(0), 0, 0, 0

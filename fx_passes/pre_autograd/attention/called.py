@@ -13,7 +13,7 @@ from ...graph import match
 from ...graph.context import Context
 from ...graph.nodes import argument, traced
 from ...ops import attention as ops
-from ...ops.attention_masks import Band
+from ...ops.attention_mask import Band
 from . import fused
 from .formulas import Formulas
 from .fused import Attention, Operand

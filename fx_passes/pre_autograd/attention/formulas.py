@@ -25,6 +25,7 @@ HIDING = -1e4  # A score that is this far below the others gets a weight of exac
 AND = ("and_", "__and__", "logical_and", "bitwise_and")
 OR = ("or_", "__or__", "logical_or", "bitwise_or")
 NOT = ("invert", "__invert__", "logical_not", "bitwise_not")
+_ZERO = sympy.S.Zero
 _CASTS = ("cast", "bool", "int", "long", "copy", "expand")
 _FILLS = {"ones": 1, "new_ones": 1, "ones_like": 1, "zeros": 0, "new_zeros": 0, "zeros_like": 0}
 _FILLED_WITH = {"full": 1, "new_full": 2, "full_like": 1, "tensor": 0, "scalar_tensor": 0}
@@ -87,7 +88,7 @@ class Formulas:
         return found
 
     def _truth(self, value: object) -> sympy.Basic:
-        return compare(sympy.Ne, self._value(value), sympy.S.Zero)
+        return compare(sympy.Ne, self._value(value), _ZERO)
 
     def _checked(self, node: Node) -> sympy.Expr:
         _require(is_tensor(node) and self._scopes.is_settled(node))
@@ -99,14 +100,15 @@ class Formulas:
             found = sympy.Piecewise((1, found), (0, True))
         found = sympy.piecewise_fold(found)
         if dtype == torch.bool:
-            found = sympy.Piecewise((1, compare(sympy.Ne, found, sympy.S.Zero)), (0, True))
+            found = sympy.Piecewise((1, compare(sympy.Ne, found, _ZERO)), (0, True))
         elif dtype in (torch.int32, torch.int64):
             _require(all(own.is_integer for own in cases(found)))
         else:  # These types round or wrap, so they may hold only what masks are made of.
             low = HIDING if dtype.is_floating_point else -sympy.oo
             for own in cases(found):
                 _require(own in (0, 1) or (own.is_Number and own is not sympy.nan and own <= low))
-        return found.xreplace({a: 0 for a, size in zip(AXES, shape_of(node)[::-1]) if size == 1})
+        single = (axis for axis, size in zip(AXES, shape_of(node)[::-1]) if size == 1)
+        return found.xreplace(dict.fromkeys(single, _ZERO))
 
     def _derived(self, node: Node) -> sympy.Basic:
         kind, args = match.kind(node), node.args
@@ -184,7 +186,7 @@ class Formulas:
         first = node.kwargs.get("prepend")
         _require(len(node.args) == 1 and node.kwargs.keys() <= {"prepend", "dim"})
         _require(node.kwargs.get("dim", -1) == -1 and first and shape_of(first)[-1] == 1)
-        step = formula.xreplace({KEY: 0}) - self._value(first)
+        step = formula.xreplace({KEY: _ZERO}) - self._value(first)
         _require(sympy.expand(formula.xreplace({KEY: KEY + 1}) - formula - step) == 0)
         return step
 

@@ -14,7 +14,7 @@ from ...graph import match, nodes
 from ...graph.nodes import argument, is_tensor, shape_of, traced
 from ...ops import attention as ops
 from .masks import Masking
-from .scopes import Scopes, add, readers
+from .scopes import Scopes, add, is_sliced, readers
 
 Order = tuple[int, ...]  # As `permute` takes it.
 BNSD, BSND = (0, 1, 2, 3), (0, 2, 1, 3)  # Batch, number of heads, sequence, depth.
@@ -42,7 +42,7 @@ class Attention:
     keep_prob: float
 
     @property
-    def sizes(self) -> list[int | torch.SymInt]:
+    def sizes(self) -> list[ops.Length]:
         """Those of the scores."""
         query, key, _ = (own.value for own in self.operands)
         return [query.size(0), int(query.size(1)), query.size(2), key.size(2)]
@@ -65,11 +65,7 @@ def replace(found: Attention, masking: Masking, scopes: Scopes) -> str:
     settings = {"head_num": heads, "input_layout": name, "scale": found.scale}
 
     def build(
-        operands: list[Tensor],
-        masks: list[Tensor],
-        choice: Tensor | None,
-        bias: Tensor | None,
-        blind: Tensor | None,
+        operands: list[Tensor], mask: Tensor | None, bias: Tensor | None, blind: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         q, k, v = (_arranged(*own, layout, dtype) for own in zip(operands, (query, key, value)))
         if blind is not None:
@@ -77,11 +73,11 @@ def replace(found: Attention, masking: Masking, scopes: Scopes) -> str:
         if bias is not None:  # The operator would scale the bias along with the scores.
             q, settings["scale"] = (q * found.scale).contiguous(), 1.0
         ways = [settings | way for way in masking.ways]
-        mixed = ops.fused(q, k, v, bias, masks, choice, found.keep_prob, ways)
+        mixed = ops.fused(q, k, v, bias, mask, found.keep_prob, *ways)
         as_before = mixed.permute(layout) if len(result.order) == 4 else mixed.squeeze(1)
         return mixed, as_before.permute(_inverse(result.order))
 
-    given = masking.masks, masking.choice, masking.bias, masking.blind_rows
+    given = masking.mask, masking.bias, masking.blind_rows
     operands = [own.node for own in (query, key, value)]
     mixed, as_before = add(result.node, result.node, build, operands, *given)
     result.node.replace_all_uses_with(as_before)
@@ -158,10 +154,13 @@ def _unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
         match.is_reshape(node) and match.kind(source) == "expand" and len(shape_of(source)) == 5
     ):
         return None
-    single, (groups, run) = source.args[0], shape_of(source)[axis : axis + 2]
-    if not (has(source, groups, run) and has(single, groups, 1) and scopes.is_settled(single)):
+    single, (groups, run) = source.all_input_nodes[0], shape_of(source)[axis : axis + 2]
+    # With these shapes, plain indexing can only have added the axis.
+    is_view = match.is_reshape(single) or is_sliced(single)
+    if not (is_view and has(source, groups, run) and has(single, groups, 1)):
         return None
-    return Operand(add(node, single, lambda x: x.squeeze(axis + 1), single)[0], order)
+    heads = single.all_input_nodes[0]
+    return Operand(heads, order) if has(heads, groups) and scopes.is_settled(heads) else None
 
 
 def _read_as_bsnd(result: Operand, scopes: Scopes) -> Iterator[Node | None]:

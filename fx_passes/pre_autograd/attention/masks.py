@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import sympy
 import torch
@@ -17,26 +17,24 @@ from ...graph import match
 from ...graph.context import Context
 from ...graph.nodes import is_tensor, shape_of, size_of, traced
 from ...ops import attention as ops
-from ...ops.attention_masks import Band
+from ...ops.attention_mask import Band
 from . import formulas
 from .formulas import AXES, KEY, QUERY, Formulas
-from .scopes import Scopes
+from .scopes import Scopes, is_sliced
 
 Term = tuple[Node, bool]  # A boolean tensor, and the value in it that means "visible".
 _Terms = list[tuple[Tensor, bool]]
-Length = int | torch.SymInt
 
 _AHEAD = sympy.Symbol("ahead", integer=True)  # How far a key lies ahead of its query.
 
 
 @dataclass
 class Masking:
-    """With two `ways`, the tensor `choice` says at run time which holds, and for which mask."""
+    """With two `ways`, the mask that is built at run time says which holds."""
 
     description: str
     ways: list[dict[str, int]]
-    masks: list[Node] = field(default_factory=list)
-    choice: Node | None = None
+    mask: Node | None = None
     bias: Node | None = None
     blind_rows: Node | None = None  # Queries that the mask left with no key, and now see them all.
     blind_query: float = 0.0  # What stands in for each of those.
@@ -46,7 +44,12 @@ class Masks:
     """For one call, whose scores are (batch, heads, rows, columns)."""
 
     def __init__(
-        self, scopes: Scopes, known: Formulas, context: Context, call: Node, sizes: Sequence[Length]
+        self,
+        scopes: Scopes,
+        known: Formulas,
+        context: Context,
+        call: Node,
+        sizes: Sequence[ops.Length],
     ) -> None:
         self._scopes, self._known, self._context = scopes, known, context
         self._call, self._sizes = call, tuple(sizes)
@@ -55,8 +58,8 @@ class Masks:
     def of_band(self, band: Band) -> Masking:
         if band.is_everything:
             return Masking(band.name, [{}])
-        masks = self._scopes.shared(self._call, ops.compressed_mask, traced(self._call).device)
-        return Masking(band.name, [band.settings], masks)
+        (mask,) = self._scopes.shared(self._call, ops.compressed_mask, traced(self._call).device)
+        return Masking(band.name, [band.settings], mask)
 
     def of_booleans(self, given: list[Term], blind_rows_are_zero: bool) -> Masking:
         terms = {term: self._condition(*term) for own in given for term in self._terms(*own)}
@@ -68,17 +71,16 @@ class Masks:
         whole = [(self._unwrapped(node), visible) for node, visible in given]
         if not blind_rows_are_zero:
             hidden, blind = self._scopes.shared(self._call, _opened, whole, self._shape(whole))
-            return Masking("a dense mask", [{}], [hidden], blind_rows=blind)
+            return Masking("a dense mask", [{}], hidden, blind_rows=blind)
         dense = {} if self._rows == 1 else {"inner_precise": ops.HIDDEN_ROWS}
         if band and band.after == 0 and (self._rows == self._columns or not band.is_from_end):
             dense["next_tockens"] = 0  # Blocks above the diagonal are skipped.
         if band and self._is_worth_a_wait(band, rest):
-            shape = self._shape(rest)
-            *masks, choice = self._scopes.shared(self._call, _either, rest, shape, *band)
+            (mask,) = self._scopes.shared(self._call, _as_needed, rest, self._shape(rest), *band)
             description = f"{band.name}, or a dense mask if there is padding"
-            return Masking(description, [dense, band.settings], masks, choice)
-        masks = self._scopes.shared(self._call, _hidden, whole, self._shape(whole))
-        return Masking("a dense mask", [dense], masks)
+            return Masking(description, [dense, band.settings], mask)
+        (mask,) = self._scopes.shared(self._call, _hidden, whole, self._shape(whole))
+        return Masking("a dense mask", [dense], mask)
 
     def of_sum(self, addends: list[Node], terms: list[Term], dtype: torch.dtype) -> Masking | None:
         """None if the operator cannot add these to the scores as eager does.
@@ -98,11 +100,11 @@ class Masks:
             return None
         addends = [self._unwrapped(node) for node in addends]
         terms = [(self._unwrapped(node), visible) for node, visible in terms]
-        parts = [*addends, *(node for node, _ in terms)]
+        parts = [*map(traced, addends), *_values(terms)]
         batch, heads, rows, columns = self._sizes
-        if all(_is_broadcast(node, 1) for node in parts):
+        if ops.is_broadcast(parts, 2):
             rows = 1
-        elif all(_is_broadcast(node, 3) for node in parts):
+        elif ops.is_broadcast(parts, 0):
             batch = 1
         shape = batch, heads, rows, columns  # CANN takes these three forms.
         (bias,) = self._scopes.shared(self._call, _bias, addends, terms, shape, dtype)
@@ -118,18 +120,13 @@ class Masks:
 
     def _is_worth_a_wait(self, band: Band, rest: list[Term]) -> bool:
         """Whether to ask the device if anything is padded, as transformers does in eager."""
-        is_about_keys = all(_is_broadcast(node, 1) for node, _ in rest)
-        may_wait = not self._context.replay and self._rows != 1
-        return may_wait and (is_about_keys or not band.is_everything)
+        # A budget for memory needs the mask's size beforehand.
+        if self._context.replay or self._context.activation_memory or self._rows == 1:
+            return False
+        return not band.is_everything or ops.is_broadcast(_values(rest), 2)
 
-    def _shape(self, terms: list[Term]) -> tuple[Length, ...]:
-        """CANN broadcasts a mask over heads, or over batch and heads, but never over a length."""
-        shape = list(self._sizes)
-        for axis in (1, 0):
-            if not all(_is_broadcast(node, 3 - axis) for node, _ in terms):
-                break
-            shape[axis] = 1
-        return tuple(shape)
+    def _shape(self, terms: list[Term]) -> list[ops.Length]:
+        return ops.mask_shape(self._sizes, _values(terms))
 
     def _unwrapped(self, node: Node) -> Node:
         """The tensor that `node` only copies or broadcasts."""
@@ -137,7 +134,8 @@ class Masks:
         source = node.args[0] if node.args else None
         if not (isinstance(source, Node) and self._is_open(node, [source])):
             return node
-        is_whole = match.kind(node) in ("cast", "bool", "copy", "expand") or _is_whole_slice(node)
+        is_whole = is_sliced(node) and shape_of(node) == shape_of(source)
+        is_whole |= match.kind(node) in ("cast", "bool", "copy", "expand")
         return self._unwrapped(source) if is_whole else node
 
     def _is_open(self, node: Node, operands: Sequence[object]) -> bool:
@@ -202,16 +200,8 @@ class Masks:
         return Band(int(limits[0]), int(limits[1]), is_from_end=True)
 
 
-def _is_broadcast(node: Node, axis_from_last: int) -> bool:
-    return shape_of(node)[::-1][axis_from_last : axis_from_last + 1] in ((), (1,))
-
-
-def _is_whole_slice(node: Node) -> bool:
-    if match.kind(node) != "getitem":
-        return False
-    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
-    is_basic = all(own is ... or isinstance(own, slice) for own in index)
-    return is_basic and shape_of(node) == shape_of(node.args[0])
+def _values(terms: list[Term]) -> list[Tensor]:
+    return [traced(node) for node, _ in terms]
 
 
 # These are traced into the graph.
@@ -231,9 +221,8 @@ def _opened(terms: _Terms, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     return hidden & ~blind, blind
 
 
-def _either(terms: _Terms, shape: Sequence[int], *band: int) -> list[Tensor]:
-    results = torch.ops.ascend.attention_masks.default(_allowed(terms), shape, *band)
-    return [results[n] for n in ((0, 2) if Band(*band).is_everything else (0, 1, 2))]  # type: ignore[arg-type]
+def _as_needed(terms: _Terms, shape: Sequence[int], *band: int) -> object:
+    return torch.ops.ascend.attention_mask.default(_allowed(terms), shape, *band)
 
 
 def _bias(addends: list[Tensor], terms: _Terms, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

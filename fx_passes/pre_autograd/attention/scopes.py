@@ -7,12 +7,14 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import torch
-from torch.fx import Graph, GraphModule, Node, Proxy
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .... import _torch_private as private
-from ...._torch_private import fake_values
+from ...._torch_private.fake_calls import calling_on_fakes
+from ...._torch_private.layers import is_fake, was_changed
 from ...graph import match
 from ...graph.nodes import is_tensor, size_of, traced
 
@@ -53,7 +55,7 @@ class Scopes:
         """Whether nothing writes to the tensor's memory, ever or from `since` on."""
         if not is_plain(node):
             return False
-        unknown = math.inf if fake_values.was_written(traced(node)) else -1
+        unknown = math.inf if was_changed(traced(node)) else -1
         last = self._last_writes.get(_storage(node), unknown)
         return last < (self._positions[since] if since else 0)
 
@@ -145,23 +147,41 @@ def add(place: Node, model: Node, build: Callable[..., object], *args: object) -
         made = [result.node for result in tree_leaves(results)]
     while (last := last.next) is not place:
         last.meta.update({key: model.meta[key] for key in _NOTES if key in model.meta})
-        last.meta["example_value"] = fake_values.result_of(last, traced, like=traced(model))
+        values, named = map_arg((last.args, last.kwargs), traced)
+        with calling_on_fakes(traced(model)), torch.set_grad_enabled(traced(model).requires_grad):
+            call = getattr(Tensor, last.target) if isinstance(last.target, str) else last.target
+            last.meta["example_value"] = call(*values, **named)
     return made
 
 
 def is_on_npu(graph: Graph) -> bool:
     values = [x for node in graph.nodes for x in tree_leaves(traced(node))]
-    return any(isinstance(x, torch.Tensor) and x.device.type == "npu" for x in values)
+    return any(isinstance(x, Tensor) and x.device.type == "npu" for x in values)
 
 
 def is_plain(node: object) -> bool:
     """Whether it is a tensor, and not a subclass such as a sharded one."""
-    return is_tensor(node) and isinstance(traced(node), fake_values.FakeTensor)
+    return is_tensor(node) and is_fake(traced(node))
+
+
+def is_sliced(node: Node) -> bool:
+    """Whether it indexes a tensor by slices and new axes alone."""
+    if match.kind(node) != "getitem" or not is_tensor(node.args[0]):
+        return False
+    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+    return all(own is None or own is ... or isinstance(own, slice) for own in index)
 
 
 def readers(node: Node) -> list[Node]:
     """The users that look at more than the tensor's sizes."""
-    return [user for user in node.users if match.kind(user) != "size"]
+    return [user for user in node.users if reads_values(user)]
+
+
+def reads_values(node: Node) -> bool:
+    kind = match.kind(node) or ""
+    return not (
+        kind == "size" or kind.endswith("_like") or kind in ("new_zeros", "new_ones", "new_full")
+    )
 
 
 def _drop_unread_sizes(node: Node) -> None:

@@ -18,12 +18,12 @@ from ...graph import match
 from ...graph.context import Context
 from ...graph.nodes import argument, is_tensor, shape_of, traced
 from ...ops import attention as ops
-from ...ops.attention_masks import Band
+from ...ops.attention_mask import Band
 from . import formulas, fused
 from .formulas import Formulas
 from .fused import Attention, Operand
 from .masks import Masking, Masks, Term
-from .scopes import Scopes, add, is_on_npu, is_plain, readers
+from .scopes import Scopes, add, is_on_npu, is_plain, readers, reads_values
 
 _PRODUCTS = ("matmul", "bmm", "einsum")
 _MOST_HEADS = 256  # CANN's documented limit.
@@ -162,7 +162,7 @@ def _is_scores(node: Node, depth: int = 8) -> bool:
     if match.kind(node) in _PRODUCTS:
         return True
     alike = (x for x in node.all_input_nodes if is_tensor(x) and shape_of(x) == shape_of(node))
-    return is_tensor(node) and depth > 0 and any(_is_scores(x, depth - 1) for x in alike)
+    return depth > 0 and reads_values(node) and any(_is_scores(x, depth - 1) for x in alike)
 
 
 def _masking(steps: _Steps, masks: Masks, dtype: torch.dtype) -> Masking | None:

@@ -74,3 +74,35 @@ def test_two_like_calls_draw_eagers_two_masks_and_keep_them(call, is_checkpointe
         got = seen(run, *operands, seed=seed)
         assert not torch.equal(*got["outputs"])
         assert_same(got, seen(twice, *operands, seed=seed))
+
+
+class ByHand(torch.autograd.Function):
+    """As ring attention does it: the seed goes to the gradient through Python."""
+
+    @staticmethod
+    def forward(ctx, query, key, value):
+        fused = torch_npu.npu_fusion_attention
+        mixed, peak, total, _, *ctx.state = fused(query, key, value, 4, "BNSD", keep_prob=0.5)
+        ctx.save_for_backward(query, key, value, peak, total, mixed)
+        return mixed
+
+    @staticmethod
+    def backward(ctx, upstream):
+        names = ("softmax_max", "softmax_sum", "attention_in", "seed", "offset", "numels")
+        saved = dict(zip(names, (*ctx.saved_tensors[3:], *ctx.state)))
+        gradient = torch_npu.npu_fusion_attention_grad
+        return gradient(*ctx.saved_tensors[:3], upstream, 4, "BNSD", keep_prob=0.5, **saved)[:3]
+
+
+def test_a_gradient_written_by_hand_gets_the_real_seed():
+    def fn(*operands):
+        return ByHand.apply(*operands) * 2
+
+    operands = [heads(2, 4, 12) for _ in range(3)]
+    assert_same(seen(compiled(fn), *operands), seen(fn, *operands))
+
+
+def test_dropout_on_frozen_operands_stays_in_the_graph():
+    operands = [heads(2, 4, 12).detach() for _ in range(3)]
+    run = compiled(by_torch_npu, fullgraph=True)
+    assert_same(seen(run, *operands), seen(by_torch_npu, *operands))

@@ -1,4 +1,8 @@
-"""`ascend::attention_masks` looks once for padding, and builds only the mask that will be used."""
+"""`ascend::attention_mask` looks once for padding, and builds only the mask that will be used.
+
+That is a dense one of four dimensions, the compressed one, or an empty tensor for none. The traced
+shape is none of these, so only `ascend::fusion_attention` may read the result.
+"""
 
 from __future__ import annotations
 
@@ -43,36 +47,26 @@ class Band(NamedTuple):
         return {} if self.is_everything else {"sparse_mode": attention.BAND} | limits
 
 
-def _masks(
+def _mask(
     allowed: Tensor, shape: Sequence[int], before: int, after: int, is_from_end: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The dense mask, the compressed one, and on the host which of the two has memory."""
+) -> Tensor:
     band = Band(before, after, is_from_end)
-    dense = allowed.new_empty(()).expand(shape)
-    compressed = allowed.new_empty(()).expand(attention.COMPRESSED, attention.COMPRESSED)
     # A graph that is being captured cannot wait, and must hold for later batches too.
     may_wait = not torch.get_device_module("npu").is_current_stream_capturing()
     if may_wait and allowed.all():
-        compressed = compressed if band.is_everything else attention.compressed_mask(allowed)
-        return dense, compressed, torch.tensor(1, device="cpu")
+        return allowed.new_empty(0) if band.is_everything else attention.compressed_mask(allowed)
     if not band.is_everything:
         level = shape[3] - shape[2] if is_from_end else 0
         near = allowed.new_ones(shape[2:])
         near = near if after == UNLIMITED else near.tril(level + after)
         allowed = allowed & (near if before == UNLIMITED else near.triu(level - before))
-    return allowed.expand(shape).logical_not(), compressed, torch.tensor(0, device="cpu")
-
-
-def _infer(allowed: Tensor, shape: Sequence[int], *band: int) -> tuple[Tensor, Tensor, Tensor]:
-    compressed = allowed.new_empty(attention.COMPRESSED, attention.COMPRESSED)
-    choice = allowed.new_empty((), dtype=torch.int64, device="cpu")
-    return allowed.new_empty(shape), compressed, choice
+    return allowed.expand(shape).logical_not()
 
 
 _library = torch.library.Library("ascend", "FRAGMENT")
 _library.define(
-    "attention_masks(Tensor allowed, SymInt[] shape, int before, int after, bool is_from_end)"
-    " -> (Tensor, Tensor, Tensor)"
+    "attention_mask(Tensor allowed, SymInt[] shape, int before, int after, bool is_from_end)"
+    " -> Tensor"
 )
-_library.impl("attention_masks", _masks, "CompositeExplicitAutograd")
-torch.library.register_fake("ascend::attention_masks", _infer, lib=_library)
+_library.impl("attention_mask", _mask, "CompositeExplicitAutograd")
+torch.library.register_fake("ascend::attention_mask", lambda x, *_: x.new_empty(1), lib=_library)
