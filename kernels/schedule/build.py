@@ -76,13 +76,18 @@ def build_kernel(
         [lay_out(nest, shapes, name_size, buffers, scalars) for nest in stage]
         for stage in arrangement.stages
     ]
+    hints = {symbol: shapes.hint(size) for size, symbol in sizes.items()}
+    named = Shapes(lambda _: False, hints.__getitem__)
+    shared = [nest for stage in stages for nest in stage if cost.shares_rows(nest, target, named)]
+    totals = (total for nest in shared for sweep in nest.sweeps for total in sweep.reductions)
+    for number, dtype in enumerate(sorted({total.dtype for total in totals})):
+        spare = ir.Spare(f"spare{number}", dtype)
+        buffers[spare], keys[spare] = spare, Scratch(dtype, ir.SPARE_ELEMENTS)
     names = tuple(map(str, sizes.values()))
     kernel = ir.Kernel("kernel", tuple(buffers.values()), names, tuple(scalars.values()), stages)
     if reason := target.declines(kernel):
         raise Unfusable(reason)
 
-    hints = {symbol: shapes.hint(size) for size, symbol in sizes.items()}
-    named = Shapes(lambda _: False, hints.__getitem__)
     traffic = {nest: cost.traffic(nest, named) for nest in kernel.nests()}
     return Built(
         kernel,
@@ -92,6 +97,7 @@ def build_kernel(
         time=cost.time_of(stages, target, named),
         traffic=sum(traffic.values()),
         is_serial=any(
-            not nest.axes and moved > 16 * target.launch_bytes for nest, moved in traffic.items()
+            not nest.axes and nest not in shared and moved > 16 * target.launch_bytes
+            for nest, moved in traffic.items()
         ),
     )

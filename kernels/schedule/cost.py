@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from .. import ir
@@ -34,7 +35,28 @@ def busy_cores(nest: ir.Nest, target: Target, shapes: Shapes) -> int:
     return max(1, min(rows, target.cores))
 
 
+def shares_rows(nest: ir.Nest, target: Target, shapes: Shapes) -> bool:
+    """Whether the nest has so few rows that each is best shared between cores."""
+    whole, shared = _nest_times(nest, target, shapes)
+    return shared < whole
+
+
 def _nest_time(nest: ir.Nest, target: Target, shapes: Shapes) -> float:
+    return min(_nest_times(nest, target, shapes))
+
+
+def _nest_times(nest: ir.Nest, target: Target, shapes: Shapes) -> tuple[float, float]:
+    """With a core for each row, and with rows shared, which takes a launch for each sweep."""
+    work, sweeps = _work(nest, shapes), nest.sweeps
+    reduces = {total.dtype for sweep in sweeps for total in sweep.reductions}
+    can_share = target.stages_are_launches and reduces and "int64" not in reduces
+    shared = (
+        work + len(sweeps) * target.launch_bytes if can_share and not nest.workers else math.inf
+    )
+    return work * target.cores / busy_cores(nest, target, shapes), shared
+
+
+def _work(nest: ir.Nest, shapes: Shapes) -> float:
     additions = _additions((step for step in nest.body), nest.axes, shapes)
     counted: set[ir.Value] = set()  # A later sweep finds costly values kept, not computed again.
     for sweep in nest.sweeps:
@@ -42,7 +64,7 @@ def _nest_time(nest: ir.Nest, target: Target, shapes: Shapes) -> float:
         additions += _additions(fresh, (*nest.axes, *sweep.axes), shapes)
         counted.update(fresh)
     work = traffic(nest, shapes) + additions * _BYTES_PER_ADDITION
-    return work * target.cores / busy_cores(nest, target, shapes)
+    return work
 
 
 def _additions(steps: Iterable[object], loops: tuple[ir.Axis, ...], shapes: Shapes) -> float:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.simulator import session
@@ -44,7 +45,7 @@ class Row:
     bound: str | None = None
 
 
-def note_kernel(
+def launch_of(
     name: str,
     source: str,
     signature: Mapping[str, str],
@@ -52,17 +53,19 @@ def note_kernel(
     grid: int = 0,
     arguments: Sequence[object] = (),
     operand_bytes: int = 0,
-) -> None:
-    """Offer a launch to `--check`. Without that flag, or for a repeat, this does nothing."""
+) -> Launch:
+    request = Request(name, source, dict(signature), dict(constants), session.soc())
+    # Only integers steer a kernel. A learning rate must not make each step a new row.
+    numbers = [x if isinstance(x, int) else {float: 1.0}.get(type(x)) for x in arguments]
+    return Launch(request, grid, numbers, operand_bytes)
+
+
+def note_kernel(*given: Any, **named: Any) -> None:
+    """Offer `launch_of` these to `--check`. Without that flag, or for a repeat, it does nothing."""
     folder = session.check_folder()
     if folder is None:
         return
-    request = Request(name, source, dict(signature), dict(constants), session.soc())
-    # Only integers steer a kernel. A learning rate must not make each step a new row.
-    numbers = [
-        x if isinstance(x, int) else 1.0 if isinstance(x, float) else None for x in arguments
-    ]
-    line = json.dumps(asdict(Launch(request, grid, numbers, operand_bytes)))
+    line = json.dumps(asdict(launch_of(*given, **named)))
     if line not in _noted:
         _noted.add(line)
         # Written at once, and apart for each process: a script may fork, or die without cleanup.
