@@ -69,9 +69,12 @@ class Builder:
         ends = self.sizes([size - own for size, own in zip(shape, traced(x).shape)])
         pads = [pad for end in reversed(ends) for pad in (0, end)]
         node = nodes.add_like(self.model, aten.constant_pad_nd.default, x, pads)
-        with calling_on_fakes(self._fake):  # Its own fake kernel would go by the pads' signs.
-            node.meta["val"] = traced(x).new_empty(shape)
+        node.meta["val"] = self.empty_value(x, shape)  # Its fake kernel goes by the pads' signs.
         return node
+
+    def empty_value(self, like: Node, shape: Sizes) -> object:
+        with calling_on_fakes(self._fake):
+            return traced(like).new_empty(shape)
 
     def replace(self, old: Node, new: Node) -> None:
         nodes.replace(old, self.like(old, new))
