@@ -14,7 +14,6 @@ from .joint import inner_copies, missing_gradients
 from .npu import place, vendor_ops
 from .pre_autograd import repeated_layers
 from .pre_autograd.attention import called, written_out
-from .simplify import fold_constants, softmax_backward, tidy_views, unroll_foreach, zero_size
 from .simplify import (
     fold_constants,
     softmax_backward,
