@@ -11,7 +11,7 @@ from .graph.context import Context
 from .graph.modules import copy_of
 from .head import losses, slices
 from .joint import inner_copies, missing_gradients
-from .npu import place, vendor_ops
+from .npu import grouped_matmul, place, vendor_ops
 from .pre_autograd import repeated_layers
 from .pre_autograd.attention import called, written_out
 from .simplify import (
@@ -48,6 +48,7 @@ PER_GRAPH: Stage = {
     "fold_constants": fold_constants.run,
     "head_slices": slices.run,
     "softmax_backward": softmax_backward.run,
+    "grouped_matmul": grouped_matmul.run,
     "place": place.run,
     "vendor_ops": vendor_ops.run,
     "split_concats": split_concats.run,
