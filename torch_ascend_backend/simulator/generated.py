@@ -17,9 +17,8 @@ from torch_ascend_backend.kernels.ascend.target import register_loader
 from torch_ascend_backend.kernels.host.target import HostTarget
 from torch_ascend_backend.kernels.ir import Apply, Constant, Kernel, Load, Nest
 from torch_ascend_backend.kernels.target import BuildError, Launcher
-from torch_ascend_backend.simulator import graphs, interpreter, session, tables
-from torch_ascend_backend.simulator.compiler import check
-from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
+from torch_ascend_backend.simulator import graphs, session, tables
+from torch_ascend_backend.simulator.compiler import check, running
 from torch_ascend_backend.simulator.memory import host_view, plain_cpu
 from torch_ascend_backend.simulator.no_values.kernels import PartialKernel
 
@@ -47,7 +46,7 @@ class _SimulatedLauncher:
     """Tiles as a real launch does, so it refuses the same sizes and counts the same launches."""
 
     def __init__(self, kernel: Kernel, chip: Chip, host: Launcher | None) -> None:
-        self._kernel, self._chip, self._host = kernel, chip, host
+        self._kernel, self._host = kernel, host
         self._programs = functools.lru_cache(lambda sizes: programs_for(kernel, sizes, chip))
         self._uses = functools.lru_cache(functools.partial(_reads_and_writes, kernel))
 
@@ -70,31 +69,10 @@ class _SimulatedLauncher:
     def _step(
         self, program: Program, is_last: bool, on_host: tuple[Any, ...]
     ) -> Callable[[], None]:
-        if self._host is None and session.wants_final_ir():
-            return _from_final_ir(program, self._chip, on_host)
         if self._host is None:
-            return functools.partial(interpreter.run, program, on_host)
+            return running.prepared(program, on_host)
         # One call of the C function does all the stages.
         return functools.partial(self._host, *on_host) if is_last else lambda: None
-
-
-def _from_final_ir(
-    program: Program, chip: Chip, on_host: Sequence[Tensor | int | float]
-) -> Callable[[], None]:
-    from torch_ascend_backend.simulator import final_ir  # Needs numpy.
-
-    request = Request(program.name, program.source, program.signature, program.constants, chip.name)
-    [verdict] = compile_kernels([request])
-    if not verdict.compiled:
-        raise BuildError(f"Huawei's compiler could not compile it: {verdict.message}")
-    arguments: list[final_ir.Pointer | int | float] = []
-    for own in on_host:
-        if isinstance(own, Tensor):
-            storage, at = own.untyped_storage(), own.storage_offset() * own.element_size()
-            arguments.append(final_ir.Pointer.into(storage.data_ptr(), storage.nbytes(), int(at)))
-        else:
-            arguments.append(own)
-    return functools.partial(final_ir.run, verdict.final_ir, program.grid, arguments)
 
 
 def _reads_and_writes(kernel: Kernel, stage: Sequence[Nest]) -> tuple[list[int], list[int]]:

@@ -1,4 +1,4 @@
-"""Run by `test_real_launcher.py`. Whatever reaches `rtKernelLaunch` is run from its last IR.
+"""Run by `test_real_launcher.py`. They look at what reaches `rtKernelLaunch`.
 
 torch_npu's operators have no values here, so tensors are only made empty, copied and viewed.
 """
@@ -26,44 +26,34 @@ RUNTIME = ctypes.CDLL("libruntime.so")
 CHIP = find_chip(torch.npu.get_device_name())
 SCALE = pointwise("mul", ["float32", ir.Scalar("float32", frozenset(), (), "a0")], "float32", N)
 both_ways = pytest.mark.parametrize("release", ["3.2.0", "9.9"], ids=["direct", "ordinary"])
-launches = []
-gate = threading.Event()  # While it is clear, the queue's thread is stuck in a launch.
+count, is_held = (ctypes.c_int.in_dll(RUNTIME, name) for name in ("launch_count", "is_held"))
 
 
-@ctypes.CFUNCTYPE(
-    None, *[ctypes.c_char_p, ctypes.c_uint32, ctypes.c_void_p], ctypes.c_uint32, ctypes.c_uint64
-)
-def on_launch(binary, blocks, packed, size, stream):
-    was_let_through = gate.wait(10)
-    ffts, lock, workspace, x, out, n, factor, *grid = struct.unpack_from(
-        "<5Qif3i", ctypes.string_at(packed, size)
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("binary", ctypes.c_char_p),
+        ("stream", ctypes.c_void_p),
+        *((name, ctypes.c_uint32) for name in ("blocks", "is_queued", "timed_out")),
+        ("first_input", ctypes.c_float),
+        ("packed", ctypes.c_ubyte * 256),
     )
-    if not CHIP.is_950:
+
+    @property
+    def arguments(self):
+        """The FFTS address, a lock and a workspace; the kernel's four; and the grid."""
+        return struct.unpack_from("<5Qif3i", self.packed)
+
+    def run(self):
+        x, out, n, factor = self.arguments[3:7]
         pointers = [final_ir.Pointer.into(address, 4 * n, 0) for address in (x, out)]
-        final_ir.run(binary.decode(), blocks, [*pointers, n, factor])
-    launches.append(
-        SimpleNamespace(
-            binary=binary.decode(),
-            arguments=(ffts, lock, workspace, x, out, n, factor),
-            grid=(blocks, *grid),
-            stream=stream,
-            was_queued=threading.get_ident() != threading.main_thread().ident,
-            was_let_through=was_let_through,
-        )
-    )
-
-
-ctypes.c_void_p.in_dll(RUNTIME, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+        final_ir.run(self.binary.decode(), self.blocks, [*pointers, n, factor])
 
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.setattr(notices, "_given", set())
-    launches.clear()
-    gate.set()
     yield
-    gate.set()
-    torch.npu.synchronize()
+    finished()
 
 
 def launcher(release="3.2.0", extension=torch_npu._C):
@@ -76,8 +66,11 @@ def pair(size=5000, device="npu:0"):
 
 
 def finished():
+    """The launches since the last call."""
+    is_held.value = 0
     torch.npu.synchronize()
-    return launches
+    launches, count.value = (Launch * 16).in_dll(RUNTIME, "launches")[: count.value], 0
+    return list(map(Launch.from_buffer_copy, launches))
 
 
 @both_ways
@@ -85,25 +78,29 @@ def finished():
 def test_arguments_grid_and_stream(release):
     (x, out), stream, launch = pair(), torch.npu.Stream(), launcher(release)
     launch(x, out, 5000, 2)  # A whole number for a float.
+    [first] = finished()
+    first.run()
     assert out.cpu().equal(torch.arange(5000.0) * 2)
     with torch.npu.stream(stream):
         launch(x[1:], out, 4999, 0.5)  # An odd address.
-    first, second = finished()
+    [second] = finished()
+    second.run()
     assert out.cpu()[:-1].equal(torch.arange(1.0, 5000) / 2)
-    assert first.arguments == (0xFF75, 0, 0, x.data_ptr(), out.data_ptr(), 5000, 2.0)
-    assert second.arguments[3:] == (x.data_ptr() + 4, out.data_ptr(), 4999, 0.5)
     grid = programs_for(SCALE, [5000], CHIP)[0].grid
-    assert grid > 1 and first.grid == (grid, grid, 1, 1)
+    assert first.arguments == (0xFF75, 0, 0, x.data_ptr(), out.data_ptr(), 5000, 2.0, grid, 1, 1)
+    assert second.arguments[3:7] == (x.data_ptr() + 4, out.data_ptr(), 4999, 0.5)
+    assert first.blocks == grid > 1
     assert first.stream == torch.npu.current_stream().npu_stream != second.stream
     assert second.stream == stream.npu_stream
 
 
 def test_runs_on_the_stream_of_the_tensors_device():
     launcher()(*pair(device="npu:1"), 5000, 2.0)
-    with torch.npu.device(1):
-        assert finished()[0].stream == torch.npu.current_stream().npu_stream
-    assert launches[0].stream != torch.npu.current_stream().npu_stream
     assert torch.npu.current_device() == 0
+    with torch.npu.device(1):
+        [launch] = finished()
+    streams = [torch.npu.current_stream(device).npu_stream for device in (0, 1)]
+    assert streams.index(launch.stream) == 1
 
 
 OLDER = SimpleNamespace(
@@ -114,32 +111,25 @@ OLDER = SimpleNamespace(
 
 @pytest.mark.parametrize("extension", [torch_npu._C, OLDER], ids=["installed", "older"])
 def test_keeps_its_place_in_the_task_queue_and_does_not_drain_it(extension):
-    (x, before), (ones, after) = pair(), pair()
-    ones.copy_(torch.ones(5000))
-    launch = launcher(extension=extension)
-    launch(x, before, 5000, 1.0)
-    finished().clear()
-    gate.clear()
-    launch(x, before, 5000, 2.0)
-    x.copy_(ones)
-    launch(x, after, 5000, 3.0)
-    assert launches == []
-    gate.set()
-    assert [own.was_queued and own.was_let_through for own in finished()] == [True, True]
-    assert before.cpu().equal(torch.arange(5000.0) * 2) and after.cpu().eq(3).all()
-
-
-def test_the_ordinary_getter_drains_the_queue():
-    """Or the test above could not fail."""
-    launch = launcher()
-    launch(*pair(), 5000, 1.0)
-    x, out = pair()
-    finished().clear()
-    gate.clear()
+    (x, out), ones, launch = pair(), torch.ones(5000).pin_memory(), launcher(extension=extension)
+    launch(x, out, 5000, 1.0)
+    finished()
+    is_held.value = 1
     launch(x, out, 5000, 2.0)
-    threading.Timer(0.5, gate.set).start()
-    torch_npu._C._npu_getCurrentRawStream(0)
-    assert len(launches) == 1
+    x.copy_(ones, non_blocking=True)
+    launch(x, out, 5000, 3.0)
+    assert count.value == 0
+    seen = [(own.is_queued, own.timed_out, own.first_input) for own in finished()]
+    assert seen == [(1, 0, 0.0), (1, 0, 1.0)]
+
+
+def test_tritons_own_launch_drains_the_queue():
+    """Or the test above could not fail."""
+    (x, out), launch = pair(), launcher("9.9")
+    is_held.value = 1
+    launch(x, out, 5000, 2.0)
+    launch(x, out, 5000, 3.0)
+    assert finished()[0].timed_out
 
 
 @both_ways
@@ -163,8 +153,8 @@ def test_a_direct_launch_that_raises_falls_back_with_one_warning():
     with pytest.warns(UserWarning, match="ordinary launch") as given:
         launch(x, out, 5000, 2.0)
         launch(x, out, 5000, 3.0)
-    assert out.cpu().equal(torch.arange(5000.0) * 3)
-    assert (len(finished()), sum("ascend backend" in str(own.message) for own in given)) == (2, 1)
+    assert [own.arguments[6] for own in finished()] == [2.0, 3.0]
+    assert sum("ascend backend" in str(own.message) for own in given) == 1
 
 
 def test_a_slow_first_load_says_what_it_is_doing(monkeypatch):
@@ -194,7 +184,7 @@ def test_a_950_gets_its_own_pipeline(release, monkeypatch):
     monkeypatch.setitem(stages, own.__name__, spy)
     monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     launcher(release)(*pair(), 5000, 2.0)
-    assert used == [True] and "Ascend950" in finished()[0].binary
+    assert used == [True] and b"Ascend950" in finished()[0].binary
 
 
 def test_a_950_on_cann_8_5_falls_back_and_names_the_release(monkeypatch):

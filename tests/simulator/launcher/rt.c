@@ -6,6 +6,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 typedef struct { uint32_t magic, version; const void *data; uint64_t length; } rtDevBinary_t;
 
@@ -21,7 +23,25 @@ enum rtLimitType_t { RT_LIMIT_TYPE_LOW_POWER_TIMEOUT, RT_LIMIT_TYPE_SIMT_WARP_ST
 #define DOES_NOTHING(name) extern "C" int name(...);
 #else
 int refuses_binaries;
-void (*on_launch)(const char *binary, uint32_t blocks, void *arguments, uint32_t size, void *stream);
+/* Launches are only noted: torch_npu waits for its queue with Python's lock held. */
+struct {
+    const char *binary;
+    void *stream;
+    uint32_t blocks, is_queued, timed_out;
+    float first_input;
+    char arguments[256];
+} launches[16];
+volatile int launch_count, is_held; /* A launch waits up to two seconds while it is held. */
+
+static void note(const char *binary, uint32_t blocks, void *arguments, uint32_t size, void *stream) {
+    for (int waited = 0; is_held && waited < 200; waited++) usleep(10000);
+    __typeof__(*launches) own = {binary, stream, blocks, syscall(SYS_gettid) != getpid(), is_held};
+    own.first_input = *((float **)arguments)[3];
+    memcpy(own.arguments, arguments, size);
+    launches[launch_count] = own;
+    launch_count++;
+}
+
 #define FUNCTION(head, ...) int head { __VA_ARGS__; return 0; }
 #define DOES_NOTHING(name) int name() { return 0; }
 #endif
@@ -37,7 +57,7 @@ FUNCTION(rtFunctionRegister(void *binary, void *stub, const char *name, void *en
          *(void **)stub = binary)
 FUNCTION(rtKernelLaunch(const void *stub, uint32_t blocks, void *arguments, uint32_t size,
                         void *unused, void *stream),
-         on_launch(stub ? *(char **)stub : "", blocks, arguments, size, stream))
+         note(stub ? *(char **)stub : "", blocks, arguments, size, stream))
 DOES_NOTHING(rtSetDevice) DOES_NOTHING(rtDeviceSetLimit) DOES_NOTHING(rtMemcpy)
 DOES_NOTHING(rtStreamCreate) DOES_NOTHING(rtStreamDestroy) DOES_NOTHING(rtStreamSynchronize)
 DOES_NOTHING(rtMalloc) DOES_NOTHING(rtFree) DOES_NOTHING(rtMallocHost) DOES_NOTHING(rtFreeHost)

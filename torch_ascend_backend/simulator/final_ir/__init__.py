@@ -19,14 +19,18 @@ from torch_ascend_backend.simulator.final_ir.vector import Step
 
 __all__ = ["FinalIrError", "Operand", "Pointer", "Step", "run", "trace"]
 
+_BUFFER_BYTES = 196_608
 
-def run(text: str, grid: int, arguments: Sequence[Argument], buffer_bytes: int = 196_608) -> None:
+
+def run(
+    text: str, grid: int, arguments: Sequence[Argument], reachable: Sequence[Pointer] = ()
+) -> None:
     """Run each program in turn, on a buffer that holds nothing of the one before."""
-    function, buffer = compiled(text), numpy.empty(buffer_bytes, "u1")
+    function, buffer = compiled(text), numpy.empty(_BUFFER_BYTES, "u1")
     with numpy.errstate(all="ignore"):
         for program in range(grid):
             buffer.fill(POISON)
-            Core(program, buffer, vector.perform).launch(function, grid, arguments)
+            Core(program, buffer, vector.perform, reachable).launch(function, grid, arguments)
 
 
 def trace(

@@ -51,9 +51,14 @@ class Function(NamedTuple):
 
 class Core:
     def __init__(
-        self, program: int, buffer: Array | None, perform: Callable[[Step], Number | None]
+        self,
+        program: int,
+        buffer: Array | None,
+        perform: Callable[[Step], Number | None],
+        reachable: Sequence[Pointer] = (),  # The storages to which a loaded address may lead.
     ) -> None:
         self.program, self.buffer, self.perform = program, buffer, perform
+        self._storages = [(own.storage.ctypes.data, own.storage) for own in reachable]
         self.values: dict[str, Any] = {}
 
     def launch(self, function: Function, grid: int, arguments: Sequence[Argument]) -> None:
@@ -83,6 +88,13 @@ class Core:
     def iterations(self, counters: range) -> Iterable[int]:
         """Those that a loop runs. The measure follows only a sample of a long loop's."""
         return counters
+
+    def at_address(self, address: int, dtype: str) -> View:
+        for start, storage in self._storages:
+            if start <= address < start + len(storage):
+                return View("gm", dtype, (0,), (1,), 0, address - start, storage)
+        nothing = None if self.buffer is None else self.buffer[:0]  # Any access will fail.
+        return View("gm", dtype, (0,), (1,), 0, 0, nothing)
 
     def integers(self, items: Sequence[str]) -> tuple[int, ...]:
         return tuple(self.values[item] if item[0] == "%" else int(item) for item in items)
@@ -141,6 +153,8 @@ def _branch(statement: Statement) -> Action:
 
 def _planned(statement: Statement) -> Action:
     extents, dtype = statement.memref
+    if statement.op == "hivm.hir.pointer_cast" and "address_space<gm>" in statement.text:
+        return lambda core, address, *_: core.at_address(address, dtype)
     if "address_space<ub>" not in statement.text or "strided" in statement.text:
         raise statement.unknown()
 

@@ -89,6 +89,8 @@ class View(NamedTuple):
         start += self.offset * stored.itemsize
         steps = [step * stored.itemsize for step in self.strides]
         try:
+            if not len(memory):  # numpy does not check an empty one.
+                raise ValueError
             return numpy.ndarray(self.shape, stored, memory, start, steps), unpacked
         except (ValueError, TypeError):
             where = "the buffer" if self.space == "ub" else "its tensor's storage"
