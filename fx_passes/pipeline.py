@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from torch.fx import Graph
 
-from .fusion import fuse
+from .fusion import fuse, many_tensors
 from .graph.context import Context
 from .graph.modules import copy_of
 from .head import losses, slices
@@ -52,11 +52,12 @@ PER_GRAPH: Stage = {
     "place": place.run,
     "vendor_ops": vendor_ops.run,
     "split_concats": split_concats.run,
+    "many_tensors": many_tensors.run,
     "fuse": fuse.run,
 }
 PASSES: Stage = PRE_AUTOGRAD | JOINT | PER_GRAPH
 # Disabling the second of a pair disables the first.
-_PART_OF = {"inner_copies": "tidy_views", "head_slices": "head_and_loss"}
+_PART_OF = {"inner_copies": "tidy_views", "head_slices": "head_and_loss", "many_tensors": "fuse"}
 
 
 def run_passes(
