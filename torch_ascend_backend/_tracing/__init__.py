@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from .._torch_private import dynamo_hooks
 from ..fx_passes.npu import lowerings
+from ..kernels.notices import report_fault
 from . import attention, fake_kernels, hugging_face, optimizers
 
 # Each is called once, as soon as torch_npu has been imported.
@@ -48,16 +49,24 @@ def _catch_up() -> None:
 
 @functools.lru_cache(1)
 def _after_imports(count: int) -> None:
-    hugging_face.allow_kernels_context()
-    hugging_face.install_collectors_while_tracing()
+    _attempt(hugging_face.allow_kernels_context)
+    _attempt(hugging_face.install_collectors_while_tracing)
 
 
 @functools.lru_cache(1)
 def _after_hooks(count: int) -> None:
-    hugging_face.substitute_hooks()
+    _attempt(hugging_face.substitute_hooks)
 
 
 @functools.cache
 def _with_torch_npu() -> None:
     for register in _WITH_TORCH_NPU:
+        _attempt(register)
+
+
+def _attempt(register: Callable[[], None]) -> None:
+    """A library that has changed must not stop every compile in the process."""
+    try:
         register()
+    except Exception as error:
+        report_fault(error, f"{register.__module__}.{register.__name__}", "less may be compiled")
