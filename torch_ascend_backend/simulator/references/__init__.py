@@ -9,6 +9,7 @@ from torch_ascend_backend.simulator.references import (  # noqa: F401
     attention,
     dropout,
     fused,
+    grouped,
     losses,
 )
 from torch_ascend_backend.simulator.references.table import REFERENCES, Reference
