@@ -1,6 +1,6 @@
 """Reads generated kernels' bytes, cores and modelled cycles from the last IR of Huawei's compiler.
 
-    ascend-backend simulate --no-values benchmarks/bench_kernels.py [--widths N ...] [--only NAME ...]
+    ascend-backend simulate --no-values benchmarks/bench_kernels.py [OPTIONS]
 
 Each operation is set beside Liger-Kernel's Ascend version, and then come all the kernels of a
 whole training step. Nothing here is a time. The exit status is 1 if a target is missed.
