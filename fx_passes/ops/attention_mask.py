@@ -46,27 +46,35 @@ class Band(NamedTuple):
         limits = {"pre_tockens": self.before, "next_tockens": self.after}
         return {} if self.is_everything else {"sparse_mode": attention.BAND} | limits
 
+    def drawn(self, like: Tensor, rows: int, columns: int) -> Tensor:
+        level, near = columns - rows if self.is_from_end else 0, like.new_ones(rows, columns)
+        near = near if self.after == UNLIMITED else near.tril(level + self.after)
+        return near if self.before == UNLIMITED else near.triu(level - self.before)
+
 
 def _mask(
-    allowed: Tensor, shape: Sequence[int], before: int, after: int, is_from_end: bool
+    allowed: Tensor,
+    shape: Sequence[int],
+    before: int,
+    after: int,
+    is_from_end: bool,
+    is_guess: bool,
 ) -> Tensor:
+    """Keys are visible if `allowed` and in the band. With `is_guess`, `allowed` alone decides."""
     band = Band(before, after, is_from_end)
     # A graph that is being captured cannot wait, and must hold for later batches too.
     may_wait = not torch.get_device_module("npu").is_current_stream_capturing()
-    if may_wait and allowed.all():
+    if may_wait and (allowed == band.drawn(allowed, *shape[2:]) if is_guess else allowed).all():
         return allowed.new_empty(0) if band.is_everything else attention.compressed_mask(allowed)
-    if not band.is_everything:
-        level = shape[3] - shape[2] if is_from_end else 0
-        near = allowed.new_ones(shape[2:])
-        near = near if after == UNLIMITED else near.tril(level + after)
-        allowed = allowed & (near if before == UNLIMITED else near.triu(level - before))
+    if not (is_guess or band.is_everything):
+        allowed = allowed & band.drawn(allowed, *shape[2:])
     return allowed.expand(shape).logical_not()
 
 
 _library = torch.library.Library("ascend", "FRAGMENT")
 _library.define(
-    "attention_mask(Tensor allowed, SymInt[] shape, int before, int after, bool is_from_end)"
-    " -> Tensor"
+    "attention_mask(Tensor allowed, SymInt[] shape, int before, int after, bool is_from_end,"
+    " bool is_guess) -> Tensor"
 )
 _library.impl("attention_mask", _mask, "CompositeExplicitAutograd")
 torch.library.register_fake("ascend::attention_mask", lambda x, *_: x.new_empty(1), lib=_library)

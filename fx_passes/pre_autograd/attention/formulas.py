@@ -6,6 +6,7 @@ So `tril`, a comparison of two `arange`s and transformers' search for packed seq
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -62,9 +63,14 @@ def compare(relation: Callable[..., sympy.Basic], a: sympy.Expr, b: sympy.Expr) 
 class Formulas:
     """Booleans are held as 0 and 1."""
 
-    def __init__(self, scopes: Scopes) -> None:
-        self._scopes = scopes
+    def __init__(self, scopes: Scopes, is_guess: bool = False) -> None:
+        self._scopes, self._is_guess = scopes, is_guess
         self._known: dict[Node, sympy.Expr | None] = {}
+
+    @functools.cached_property
+    def guesses(self) -> Formulas:
+        """What they would be if each integer input counted up from 0, as positions mostly do."""
+        return Formulas(self._scopes, is_guess=True)
 
     def of(self, node: Node) -> sympy.Expr | None:
         node = self._scopes.outer(node)
@@ -112,6 +118,9 @@ class Formulas:
 
     def _derived(self, node: Node) -> sympy.Basic:
         kind, args = match.kind(node), node.args
+        if node.op == "placeholder" and self._is_guess:
+            _require(traced(node).dtype == torch.int64)
+            return AXES[0]
         if kind in _FILLS:
             return sympy.Integer(_FILLS[kind])
         if kind in _FILLED_WITH:

@@ -20,7 +20,7 @@ from ...ops import attention as ops
 from ...ops.attention_mask import Band
 from . import formulas
 from .formulas import AXES, KEY, QUERY, Formulas
-from .scopes import Scopes, is_sliced
+from .scopes import Scopes, is_sliced, readers
 
 Term = tuple[Node, bool]  # A boolean tensor, and the value in it that means "visible".
 _Terms = list[tuple[Tensor, bool]]
@@ -62,10 +62,8 @@ class Masks:
         return Masking(band.name, [band.settings], mask)
 
     def of_booleans(self, given: list[Term], blind_rows_are_zero: bool) -> Masking:
-        terms = {term: self._condition(*term) for own in given for term in self._terms(*own)}
-        bounds = {term: own for term, own in terms.items() if self._bounds(own) is not None}
-        band = self._band(sympy.And(*bounds.values()))
-        rest = [term for term in terms if term not in bounds]
+        terms = [term for own in given for term in self._terms(*own)]
+        band, rest = self._split(terms, self._known)
         if band and not rest:
             return self.of_band(band)
         whole = [(self._unwrapped(node), visible) for node, visible in given]
@@ -75,10 +73,13 @@ class Masks:
         dense = {} if self._rows == 1 else {"inner_precise": ops.HIDDEN_ROWS}
         if band and band.after == 0 and (self._rows == self._columns or not band.is_from_end):
             dense["next_tockens"] = 0  # Blocks above the diagonal are skipped.
-        if band and self._is_worth_a_wait(band, rest):
-            (mask,) = self._scopes.shared(self._call, _as_needed, rest, self._shape(rest), *band)
-            description = f"{band.name}, or a dense mask if there is padding"
-            return Masking(description, [dense, band.settings], mask)
+        likely, _ = self._split(terms, self._known.guesses)
+        if likely and self._is_worth_a_wait(likely, rest):
+            read = rest if likely == band else whole
+            settings = self._shape(read), *likely, likely != band
+            (mask,) = self._scopes.shared(self._call, _as_needed, read, *settings)
+            description = f"{likely.name}, or a dense mask if there is padding"
+            return Masking(description, [dense, likely.settings], mask)
         (mask,) = self._scopes.shared(self._call, _hidden, whole, self._shape(whole))
         return Masking("a dense mask", [dense], mask)
 
@@ -98,6 +99,9 @@ class Masks:
             return None
         if not all(traced(node).dtype == dtype or self._only_hides(node) for node in addends):
             return None
+        # One for each layer, all made in advance, would take more memory than eager needs.
+        sources = [*addends, *(node for node, _ in terms)]
+        is_shared = all(any(len(readers(x)) > 1 for x in self._wrapped(own)) for own in sources)
         addends = [self._unwrapped(node) for node in addends]
         terms = [(self._unwrapped(node), visible) for node, visible in terms]
         parts = [*map(traced, addends), *_values(terms)]
@@ -107,7 +111,8 @@ class Masks:
         elif ops.is_broadcast(parts, 0):
             batch = 1
         shape = batch, heads, rows, columns  # CANN takes these three forms.
-        (bias,) = self._scopes.shared(self._call, _bias, addends, terms, shape, dtype)
+        build = self._scopes.shared if is_shared else self._scopes.local
+        (bias,) = build(self._call, _bias, addends, terms, shape, dtype)
         return Masking("an added mask", [{}], bias=bias)
 
     def _only_hides(self, node: Node) -> bool:
@@ -128,15 +133,17 @@ class Masks:
     def _shape(self, terms: list[Term]) -> list[ops.Length]:
         return ops.mask_shape(self._sizes, _values(terms))
 
-    def _unwrapped(self, node: Node) -> Node:
-        """The tensor that `node` only copies or broadcasts."""
-        node = self._scopes.outer(node) if self._scopes.is_settled(node) else node
+    def _wrapped(self, node: Node) -> Iterator[Node]:
+        """`node`, and then each tensor that it only copies or broadcasts."""
+        yield (node := self._scopes.outer(node) if self._scopes.is_settled(node) else node)
         source = node.args[0] if node.args else None
-        if not (isinstance(source, Node) and self._is_open(node, [source])):
-            return node
-        is_whole = is_sliced(node) and shape_of(node) == shape_of(source)
-        is_whole |= match.kind(node) in ("cast", "bool", "copy", "expand")
-        return self._unwrapped(source) if is_whole else node
+        if isinstance(source, Node) and self._is_open(node, [source]):
+            is_whole = is_sliced(node) and shape_of(node) == shape_of(source)
+            if is_whole or match.kind(node) in ("cast", "bool", "copy", "expand"):
+                yield from self._wrapped(source)
+
+    def _unwrapped(self, node: Node) -> Node:
+        return [*self._wrapped(node)][-1]
 
     def _is_open(self, node: Node, operands: Sequence[object]) -> bool:
         """Whether the operands may be read later in place of the node."""
@@ -160,14 +167,18 @@ class Masks:
         else:
             yield node, visible
 
-    def _condition(self, node: Node, visible: bool) -> sympy.Basic | None:
-        formula, relation = self._known.of(node), sympy.Ne if visible else sympy.Eq
-        return None if formula is None else formulas.compare(relation, formula, sympy.S.Zero)
+    def _split(self, terms: list[Term], known: Formulas) -> tuple[Band | None, list[Term]]:
+        """The band that some of the terms make, and the other terms."""
+        bounds = {}
+        for node, visible in terms:
+            if (formula := known.of(node)) is not None:
+                own = formulas.compare(sympy.Ne if visible else sympy.Eq, formula, sympy.S.Zero)
+                if self._bounds(own) is not None:
+                    bounds[node, visible] = own
+        return self._band(sympy.And(*bounds.values())), [own for own in terms if own not in bounds]
 
-    def _bounds(self, condition: sympy.Basic | None) -> list[sympy.Expr] | None:
+    def _bounds(self, condition: sympy.Basic) -> list[sympy.Expr] | None:
         """How far before and after its query a key may lie, if the condition says only that."""
-        if condition is None:
-            return None
         limits, place = {1: [], -1: []}, _AHEAD if self._rows == 1 else QUERY + _AHEAD  # type: ignore[var-annotated]
         for own in sympy.And.make_args(sympy.to_nnf(condition, simplify=False)):
             if own is sympy.true:
@@ -221,8 +232,8 @@ def _opened(terms: _Terms, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     return hidden & ~blind, blind
 
 
-def _as_needed(terms: _Terms, shape: Sequence[int], *band: int) -> object:
-    return torch.ops.ascend.attention_mask.default(_allowed(terms), shape, *band)
+def _as_needed(terms: _Terms, shape: Sequence[int], *settings: int) -> object:
+    return torch.ops.ascend.attention_mask.default(_allowed(terms), shape, *settings)
 
 
 def _bias(addends: list[Tensor], terms: _Terms, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -39,7 +39,7 @@ class Scopes:
             for target in tree_leaves(node.kwargs.get("out") or node.args[:1])
             if is_plain(target)
         }
-        self._shared: dict[Hashable, tuple[Node, ...]] = {}
+        self._shared: dict[Hashable, list[Node]] = {}
 
     def _walk(self, graph: Graph, attributes: Mapping[str, object]) -> Iterator[Node]:
         for node in graph.nodes:
@@ -81,38 +81,39 @@ class Scopes:
             added.target = added.name  # The first name may be taken in here.
         return _inputs(graph)[caller.args.index(node) - 1]
 
-    def shared(self, user: Node, build: Callable[..., object], *args: object) -> list[Node]:
-        """The results of `build(*args)` for `user`, made once and as far out as can be.
+    def local(self, user: Node, build: Callable[..., object], *args: object) -> list[Node]:
+        """The results of `build(*args)`, made just before `user`.
 
         Arguments are nodes without gradients, symbolic sizes and constants.
         """
-        sizes = [x for x in tree_leaves(args) if isinstance(x, torch.SymInt)]
-        given = [x for x in tree_leaves(args) if isinstance(x, Node)]
-        if not all(map(self.is_settled, given)):
-            known = {size_of(size): _size_before(user, size) for size in sizes}
-            args = tree_map_only(Node, lambda x: self._inside(x, user.graph), args)
-            return add(user, user, build, *_with_sizes(args, known))
-        args = tree_map_only(Node, self.outer, args)
-        key = build, *(size_of(x) if isinstance(x, torch.SymInt) else x for x in tree_leaves(args))
-        anchors = [user]
-        while anchors[-1].graph in self._callers:
-            anchors.append(self._callers[anchors[-1].graph])
-        homes = {self.outer(node).graph for node in given}
-        while len(anchors) > 1 and not (
-            homes.isdisjoint(own.graph for own in anchors[:-1])
-            and all(_holder(anchors[-1], size) for size in sizes)
-        ):
-            anchors.pop()
-        graph = anchors[-1].graph
-        if (graph, key) not in self._shared:
-            known = {size_of(size): _size_before(anchors[-1], size) for size in sizes}
-            args = tree_map_only(Node, lambda x: self._inside(x, graph), args)
-            args = _with_sizes(args, known)
+        return add(user, user, build, *self._at(user, args))
+
+    def shared(self, user: Node, build: Callable[..., object], *args: object) -> list[Node]:
+        """Like `local`, but made once for all users, and as far out as can be."""
+        if not all(self.is_settled(x) for x in tree_leaves(args) if isinstance(x, Node)):
+            return self.local(user, build, *args)
+        leaves = tree_leaves(args := tree_map_only(Node, self.outer, args))
+        anchor, homes = user, {x.graph for x in leaves if isinstance(x, Node)}
+        while anchor.graph not in homes and (caller := self._callers.get(anchor.graph)):
+            if not all(_holder(caller, x) for x in leaves if isinstance(x, torch.SymInt)):
+                break
+            anchor = caller
+        key = (
+            anchor.graph,
+            build,
+            *(size_of(x) if isinstance(x, torch.SymInt) else x for x in leaves),
+        )
+        if key not in self._shared:
+            args = self._at(anchor, args)
             # Ahead of the first layer, which must stay like the others.
             read = [x.next for x in tree_leaves(args) if isinstance(x, Node)]
-            place = max([_first_step(graph), *read])
-            self._shared[graph, key] = tuple(add(place, user, build, *args))
-        return [self._inside(node, user.graph) for node in self._shared[graph, key]]
+            self._shared[key] = add(max([_first_step(anchor.graph), *read]), user, build, *args)
+        return [self._inside(node, user.graph) for node in self._shared[key]]
+
+    def _at(self, anchor: Node, args: tuple[object, ...]) -> tuple[object, ...]:
+        """`args`, with each node and size as a node that `anchor` could read."""
+        args = tree_map_only(Node, lambda node: self._inside(node, anchor.graph), args)
+        return tuple(tree_map_only(torch.SymInt, lambda size: _size_before(anchor, size), args))
 
     def remove(self, node: Node) -> None:
         """Erase a node that nothing reads, and then whatever was computed for it alone."""
@@ -232,7 +233,3 @@ def _size_before(anchor: Node, size: torch.SymInt) -> Node | int:
         found = node.graph.call_method("size", (node, axis))
     found.meta["example_value"] = size
     return found
-
-
-def _with_sizes(args: tuple[object, ...], known: Mapping[object, object]) -> tuple[object, ...]:
-    return tuple(tree_map_only(torch.SymInt, lambda size: known[size_of(size)], args))

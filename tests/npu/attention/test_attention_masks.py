@@ -156,6 +156,20 @@ def test_keys_alone_need_no_mask_unless_some_are_padding():
         assert (calls[0].atten_mask is None) == (side == "none")
 
 
+def test_given_positions_are_causal_only_if_they_count_up():
+    def fn(x, positions):
+        mask = positions[:, None, None, :] <= positions[:, None, :, None]
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+    run = compiled(fn)
+    for period, mode in ((7, CAUSAL), (4, DENSE)):
+        args = heads(2, 4, 7), (torch.arange(7) % period).repeat(2, 1).npu()
+        with fused_calls() as calls:
+            got = seen(run, *args)
+        assert_same(got, seen(fn, *args))
+        assert calls[0].sparse_mode == mode
+
+
 def test_a_replayed_graph_follows_the_padding():
     def fn(x, real):
         return layer(x, (ahead(8, 8) <= 0) & real)

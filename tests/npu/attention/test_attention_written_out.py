@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from attention_support import check_attention, heads, padding, seen
 from device_support import simulated_only
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = simulated_only
-slow = pytest.mark.slow
 
 
 def future(x):
@@ -105,6 +105,21 @@ def test_rows_that_are_nan_in_eager_stay_so():
     args = *(heads(2, 4, 6).detach() for _ in range(3)), padding(2, 6, "left")
     assert all(x.isnan().any() for x in seen(fn, *args)["outputs"])
     assert len(check_attention(fn, *args)[0]) == 2
+
+
+def test_a_bias_is_stored_once_if_layers_share_it_and_else_inside_each_checkpoint():
+    def layer(x, bias):
+        return attend(x, x, x, lambda scores: scores + bias)
+
+    def fn(x, *biases):
+        for bias in (biases[0], *biases):
+            x = checkpoint(layer, x, bias, use_reentrant=False)
+        return x
+
+    calls, _ = check_attention(fn, heads(2, 4, 6), *(torch.randn(6, 6).npu() for _ in range(2)))
+    shared, _, own, own_again = (call.pse.data_ptr() for call in calls[:4])
+    assert [call.pse.data_ptr() for call in calls].count(shared) == 4
+    assert own != own_again
 
 
 def weights_returned(q, k, v):
