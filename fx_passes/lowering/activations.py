@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._pytree import tree_map
@@ -17,6 +17,7 @@ from .pointwise import discontinuous, elementwise, formula, is_nan
 from .rules import (
     ELEMENTWISE,
     EXACT_OPERANDS,
+    Argument,
     Call,
     Unsupported,
     as_value,
@@ -84,7 +85,7 @@ def _prelu_backward(call: Call, grad: Expr, x: Expr, weight: Expr) -> tuple[Expr
 
 
 @discontinuous(aten.softshrink_backward.default, aten.hardshrink_backward.default)
-def _shrink_backward(call: Call, grad: Expr, x: Expr, width: Any) -> Expr:
+def _shrink_backward(call: Call, grad: Expr, x: Expr, width: Argument) -> Expr:
     return where(apply("abs", x) > call.convert(width), grad, 0)
 
 
@@ -122,7 +123,7 @@ class _Expansion(private.TorchDispatchMode):
         self.expressions[tensor], self.call.traced[x] = x, tensor
         return tensor
 
-    def expression(self, value: Any) -> Any:
+    def expression(self, value: object) -> object:
         if isinstance(value, torch.Tensor) and value not in self.expressions:
             # Made from no operand, so it is a constant.
             constant = as_value(value.item(), value_type(type_name(value.dtype)))
@@ -149,12 +150,12 @@ class _Expansion(private.TorchDispatchMode):
         return result
 
 
-def _decomposed(op: Any, call: Call, *args: Any, **kwargs: Any) -> Expr:
+def _decomposed(op: torch._ops.OpOverload, call: Call, *args: object, **kwargs: object) -> Expr:
     expansion = _Expansion(call)
 
-    def stand_in(x: Any) -> Any:
-        if isinstance(x, Expr) and isinstance(call.traced[x], torch.Tensor):
-            return expansion.stand_in(x, call.traced[x])
+    def stand_in(x: object) -> object:
+        if isinstance(x, Expr) and isinstance(like := call.traced[x], torch.Tensor):
+            return expansion.stand_in(x, like)
         if not isinstance(x, bool | int | float | str | None):
             raise Unsupported("one of its coefficients changes from call to call")
         return x
@@ -163,7 +164,7 @@ def _decomposed(op: Any, call: Call, *args: Any, **kwargs: Any) -> Expr:
         args, kwargs = tree_map(stand_in, (args, kwargs))
         with expansion:
             result = private.decomposition_of(op)(*args, **kwargs)
-        return expansion.expression(result)
+        return cast(Expr, expansion.expression(result))
 
 
 def _with_nan(op: torch._ops.OpOverload, at: int, gives: float, call: Call, *args: Expr) -> Expr:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,7 +90,7 @@ class LoweredGraph:
             self.new_symbols.add(node)
 
     def _lower(self, node: Node) -> None:
-        first: Any = node.args[0] if node.args else None
+        first = nodes.argument(node, 0, "self")
         if nodes.packet_of(node) in _SIZE_QUERIES:
             if first in self.units or first in self.free:  # Asking must not force it into memory.
                 self._require_known(symbols_of(node))
@@ -133,7 +133,7 @@ class LoweredGraph:
         else:
             self._set_view(node, base, lambda: viewed)
 
-    def _set_view(self, node: Node, base: Node, viewed: Any) -> None:
+    def _set_view(self, node: Node, base: Node, viewed: Callable[[], ex.Expr | None]) -> None:
         source = self._operand(base)
         if isinstance(source, ex.Source):
             offset = tidy(source.offset + offset_of(node) - offset_of(base))
@@ -170,10 +170,12 @@ class LoweredGraph:
         self.units.update(dict.fromkeys([node, *results], unit))
         self._operands.update({result: output.destination for result, output in outputs.items()})
 
-    def _apply_rule(self, node: Node, device: torch.device | None = None, first: Any = None) -> Any:
+    def _apply_rule(
+        self, node: Node, device: torch.device | None = None, first: ex.Expr | None = None
+    ) -> Any:
         call = Call(traced(node), self.context.shapes)
 
-        def convert(arg: Node) -> Any:
+        def convert(arg: Node) -> rules.Argument:
             value = traced(arg)
             if isinstance(value, torch.SymInt) and symbols_of(arg) <= self._known:
                 return nodes.size_of(value)
@@ -190,13 +192,20 @@ class LoweredGraph:
     def _with_plain_ones(self, x: ex.Expr, reader: Node) -> ex.Expr:
         """`x`, with 1 for each size such as `n // 2` that has come to 1, so that it broadcasts."""
         shapes = self.context.shapes
+        result: ex.Shape = ()
+        stretches = is_listed(reader.target, {aten.expand}) or is_listed(
+            reader.target, rules.ELEMENTWISE
+        )
+        if stretches:
+            result = shape_of(reader)[len(shape_of(reader)) - len(x.shape) :]
+        elif sum(map(is_tensor, reader.all_input_nodes)) < 2:
+            return x
         for dim, size in enumerate(x.shape):
-            if not isinstance(size, int) and shapes.hint(size) == 1:
-                stretches = nodes.packet_of(reader) is aten.expand
-                stretches = stretches or is_listed(reader.target, rules.ELEMENTWISE)
-                if not stretches or not shapes.proves(sympy.Eq(size, 1)):
-                    raise Unsupported(f"its dynamic size {size} is 1, and so may broadcast")
-                x = ex.narrow(x, dim, 0, 1)
+            if isinstance(size, int) or result[dim : dim + 1] == (size,) or shapes.hint(size) != 1:
+                continue
+            if not stretches or not shapes.proves(sympy.Eq(size, 1)):
+                raise Unsupported(f"its dynamic size {size} is 1, and so may broadcast")
+            x = ex.narrow(x, dim, 0, 1)
         return x
 
     def _given(self, arg: Node, device: torch.device | None) -> ex.Expr | None:

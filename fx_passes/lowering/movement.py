@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import sympy
 import torch
@@ -14,7 +14,7 @@ from ...kernels.ir import expr as ex
 from ...kernels.ir.expr import Expr
 from ...kernels.ir.sizes import product, tidy
 from ..graph.nodes import shape_of
-from .rules import GENERATORS, VIEWS, Call, Unsupported, as_value, index_type, rule
+from .rules import GENERATORS, VIEWS, Argument, Call, Unsupported, as_value, index_type, rule
 
 aten = torch.ops.aten
 view = functools.partial(rule, kinds=[VIEWS])
@@ -34,13 +34,13 @@ def _position(call: Call, index: Size | None, size: Size) -> Size:
 @view(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
 @view(aten.alias, aten.detach)
 @rule(aten.view_copy.default, aten.squeeze_copy, aten.unsqueeze_copy, aten.alias_copy)
-def _reshape(call: Call, x: Expr, *_: Any) -> Expr:
+def _reshape(call: Call, x: Expr, *_: object) -> Expr:
     return ex.reshape(x, call.shape)
 
 
 @view(aten.expand)
 @rule(aten.expand_copy)
-def _expand(call: Call, x: Expr, *_: Any, **__: Any) -> Expr:
+def _expand(call: Call, x: Expr, *_: object, **__: object) -> Expr:
     return ex.expand(x, call.shape)
 
 
@@ -62,8 +62,8 @@ def _transpose(call: Call, x: Expr, first: int = 0, second: int = -1) -> Expr:
 @view(aten.slice.Tensor)
 @rule(aten.slice_copy)
 def _slice(
-    call: Call, x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
-) -> Any:
+    call: Call, x: Expr, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
+) -> Expr:
     dim %= len(x.shape)
     return ex.narrow(x, dim, _position(call, start, x.shape[dim]), call.shape[dim], step)
 
@@ -77,7 +77,7 @@ def _select(call: Call, x: Expr, dim: int, index: Size) -> Expr:
 
 @view(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
 @rule(aten.split_copy.Tensor, aten.split_with_sizes_copy.default)
-def _split(call: Call, x: Expr, sizes: Any, dim: int = 0) -> list[Expr]:
+def _split(call: Call, x: Expr, sizes: object, dim: int = 0) -> list[Expr]:
     dim %= len(x.shape)
     lengths = [shape_of(piece)[dim] for piece in call.result]
     starts = itertools.accumulate(lengths, initial=0)
@@ -91,7 +91,7 @@ def _unbind(call: Call, x: Expr, dim: int = 0) -> list[Expr]:
 
 
 @generator(aten.full.default)
-def _full(call: Call, shape: Any, number: Any, **_: Any) -> Expr:
+def _full(call: Call, shape: object, number: Argument, **_: object) -> Expr:
     return ex.expand(call.convert(number), call.shape)
 
 
@@ -101,7 +101,7 @@ generator(aten.ones.default)(lambda call, shape, **_: _full(call, shape, 1))
 
 
 @generator(aten.arange)
-def _arange(call: Call, *limits: Any, **_: Any) -> Expr:
+def _arange(call: Call, *limits: Size, **_: object) -> Expr:
     start, step = (limits[0] if len(limits) > 1 else 0), (limits[2] if len(limits) > 2 else 1)
     if any(isinstance(number, float | Expr) for number in (start, step)):
         raise Unsupported("eager computes a range of floats in double precision")
@@ -149,7 +149,13 @@ def placed(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size = 
 
 @rule(aten.slice_scatter)
 def _slice_scatter(
-    call: Call, base: Expr, x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    call: Call,
+    base: Expr,
+    x: Expr,
+    dim: int = 0,
+    start: Size = None,
+    end: Size = None,
+    step: Size = 1,
 ) -> Expr:
     dim %= len(base.shape)
     return placed(call, base, call.convert(x), dim, _position(call, start, base.shape[dim]), step)
@@ -163,17 +169,17 @@ def _select_scatter(call: Call, base: Expr, x: Expr, dim: int, index: Size) -> E
 
 
 @rule(aten.slice_backward)
-def _slice_backward(call: Call, grad: Expr, shape: Any, *where: Any) -> Expr:
+def _slice_backward(call: Call, grad: Expr, shape: object, *where: Size) -> Expr:
     return _slice_scatter(call, ex.full(call.shape, 0, grad.dtype), grad, *where)
 
 
 @rule(aten.select_backward)
-def _select_backward(call: Call, grad: Expr, shape: Any, dim: int, index: Size) -> Expr:
+def _select_backward(call: Call, grad: Expr, shape: object, dim: int, index: Size) -> Expr:
     return _select_scatter(call, ex.full(call.shape, 0, grad.dtype), grad, dim, index)
 
 
 @rule(aten.constant_pad_nd)
-def _pad(call: Call, x: Expr, pad: list[Size], value: Any = 0) -> Expr:
+def _pad(call: Call, x: Expr, pad: list[Size], value: Argument = 0) -> Expr:
     fill = call.convert(value)
     for dim, before, after in zip(reversed(range(len(x.shape))), pad[::2], pad[1::2]):
         grows = [call.shapes.at_most(0, amount) for amount in (before, after)]
@@ -194,7 +200,7 @@ def _flip(call: Call, x: Expr, dims: list[int]) -> Expr:
 
 
 @rule(aten.roll)
-def _roll(call: Call, x: Expr, shifts: list[Size], dims: Any = ()) -> Expr:
+def _roll(call: Call, x: Expr, shifts: list[Size], dims: Sequence[int] = ()) -> Expr:
     if not dims:
         x, dims = ex.reshape(x, [product(x.shape)]), [0]
     for shift, dim in zip(shifts, dims):

@@ -5,25 +5,38 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ...kernels.ir import expr as ex
 from ...kernels.ir.expr import Expr, apply, where
-from .rules import ELEMENTWISE, EXACT_OPERANDS, Call, Unsupported, as_value, rounded, rule
+from .rules import (
+    ELEMENTWISE,
+    EXACT_OPERANDS,
+    Argument,
+    Call,
+    Rule,
+    Unsupported,
+    as_value,
+    rounded,
+    rule,
+)
 
 aten, prims = torch.ops.aten, torch.ops.prims
 elementwise = functools.partial(rule, kinds=[ELEMENTWISE])
 discontinuous = functools.partial(rule, kinds=[ELEMENTWISE, EXACT_OPERANDS])
 
 
-def numeric(call: Call, x: Any, dtype: torch.dtype | None = None) -> Expr:
+def numeric(call: Call, x: Argument, dtype: torch.dtype | None = None) -> Expr:
     x = call.convert(x, dtype)
     return ex.cast(x, "int32") if x.dtype == "bool" else x
 
 
-def formula(function: Callable[..., Expr], *operators: Any, register: Any = elementwise) -> None:
+def formula(
+    function: Callable[..., Expr],
+    *operators: object,
+    register: Callable[..., Callable[[Rule], Rule]] = elementwise,
+) -> None:
     """Lower operators whose arguments are all converted to the result's type."""
     register(*operators)(lambda call, *xs: function(*[numeric(call, x) for x in xs]))
 
@@ -134,38 +147,38 @@ formula(functools.partial(_times_log, "log"), aten.xlogy)
 formula(functools.partial(_times_log, "log1p"), aten.special_xlog1py)
 
 
-def _scaled(call: Call, x: Any, alpha: Any) -> Expr:
+def _scaled(call: Call, x: Argument, alpha: Argument) -> Expr:
     x = numeric(call, x)
     return x if isinstance(alpha, int | float) and alpha == 1 else x * numeric(call, alpha)
 
 
 @elementwise(aten.add.Tensor, aten.add.Scalar)
-def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Expr:
+def _add(call: Call, a: Argument, b: Argument, alpha: Argument = 1) -> Expr:
     return numeric(call, a) + _scaled(call, b, alpha)
 
 
 @elementwise(aten.sub.Tensor, aten.sub.Scalar)
-def _sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Expr:
+def _sub(call: Call, a: Argument, b: Argument, alpha: Argument = 1) -> Expr:
     return numeric(call, a) - _scaled(call, b, alpha)
 
 
 @elementwise(aten.rsub)
-def _rsub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Expr:
+def _rsub(call: Call, a: Argument, b: Argument, alpha: Argument = 1) -> Expr:
     return _sub(call, b, a, alpha)
 
 
-def _factor(call: Call, x: Any) -> Expr:
+def _factor(call: Call, x: Argument) -> Expr:
     """Eager multiplies and divides a half tensor by a single number without rounding the number."""
     return numeric(call, x) if isinstance(x, Expr) and x.shape else call.number(x)
 
 
 @elementwise(aten.mul.Tensor, aten.mul.Scalar)
-def _mul(call: Call, a: Any, b: Any) -> Expr:
+def _mul(call: Call, a: Argument, b: Argument) -> Expr:
     return numeric(call, a) * _factor(call, b)
 
 
 @elementwise(aten.div, aten.true_divide)
-def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
+def _div(call: Call, a: Argument, b: Argument, rounding_mode: str | None = None) -> Expr:
     if rounding_mode is None:
         return numeric(call, a) / _factor(call, b)
     if call.first.dtype in (torch.float16, torch.bfloat16):
@@ -178,24 +191,24 @@ discontinuous(aten.floor_divide)(functools.partial(_div, rounding_mode="floor"))
 
 
 @elementwise(aten.addcmul)
-def _addcmul(call: Call, x: Expr, a: Expr, b: Expr, value: Any = 1) -> Expr:
+def _addcmul(call: Call, x: Expr, a: Expr, b: Expr, value: Argument = 1) -> Expr:
     return numeric(call, x) + call.number(value) * numeric(call, a) * numeric(call, b)
 
 
 @elementwise(aten.addcdiv)
-def _addcdiv(call: Call, x: Expr, a: Expr, b: Expr, value: Any = 1) -> Expr:
+def _addcdiv(call: Call, x: Expr, a: Expr, b: Expr, value: Argument = 1) -> Expr:
     return numeric(call, x) + call.number(value) * numeric(call, a) / numeric(call, b)
 
 
 @elementwise(aten.lerp)
-def _lerp(call: Call, start: Expr, end: Expr, weight: Any) -> Expr:
+def _lerp(call: Call, start: Expr, end: Expr, weight: Argument) -> Expr:
     start, end, weight = numeric(call, start), numeric(call, end), call.number(weight)
     gap = end - start  # From the nearer end, so that weights of 0 and 1 are exact.
     return where(absolute(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
 
 @elementwise(aten.pow)
-def _pow(call: Call, base: Any, exponent: Any) -> Expr:
+def _pow(call: Call, base: Argument, exponent: Argument) -> Expr:
     x = numeric(call, base)
     if isinstance(exponent, int | float):
         if exponent in (0, 1, 2, 3, 4):
@@ -211,18 +224,18 @@ def _pow(call: Call, base: Any, exponent: Any) -> Expr:
 
 
 @elementwise(aten.clamp)
-def _clamp(call: Call, x: Expr, min: Any = None, max: Any = None) -> Expr:
+def _clamp(call: Call, x: Expr, min: Argument | None = None, max: Argument | None = None) -> Expr:
     x = numeric(call, x)
     x = x if min is None else apply("maximum", x, numeric(call, min))
     return x if max is None else apply("minimum", x, numeric(call, max))
 
 
-def _compare(op: str, call: Call, a: Any, b: Any) -> Expr:
+def _compare(op: str, call: Call, a: Argument, b: Argument) -> Expr:
     dtype = call.common_type(a, b)
     return apply(op, numeric(call, a, dtype), numeric(call, b, dtype))
 
 
-def _bitwise(op: str, call: Call, a: Any, b: Any) -> Expr:
+def _bitwise(op: str, call: Call, a: Argument, b: Argument) -> Expr:
     return apply(op, call.convert(a), call.convert(b))
 
 
@@ -243,31 +256,31 @@ discontinuous(aten.isinf)(lambda call, x: apply("eq", absolute(ex.cast(x, "float
 
 
 @elementwise(aten.where.self)
-def _where(call: Call, condition: Expr, a: Any, b: Any) -> Expr:
+def _where(call: Call, condition: Expr, a: Argument, b: Argument) -> Expr:
     return where(ex.cast(condition, "bool"), call.convert(a), call.convert(b))
 
 
 @elementwise(aten.masked_fill)
-def _masked_fill(call: Call, x: Expr, mask: Expr, value: Any) -> Expr:
+def _masked_fill(call: Call, x: Expr, mask: Expr, value: Argument) -> Expr:
     return _where(call, mask, value, x)
 
 
 @elementwise(aten.clone, aten.lift_fresh_copy)
-def _clone(call: Call, x: Expr, memory_format: Any = None) -> Expr:
+def _clone(call: Call, x: Expr, memory_format: object = None) -> Expr:
     return x
 
 
 @elementwise(aten._to_copy, prims.convert_element_type)
-def _cast(call: Call, x: Any, *_: Any, **options: Any) -> Expr:
+def _cast(call: Call, x: Argument, *_: object, **options: object) -> Expr:
     if options.get("pin_memory"):
         raise Unsupported("it pins memory")
-    if isinstance(source := call.traced.get(x), torch.Tensor):
+    if isinstance(x, Expr) and isinstance(source := call.traced.get(x), torch.Tensor):
         x = rounded(x, source.dtype)
     return call.convert(x)
 
 
 @elementwise(aten.copy.default, aten.copy_.default, aten.fill.Scalar, aten.fill.Tensor)
-def _copy(call: Call, destination: Expr, source: Any, non_blocking: bool = False) -> Expr:
+def _copy(call: Call, destination: Expr, source: Argument, non_blocking: bool = False) -> Expr:
     return _cast(call, source)
 
 
@@ -275,5 +288,5 @@ elementwise(aten.zero.default)(lambda call, x: call.convert(0))
 
 
 @elementwise(aten.native_dropout_backward)
-def _dropout_backward(call: Call, grad: Expr, mask: Expr, scale: Any) -> Expr:
+def _dropout_backward(call: Call, grad: Expr, mask: Expr, scale: Argument) -> Expr:
     return grad * ex.cast(mask, grad.dtype) * call.number(scale)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import sympy
 import torch
 
 from ...kernels.ir import HALF_TYPES, ITEM_BYTES, Size, value_type
@@ -15,14 +16,15 @@ from ...kernels.ir.sizes import Shapes, product
 from ...kernels.reasons import Cause, Reason
 from ..graph.nodes import shape_of
 
+Argument = ex.Expr | ex.Number | sympy.Expr  # A tensor, a number or a dynamic size.
 Rule = Callable[..., Any]  # Takes a Call and the operator's arguments; gives its results.
 R = TypeVar("R", bound=Rule)
 
-RULES: dict[Any, Rule] = {}  # By overload, or else by operator.
-VIEWS: set[Any] = set()  # These cost nothing, so every kernel that reads one has its own copy.
-GENERATORS: set[Any] = set()  # So do these, which read no tensor.
-ELEMENTWISE: set[Any] = set()
-EXACT_OPERANDS: set[Any] = set()  # The last bit of a half-type operand can change their result.
+RULES: dict[object, Rule] = {}  # By overload, or else by operator.
+VIEWS: set[object] = set()  # These cost nothing, so every kernel that reads one has its own copy.
+GENERATORS: set[object] = set()  # So do these, which read no tensor.
+ELEMENTWISE: set[object] = set()
+EXACT_OPERANDS: set[object] = set()  # The last bit of a half-type operand can change their result.
 
 _FLOAT32_LIMIT = 3.4028235677973366e38  # Where rounding reaches infinity.
 
@@ -36,7 +38,7 @@ class Unsupported(Exception):
         return why if isinstance(why, Reason) else Cause.UNSUPPORTED.because(why)
 
 
-def rule(*operators: Any, kinds: Sequence[set[Any]] = ()) -> Callable[[R], R]:
+def rule(*operators: object, kinds: Sequence[set[object]] = ()) -> Callable[[R], R]:
     def register(function: R) -> R:
         RULES.update(dict.fromkeys(operators, function))
         for kind in kinds:
@@ -46,11 +48,11 @@ def rule(*operators: Any, kinds: Sequence[set[Any]] = ()) -> Callable[[R], R]:
     return register
 
 
-def is_listed(operator: Any, table: Any) -> bool:
+def is_listed(operator: object, table: Container[object]) -> bool:
     return operator in table or getattr(operator, "overloadpacket", None) in table
 
 
-def rule_for(operator: Any) -> Rule | None:
+def rule_for(operator: object) -> Rule | None:
     return RULES.get(operator) or RULES.get(getattr(operator, "overloadpacket", None))
 
 
@@ -67,7 +69,7 @@ class Call:
 
     result: Any  # Traced: a fake tensor, or a tuple of them.
     shapes: Shapes
-    traced: dict[ex.Expr, Any] = field(default_factory=dict)  # What each operand stands for.
+    traced: dict[ex.Expr, object] = field(default_factory=dict)  # What each operand stands for.
 
     @property
     def first(self) -> torch.Tensor:
@@ -78,8 +80,8 @@ class Call:
     def shape(self) -> ex.Shape:
         return shape_of(self.first)
 
-    def common_type(self, a: Any, b: Any) -> torch.dtype:
-        def stand_in(x: Any) -> Any:
+    def common_type(self, a: Argument, b: Argument) -> torch.dtype:
+        def stand_in(x: Argument) -> torch.Tensor | ex.Number:
             value = self.traced[x] if isinstance(x, ex.Expr) else x
             if isinstance(value, torch.Tensor | bool | int | float):
                 return value
@@ -87,20 +89,20 @@ class Call:
 
         return torch.result_type(stand_in(a), stand_in(b))
 
-    def convert(self, x: Any, dtype: torch.dtype | None = None) -> ex.Expr:
+    def convert(self, x: Argument, dtype: torch.dtype | None = None) -> ex.Expr:
         """`x` as eager converts it to `dtype`, by default the result's; halves are rounded."""
         dtype = dtype or self.first.dtype
         converted = as_value(x, value_type(type_name(dtype)))
         own = getattr(self.traced.get(x), "dtype", None) if isinstance(x, ex.Expr) else None
         return converted if own == dtype else rounded(converted, dtype)
 
-    def number(self, x: Any) -> ex.Expr:
+    def number(self, x: Argument) -> ex.Expr:
         """A coefficient, which eager keeps at the precision in which it computes."""
         dtype = value_type(type_name(self.first.dtype))
         return as_value(x, "int32" if dtype == "bool" else dtype)
 
 
-def as_value(x: Any, dtype: str) -> ex.Expr:
+def as_value(x: Argument, dtype: str) -> ex.Expr:
     if isinstance(x, ex.Given):  # Converted before the launch, where every type is cheap.
         converts = dtype == "float32" or (x.dtype, dtype) == ("bool", "int64")
         return ex.Given(x.shape, dtype, x.key) if converts else ex.cast(x, dtype)

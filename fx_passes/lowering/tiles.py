@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...kernels.ir import Size
 from ...kernels.ir import expr as ex
 from ...kernels.ir.expr import Expr
 from ..ops.tile_markers import ops
 from .movement import placed
-from .rules import Call, rule
+from .rules import Argument, Call, rule
 
 
 @rule(ops.tile_mask.box)
-def _mask(call: Call, x: Expr, fill: Any, box: list[Size]) -> Expr:
+def _mask(call: Call, x: Expr, fill: Argument, box: list[Size]) -> Expr:
     return ex.masked(x, box, call.convert(fill))
 
 

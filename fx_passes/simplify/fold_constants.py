@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -55,7 +54,9 @@ def _is_plain(node: Node) -> bool:
     )
 
 
-def _evaluate(node: Node, values: dict[Node, Any], context: Context) -> torch.Tensor | None:
+def _evaluate(
+    node: Node, values: dict[Node, torch.Tensor], context: Context
+) -> torch.Tensor | None:
     if getattr(node.target, "namespace", "") != "aten" or not nodes.is_pure(node):
         return None
     if not _is_plain(node) or nodes.op_name(node).removeprefix("aten.").startswith(_UNINITIALISED):
@@ -65,8 +66,8 @@ def _evaluate(node: Node, values: dict[Node, Any], context: Context) -> torch.Te
         return None
     known = values
     if packet_of(node) is aten.lift_fresh_copy:  # A literal such as torch.tensor([1, 2]).
-        literal: Any = node.args[0]
-        tensor = context.attributes.get(literal.target) if literal.op == "get_attr" else None
+        literal = node.all_input_nodes[0]
+        tensor = context.attributes.get(str(literal.target)) if literal.op == "get_attr" else None
         known = {literal: tensor} if type(tensor) is torch.Tensor and tensor.is_cpu else {}
     if not all(arg in known for arg in node.all_input_nodes):
         return None

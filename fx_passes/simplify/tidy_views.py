@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, Node
 
@@ -32,7 +30,7 @@ def run(graph: Graph, context: Context) -> Graph:
     measurable = measurable_in(graph)
     views = copies = 0
     for node in graph.nodes:
-        source: Any = node.args[0] if node.args else None
+        source = nodes.argument(node, 0, "self")
         if not (is_tensor(node) and is_tensor(source)) or node.meta.get("unbacked_bindings"):
             continue
         if _is_view(node, _VIEWS):
@@ -66,13 +64,13 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def _is_view(node: Any, kinds: tuple[Any, ...]) -> bool:
+def _is_view(node: Node, kinds: tuple[object, ...]) -> bool:
     return packet_of(node) in kinds and node.target is not aten.view.dtype
 
 
 def _shortened(node: Node) -> Node | None:
     """One view in place of this one and the one that it reads."""
-    inner: Any = node.args[0]
+    inner = nodes.argument(node, 0, "self")
     if inner.meta.get("unbacked_bindings"):
         return None
     if _is_view(node, _RESHAPES) and _is_view(inner, _RESHAPES):
@@ -85,11 +83,11 @@ def _shortened(node: Node) -> Node | None:
     return None
 
 
-def _order(node: Any) -> list[int]:
+def _order(node: Node) -> list[int]:
     order = list(range(traced(node).dim()))
     if packet_of(node) is aten.permute:
-        return [order[dim] for dim in node.args[1]]
+        return [order[dim] for dim in nodes.argument(node, 1, "dims")]
     if order:
-        a, b = node.args[1:] or (0, -1)
+        a, b = nodes.argument(node, 1, "dim0", 0), nodes.argument(node, 2, "dim1", -1)
         order[a], order[b] = order[b], order[a]
     return order

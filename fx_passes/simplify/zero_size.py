@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from ..graph import nodes
+from ..graph import nodes, storage
 from ..graph.context import Context
 from ..graph.nodes import argument, is_tensor, packet_of, shape_of, traced
 from ..graph.symbols import measurable_in, symbols_of
@@ -46,14 +45,14 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def _is_empty(node: Any) -> bool:
+def _is_empty(node: object) -> bool:
     return is_tensor(node) and 0 in shape_of(node)
 
 
 def _must_stay_a_view(node: Node) -> bool:
     """A view of an input costs nothing, and the caller can tell it from a new tensor."""
     root = nodes.storage_root(node)
-    return root is not node and root.op == "placeholder"
+    return root is not node and (root.op == "placeholder" or storage.is_addressed(node))
 
 
 def _empty_like(node: Node) -> Node:
@@ -65,7 +64,7 @@ def _empty_like(node: Node) -> Node:
     return nodes.add_like(node, aten.empty_strided.default, sizes, strides, **options)
 
 
-def _value_from_nothing(node: Node) -> Any:
+def _value_from_nothing(node: Node) -> float | None:
     if not node.args or not _is_empty(node.args[0]) or traced(node).is_complex():
         return None
     if packet_of(node) is aten.constant_pad_nd:
@@ -74,7 +73,7 @@ def _value_from_nothing(node: Node) -> Any:
 
 
 def _drop_empty_pieces(node: Node, context: Context) -> None:
-    pieces: Any = node.args[0]
+    pieces = nodes.argument(node, 0, "tensors")
     # An empty piece still takes part in type promotion.
     empty = [x for x in pieces if _is_empty(x)]
     kept = [x for x in pieces if x not in empty]

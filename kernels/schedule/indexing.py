@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .. import ir
 from ..ir import expr as ex
@@ -90,7 +90,7 @@ class _Evaluator:
         self.buffers: dict[Hashable, ir.Buffer] = {}
         self.scalars: dict[ir.Value, Hashable] = {}
         self._evaluated: dict[tuple[ex.Expr, Position | ir.Affine], ir.Value] = {}
-        self._values: dict[tuple[Any, ...], ir.Value] = {}
+        self._values: dict[Hashable, ir.Value] = {}
         self._cuts = 0
         self._planned_cuts = cuts
         self._made_cuts: dict[ir.Axis, int] = {}

@@ -75,6 +75,10 @@ def test_a_clone_starts_its_own_storage_wherever_its_source_starts():
     check_each(fn, (buffer[:6],), (buffer[3:9],))
 
 
+def test_an_empty_view_still_has_its_storage():
+    check(lambda x: (x + 1)[:0].as_strided((3,), (2,), 1) * 2, counting(8), eager=None)
+
+
 KEPT = []
 
 

@@ -89,6 +89,20 @@ def body_of_a_helper_in_a_checkpoint(way):
 
 
 @change
+def gradient_of_a_users_function(way):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (3 + way)
+
+    agree(lambda x: Scaled.apply(x).sin(), (ramp(4).requires_grad_(),))
+
+
+@change
 def captured_constant(way):
     @torch.compiler.assume_constant_result
     def table():

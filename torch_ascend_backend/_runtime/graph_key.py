@@ -35,6 +35,7 @@ _LITERALS = (
     *(torch.SymInt, torch.SymFloat, torch.SymBool),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, assumptions.FakeTensor)
 _NPU_VARIABLES = ("TORCH_NPU_", "INF_NAN_MODE_")
 
 
@@ -108,8 +109,9 @@ class _Contents:
         self.parts += [node.meta.get(name) for name in ("stack_trace", "custom", "recompute")]
         for value in tree_leaves(traced(node)):
             if isinstance(value, torch.Tensor):
-                _require_known(type(value).__torch_dispatch__)
-                _require_known(type(value).__torch_function__)
+                kind = type(value)  # Even torch's own DTensor traces differently on each rank.
+                if kind not in _PLAIN_TENSORS and not kind.__module__.startswith(_PACKAGE):
+                    raise _Unknown(f"the tensor subclass {kind.__name__}")
                 self.devices.add(value.device)  # With an index, where the code says just "npu".
                 is_input = node.op == "placeholder"
                 self.parts.append(self._layout(value) if is_input else (value.dtype, value.device))
@@ -140,7 +142,6 @@ class _Contents:
 
 
 def _require_known(target: object) -> None:
-    target = getattr(target, "__func__", target)
     if isinstance(target, types.FunctionType):
         origin = target.__globals__.get("__name__")  # `functools.wraps` copies `__module__`.
         for cell in target.__closure__ or ():

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -16,6 +16,7 @@ from .._codegen.program import EagerOp
 from ..kernels.reasons import Cause
 from . import recordings
 
+_Compiled = Callable[..., Sequence[object]]
 _REASON = Cause.OVERLAP.because(
     "an input that the graph changes shares memory with another, so all of it ran in eager"
 )
@@ -27,10 +28,10 @@ class _Span(NamedTuple):
     is_written: bool
 
 
-def guarded(compiled: Callable[..., Any], captured: GraphModule, mutated: list[int]) -> Any:
+def guarded(compiled: _Compiled, captured: GraphModule, mutated: list[int]) -> _Compiled:
     written = frozenset(mutated)
 
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> Sequence[object]:
         for recording in recordings.active:
             recording.before_write(args[position] for position in mutated)
         if not _overlaps(args, written):
@@ -42,18 +43,15 @@ def guarded(compiled: Callable[..., Any], captured: GraphModule, mutated: list[i
     return run
 
 
-def _overlaps(args: Sequence[Any], written: frozenset[int]) -> bool:
-    storages = {
-        position: x.untyped_storage()
-        for position, x in enumerate(args)
-        if isinstance(x, torch.Tensor) and torch._C._has_storage(x)
-    }
+def _overlaps(args: Sequence[object], written: frozenset[int]) -> bool:
+    tensors = {n: x for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
+    storages = {n: x.untyped_storage() for n, x in tensors.items() if torch._C._has_storage(x)}
     # A storage that cannot be resized borrows its memory, from NumPy for one, and so may share it.
     if len({own._cdata for own in storages.values() if own.resizable()}) == len(storages):
         return False
     spans: dict[Hashable, list[_Span]] = defaultdict(list)
     for position, storage in storages.items():
-        if (x := args[position]).numel():
+        if (x := tensors[position]).numel():
             space, start = _location(x, storage)
             spans[space].append(_Span(start, start + _extent(x), position in written))
     return any(map(_collide, spans.values()))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,9 @@ _anchors: weakref.WeakValueDictionary[int, Capture] = weakref.WeakValueDictionar
 _extra_captures: weakref.WeakSet[Capture] = weakref.WeakSet()
 _capturing = threading.Lock()  # torch_npu allows one capture at a time.
 
-_Key = tuple[Any, tuple[int | None, ...]]  # A signature, and the addresses that are read in place.
+_Key = tuple[
+    Hashable, tuple[int | None, ...]
+]  # A signature, and the addresses that are read in place.
 
 
 class Replayer:
@@ -42,7 +44,7 @@ class Replayer:
 
     def __init__(
         self,
-        graph: Callable[[list[Any]], Any],
+        graph: Callable[[list[object]], Sequence[object]],
         plan: ReplayPlan,
         phase: str,
         sites: Sequence[KernelSite],
@@ -53,15 +55,15 @@ class Replayer:
         self._obstacle: str | None = None
         self._lock = threading.Lock()
         self._captures: dict[_Key, Capture] = {}
-        self._seen: set[Any] = set()
-        self._first_places: dict[int, tuple[Any, int]] = {}
+        self._seen: set[Hashable] = set()
+        self._first_places: dict[int, tuple[private.StorageWeakRef, int]] = {}
         self._moving: set[int] = set()  # The inputs that have been seen in two places.
         self._kept: set[int] = set()  # The outputs that callers keep until the next call.
         self._replays = self._wasted = 0
         if obstacle := plan.obstacle or _setting_in_the_way(options, sites):
             self._give_up(obstacle)
 
-    def __call__(self, args: list[Any]) -> Any:
+    def __call__(self, args: list[object]) -> Sequence[object]:
         if self._obstacle or not self._lock.acquire(blocking=False):
             return self._graph(args)
         try:
@@ -76,7 +78,7 @@ class Replayer:
         self.reason = found
         return self._graph(args)
 
-    def _capture_for(self, args: Sequence[Any]) -> Capture | str:
+    def _capture_for(self, args: Sequence[object]) -> Capture | str:
         if npu_device.is_capturing(self._plan.device):
             return "it is part of a graph that the caller is capturing"
         if not all(is_plain(x) for x in args if isinstance(x, Tensor)):
@@ -91,7 +93,7 @@ class Replayer:
             self._discard([key])
         return self._why_not_yet(key[0]) or self._capture(key, args)
 
-    def _signature(self, args: Sequence[Any]) -> tuple[Any, ...]:
+    def _signature(self, args: Sequence[object]) -> Hashable:
         stream = npu_device.module().current_stream(self._plan.device).stream_id
         return stream, torch.is_inference_mode_enabled(), *map(_described, args)
 
@@ -117,7 +119,7 @@ class Replayer:
                 self._discard([key for key in self._captures if key[1][position] == address])
         return position not in self._moving
 
-    def _why_not_yet(self, signature: Any) -> str | None:
+    def _why_not_yet(self, signature: Hashable) -> str | None:
         if signature not in self._seen:
             if len(self._seen) >= _REMEMBERED_SIGNATURES:
                 self._seen.clear()
@@ -175,7 +177,7 @@ def _setting_in_the_way(options: Options, sites: Sequence[KernelSite]) -> str | 
     return None
 
 
-def _described(x: Any) -> Any:
+def _described(x: Any) -> Hashable:
     if is_on_npu(x):
         return x.shape, x.stride(), x.dtype
     # As text, so that NaN equals itself, and 0.0 differs from -0.0 and from 0.

@@ -9,8 +9,11 @@ import sympy
 import torch
 import torch._inductor.config
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from . import aot_settings
 
 
 def _shape_env() -> ShapeEnv | None:
@@ -79,8 +82,13 @@ def settings(device_types: Iterable[str]) -> list[object]:
     ]
 
 
-def vouching_for(names: Iterable[str]) -> contextlib.AbstractContextManager[object]:
-    """Let AOTAutograd cache a graph that calls these functions, whose source is in our key."""
+@contextlib.contextmanager
+def vouching_for(names: Iterable[str]) -> Iterator[None]:
+    """Let AOTAutograd cache calls of these functions, and traced gradients: our key covers both."""
     config = torch._inductor.config
     marked = {**config.unsafe_marked_cacheable_functions, **dict.fromkeys(names, "")}
-    return config.patch(unsafe_marked_cacheable_functions=marked)  # type: ignore[no-any-return]
+    with (
+        config.patch(unsafe_marked_cacheable_functions=marked),
+        aot_settings(autograd_cache_allow_custom_autograd_functions=True),
+    ):
+        yield
