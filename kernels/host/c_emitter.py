@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import ir
 from ..ir.ops import FAULTS, OPS, REDUCTIONS, identity
@@ -18,6 +18,7 @@ _SIMD_OPERATORS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 
 _SUM_BLOCK = 1024  # Floats are summed in blocks of this many, and the blocks in double.
 _COLUMN_BLOCK = 256  # The same down a column, where no lanes share the sum.
+_WIDEST_STRIP = 16  # The most that `STRIP` of `c_math.h` can be.
 _STREAM_TILE = 4096
 _COLUMN_TILE = 128
 _TRANSPOSE_TILE = 32  # Each lane holds a cache line, and they may all fall in a few sets.
@@ -83,13 +84,19 @@ class _Fold:
     value: ir.Value
     per_lane: bool
     flags_nan: bool = False  # A plain maximum and a flag are much quicker than one that keeps NaN.
+    counts: str = ""  # The condition under which this lane has not been combined already.
 
     def across_lanes(self, into: str) -> _Fold:
         is_extreme = self.value.dtype == "float32" and self.op in ("max", "min")
         return _Fold(into, self.op, self.value, per_lane=False, flags_nan=is_extreme)
 
+    @property
+    def neutral(self) -> str:
+        return _literal(identity(self.op, self.value.dtype), self.value.dtype)
+
     def statement(self, operand: str) -> str:
         into = self.into
+        operand = f"({self.counts} ? {operand} : {self.neutral})" if self.counts else operand
         if self.flags_nan:
             pick = "GREATER" if self.op == "max" else "LESSER"
             return f"{into} = {pick}({into}, {operand}); {into}_nan |= -({operand} != {operand});"
@@ -337,20 +344,10 @@ class _NestEmitter:
                 scope.enter_context(code.block(head))
                 code.line(f"const i64 block_end = LESSER(block + {_SUM_BLOCK}, {end});")
                 start, end = "block", "block_end"
+            loops = self._strips if self._is_ragged(lane, writes, parts) else self._simd_loop
             checks = any(isinstance(v, ir.Apply) and v.op in FAULTS for v in varying)
-            clauses = " reduction(|: fault)" if checks else ""
-            for part in parts:
-                dtype = part.value.dtype
-                neutral = _literal(identity(part.op, dtype), dtype)
-                code.line(f"{_VALUE_TYPES[dtype]} {part.into} = {neutral};")
-                if part.flags_nan:
-                    code.line(f"i32 {part.into}_nan = 0;")
-                    clauses += f" reduction(f{part.op}: {part.into}) reduction(|: {part.into}_nan)"
-                else:
-                    clauses += f" reduction({_SIMD_OPERATORS[part.op]}: {part.into})"
-            code.line(f"#pragma omp simd{clauses}")
-            with code.loop(lane, start, end):
-                self._statements(varying, writes, [f for f in folds if f.per_lane] + parts)
+            for own in loops(lane, (start, end), parts, " reduction(|: fault)" * checks):
+                self._statements(varying, writes, [f for f in folds if f.per_lane] + own)
                 for value, place in save.items():
                     code.line(f"{place} = {self.names[value]};")
             for fold, part in zip(across, parts):
@@ -358,6 +355,56 @@ class _NestEmitter:
                     code.line(f"if ({part.into}_nan) {part.into} = NAN_F;")
                 code.line(fold.statement(part.into))
         self.saved.update(save)
+
+    def _simd_loop(
+        self, lane: ir.Axis, ends: tuple[object, object], parts: list[_Fold], clauses: str
+    ) -> Iterator[list[_Fold]]:
+        code = self.code
+        for part in parts:
+            code.line(f"{_VALUE_TYPES[part.value.dtype]} {part.into} = {part.neutral};")
+            if part.flags_nan:
+                code.line(f"i32 {part.into}_nan = 0;")
+                clauses += f" reduction(f{part.op}: {part.into}) reduction(|: {part.into}_nan)"
+            else:
+                clauses += f" reduction({_SIMD_OPERATORS[part.op]}: {part.into})"
+        code.line(f"#pragma omp simd{clauses}")
+        with code.loop(lane, *ends):
+            yield parts
+
+    def _is_ragged(
+        self, lane: ir.Axis, writes: Sequence[ir.Store | ir.Accumulate], parts: list[_Fold]
+    ) -> bool:
+        """A short row of 4-byte cells that would end in scalar code, and may be stored twice."""
+        loaded = {load.buffer for load in self.nest.loads()}
+        along = (access for access in self.nest.accesses() if lane in access.at.axes)
+        return (
+            lane is not self.lane
+            and _fits_one_block([lane])
+            and lane.size > _WIDEST_STRIP
+            and lane.size % _WIDEST_STRIP
+            and all(ir.ITEM_BYTES[access.buffer.dtype] == 4 for access in along)
+            and all(part.op == "sum" for part in parts)
+            and all(isinstance(w, ir.Store) and w.buffer not in loaded for w in writes)
+        )
+
+    def _strips(
+        self, lane: ir.Axis, _: object, parts: list[_Fold], clauses: str
+    ) -> Iterator[list[_Fold]]:
+        """Whole vectors only: the last steps back over cells that are done, and sums the rest."""
+        code, size = self.code, lane.size
+        for part in parts:
+            code.line(f"{_VALUE_TYPES[part.value.dtype]} {part.into}s[STRIP] = {{0}};")
+        for head, first, counts in (
+            (f"for (i64 strip = 0; strip + STRIP <= {size}; strip += STRIP)", "strip", ""),
+            (f"if ({size} % STRIP)", f"{size} - STRIP", f"(i32)j >= STRIP - {size} % STRIP"),
+        ):
+            with code.block(head):
+                code.line(f"#pragma omp simd{clauses}")
+                with code.loop("j", 0, "STRIP"):
+                    code.line(f"const i64 {lane} = {first} + j;")
+                    yield [replace(p, into=f"{p.into}s[j]", counts=counts) for p in parts]
+        for part in parts:
+            code.line(f"SUM_LANES({_VALUE_TYPES[part.value.dtype]}, {part.into}, {part.into}s)")
 
     def _statements(
         self, values: Sequence[ir.Value], writes: Sequence[object], folds: Sequence[_Fold]

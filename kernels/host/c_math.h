@@ -39,6 +39,22 @@ typedef __UINT32_TYPE__ u32;
 #pragma omp declare reduction(fmax : float : omp_out = GREATER(omp_out, omp_in)) initializer(omp_priv = -INF)
 #pragma omp declare reduction(fmin : float : omp_out = LESSER(omp_out, omp_in)) initializer(omp_priv = INF)
 
+/* A strip is one vector of floats. A compiler's own sum would add its lanes one after another. */
+#if defined(__AVX512F__)
+#define STRIP 16
+#elif defined(__AVX__)
+#define STRIP 8
+#else
+#define STRIP 4
+#endif
+#define HALVE(type, into, from, n) \
+    type into[n]; _Pragma("omp simd") for (int j = 0; j < n; j++) into[j] = from[j] + from[j + n];
+#define SUM_LANES(type, sum, lanes) \
+    type sum = 0; { \
+        HALVE(type, half, lanes, STRIP / 2) HALVE(type, quarter, half, STRIP / 4) \
+        for (int j = 0; j < STRIP / 4; j++) sum += quarter[j]; \
+    }
+
 INLINE u32 bits_of(float x) { u32 b; __builtin_memcpy(&b, &x, 4); return b; }
 INLINE float float_of(u32 b) { float x; __builtin_memcpy(&x, &b, 4); return x; }
 

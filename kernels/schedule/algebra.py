@@ -17,6 +17,9 @@ def cheaper(op: str, a: Value, b: Value, make: Make) -> Value | None:
     """`op` of two floats in fewer or quicker steps, if there are any."""
     if op == "div" and isinstance(b, Constant) and _is_power_of_two(b):
         return make("mul", a, 1 / b.number)
+    # The gradient of a slice is padded with zeros.
+    if op in ("add", "sub") and not isinstance(b, Constant) and (rest := _beside_zero(a)):
+        return make(op, rest, b)
     for x, y in ((a, b), (b, a)) if op in ("add", "mul") else ():
         match op, y:
             case "mul", Constant(number=1):
@@ -32,12 +35,22 @@ def cheaper(op: str, a: Value, b: Value, make: Make) -> Value | None:
                 q.axes <= p.axes
             ):
                 return make("sub", x, make("mul", p, q))
-            case "add", Apply(op="add", operands=(p, q)) if not isinstance(x, Constant):
-                # The gradient of a slice is padded with zeros.
-                for zero, rest in ((p, q), (q, p)):
-                    if isinstance(zero, Constant) and zero.number == 0:
-                        return make("add", x, rest)
+            case "add", Apply(op="add") if not isinstance(x, Constant) and _beside_zero(y):
+                return make("add", y, x)
+            case "add", Apply(op="add" | "sub") if _is_zero(x):
+                return y
     return None
+
+
+def _beside_zero(value: Value) -> Value | None:
+    """`x`, if `value` is `x + 0`."""
+    is_sum = isinstance(value, Apply) and value.op == "add"
+    pairs = (value.operands, value.operands[::-1]) if is_sum else ()
+    return next((rest for zero, rest in pairs if _is_zero(zero)), None)
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value, Constant) and value.number == 0
 
 
 def _is_power_of_two(value: Value) -> bool:

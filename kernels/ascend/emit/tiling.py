@@ -21,7 +21,7 @@ _WORTHWHILE_CELLS = 2048  # Below this, a larger tile is worth more than another
 _UNBOUNDED = 1 << 30
 _LINE = 128  # Elements by which a long dense block grows, so that each transfer starts aligned.
 _REUSE = 16  # Rows of a tile that make what they all read alike cheap.
-_WORTH_SAVING = 0.01  # Of a nest's traffic.
+_WORTH_SAVING = 0.005  # Of a nest's traffic.
 
 
 class Style(enum.Enum):
@@ -66,41 +66,42 @@ def choose_tiling(nest: Nest, rounded: Sizes, chip: Chip, style: Style = Style.F
     def grown(first: Sequence[Axis] = (), inner: Sequence[Axis] = ()) -> Tiling:
         return _Grower(nest, lane, rounded, chip, style, footprint, inner).fill(first)
 
+    def traffic(tiling: Tiling) -> int:
+        return sum(size for size, _ in _transfers(nest, tiling, chip.cores))
+
     best = grown()
-    shared = dict.fromkeys(_lacking(nest, best))
-    others = itertools.chain(*((grown(first=axes), grown(inner=axes)) for axes in shared))
-    for other in others:
+    shared = dict.fromkeys(_lacking(nest, best, chip.cores))
+    for other in (grown(*own) for i in shared for own in ((i, ()), ((), i), (i, i))):
         is_held = all(other.holds(sweep) for sweep in nest.sweeps if best.holds(sweep))
-        if is_held and _traffic(nest, other) < (1 - _WORTH_SAVING) * _traffic(nest, best):
+        if is_held and traffic(other) < (1 - _WORTH_SAVING) * traffic(best):
             best = other
     return best
 
 
-def _transfers(nest: Nest, tiling: Tiling) -> Iterator[tuple[int, tuple[Axis, ...]]]:
+def _transfers(nest: Nest, tiling: Tiling, cores: int) -> Iterator[tuple[int, tuple[Axis, ...]]]:
     """The bytes that each access moves, and the axes along whose tiles it is repeated."""
     looped = [sweep for sweep in nest.sweeps if not tiling.holds(sweep)]
     for access in nest.accesses():
         passes = sum(access in sweep.values or access in sweep.writes for sweep in looped)
         lacking = tuple(i for i in reversed(nest.axes) if i not in access.at.axes)
         cut = {axis for axis in access.at.axes if not tiling.spans(axis)}
-        if not passes and (not cut or (isinstance(access, Load) and not cut & tiling.inner)):
+        is_outer = isinstance(access, Load) and bool(tiling.inner) and not cut & tiling.inner
+        if is_early := not passes and (not cut or is_outer):
             lacking = tuple(axis for axis in lacking if cut and axis not in tiling.inner)
         size = tiling.points(access.at.axes) * ITEM_BYTES[access.buffer.dtype]
         size *= max(1, passes) * tiling.count(lacking) * (1 + isinstance(access, Accumulate))
+        if is_early and cut:  # Each core starts with a load of its own.
+            size += cores * tiling.cells(access.at.axes) * ITEM_BYTES[access.buffer.dtype]
         dims = tiling.memory_dims(access.at)
         # Short runs waste the transfer engine's time as extra bytes would.
         run = tiling.blocks[dims[-1]] if dims and not tiling.spans(dims[-1]) else _UNBOUNDED
         yield size + size * (_BURST // 2) // run, lacking if tiling.count(lacking) > 1 else ()
 
 
-def _traffic(nest: Nest, tiling: Tiling) -> int:
-    return sum(size for size, _ in _transfers(nest, tiling))
-
-
-def _lacking(nest: Nest, tiling: Tiling) -> list[tuple[Axis, ...]]:
+def _lacking(nest: Nest, tiling: Tiling, cores: int) -> list[tuple[Axis, ...]]:
     """Sets of axes along which enough is read again to be worth saving."""
     repeated: dict[tuple[Axis, ...], int] = {}
-    for size, axes in _transfers(nest, tiling):
+    for size, axes in _transfers(nest, tiling, cores):
         repeated[axes] = repeated.get(axes, 0) + size
     least = _WORTH_SAVING * sum(repeated.values())
     return [axes for axes, size in repeated.items() if axes and size > least]
