@@ -37,6 +37,7 @@ _REQUIRED = (
 _OPTIONAL = (
     ("-fopenmp", "-fopenmp-simd"),
     ("-march=native", "-mcpu=native"),
+    ("-mprefer-vector-width=512",),  # On a Xeon, compilers otherwise use half of each register.
     # GCC: these passes turn selects into branches, which its vectoriser then gives up on.
     ("-fno-tree-sink -fno-tree-pre -fno-thread-jumps",),
 )
