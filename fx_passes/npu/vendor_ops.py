@@ -9,9 +9,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -25,15 +26,17 @@ from .rms_norm_patterns import Backward, Forward
 
 aten = torch.ops.aten
 
+_Match = TypeVar("_Match")
+_Typed = Node | torch.dtype
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
-class VendorOp:
+class VendorOp(Generic[_Match]):
     name: str  # In `torch.ops.npu`.
-    match: Callable[[Node], Any]  # Given each node; None unless the pattern is anchored there.
-    accepts: Callable[[Any], bool]  # Whether a match is within the operator's documented limits.
-    rewrite: Callable[[Any, Any], bool]  # Given the operator and a match; whether it was replaced.
+    match: Callable[[Node], _Match | None]  # None unless the pattern is anchored at the node.
+    accepts: Callable[[_Match], bool]  # Whether it is within the operator's documented limits.
+    rewrite: Callable[[OpOverload, _Match], bool]  # Whether it was replaced.
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -81,7 +84,7 @@ def _rms_norm_accepts(match: Forward | Backward) -> bool:
     )
 
 
-def _rewrite_rms_norm(op: Any, match: Forward) -> bool:
+def _rewrite_rms_norm(op: OpOverload, match: Forward) -> bool:
     if not _can_precede([match.weight], match.rstd):
         return False
     edit = _Edit(match.rstd, [match.x, match.weight], match.result)
@@ -99,7 +102,7 @@ def _rewrite_rms_norm(op: Any, match: Forward) -> bool:
     return True
 
 
-def _rewrite_rms_norm_backward(op: Any, match: Backward) -> bool:
+def _rewrite_rms_norm_backward(op: OpOverload, match: Backward) -> bool:
     operands = [match.grad, match.x, match.weight]
     weight_grad = match.weight_grad
     first = min(match.result, weight_grad or match.result)
@@ -143,17 +146,26 @@ class _Edit:
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         self.operands = [self.cast(own, self.dtype) for own in operands]
 
-    def add(self, op: Any, args: Any, shaped: Node, typed: Any, **kwargs: Any) -> Node:
+    def add(
+        self,
+        op: Callable[..., object],
+        args: Sequence[object],
+        shaped: Node,
+        typed: _Typed,
+        **kwargs: object,
+    ) -> Node:
         node = nodes.add_like(self.before, op, *args, **kwargs)
         node.meta["val"] = traced(shaped).new_empty(traced(shaped).shape, dtype=_dtype(typed))
         return node
 
-    def cast(self, node: Node, typed: Any) -> Node:
+    def cast(self, node: Node, typed: _Typed) -> Node:
         if traced(node).dtype == (dtype := _dtype(typed)):
             return node
         return self.add(aten._to_copy.default, (node,), node, dtype, dtype=dtype)
 
-    def call(self, op: Any, args: Any, *results: tuple[Node, torch.dtype]) -> list[Node]:
+    def call(
+        self, op: OpOverload, args: Sequence[object], *results: tuple[Node, torch.dtype]
+    ) -> list[Node]:
         node = nodes.add_like(self.before, op, *args)
         items = [self.add(operator.getitem, (node, n), *own) for n, own in enumerate(results)]
         node.meta["val"] = tuple(map(traced, items))
@@ -172,11 +184,11 @@ class _Edit:
         nodes.remove_unused(self.before.graph, [*replacements, *replacements.values()])
 
 
-def _dtype(typed: Node | torch.dtype) -> torch.dtype:
+def _dtype(typed: _Typed) -> torch.dtype:
     return typed if isinstance(typed, torch.dtype) else traced(typed).dtype
 
 
-TABLE = (
+TABLE: tuple[VendorOp, ...] = (
     VendorOp("npu_rms_norm", rms_norm_patterns.forward_at, _rms_norm_accepts, _rewrite_rms_norm),
     VendorOp(
         "npu_rms_norm_backward",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,14 +41,14 @@ def plan_replay(graph: Graph, phase: str) -> ReplayPlan | None:
     )
 
 
-def _tensors(node: Any) -> list[Tensor]:
+def _tensors(node: Node) -> list[Tensor]:
     return [x for x in tree_leaves(nodes.traced(node)) if isinstance(x, Tensor)]
 
 
-def _written_by(node: Node) -> list[Any]:
+def _written_by(node: Node) -> list[Node]:
     if isinstance(call := node.target, FusedCall):
         inputs = call.original.find_nodes(op="placeholder")
-        return [outer for outer, inner in zip(node.args, inputs) if inner in call.updated]
+        return [outer for outer, inner in zip(node.args, inputs) if inner in call.updated]  # type: ignore[misc]
     return nodes.written_by(node)
 
 

@@ -78,6 +78,9 @@ class LoggedWhileTracing:
     def __init__(self, method: Hashable) -> None:
         self.method = method
 
+    def __repr__(self) -> str:
+        return "None"  # torch writes its settings into reproduction scripts, which must still run.
+
     def __hash__(self) -> int:
         return hash(self.method)
 

@@ -109,7 +109,9 @@ def install() -> None:
         setattr(graph_class, name, functools.partialmethod(extension, getattr(graph_class, name)))
 
 
-def _capture_begin(graph: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _capture_begin(
+    graph: Any, original: Callable[..., None], *args: object, **kwargs: object
+) -> None:
     global _open
     # torch_npu would refuse by itself, had the simulator not turned its queue off.
     if os.environ.get("TASK_QUEUE_ENABLE") == "2":
@@ -118,7 +120,7 @@ def _capture_begin(graph: Any, original: Callable[..., None], *args: Any, **kwar
     _open = graph._simulated_work = _Recording()
 
 
-def _capture_end(graph: Any, original: Callable[..., None]) -> None:
+def _capture_end(graph: object, original: Callable[..., None]) -> None:
     global _open
     try:
         original(graph)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ def max_pool2d(
     padding: list[int],
     dilation: list[int],
     ceil_mode: bool,
-    outputs: Any,
+    outputs: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor | None]:
     window = (kernel_size, stride, padding, dilation, ceil_mode)
     values, indices = aten.max_pool2d_with_indices(self, *window)
@@ -96,7 +96,9 @@ def max_pool2d_backward(
 
 
 @reference("aten::matmul_backward", ignored="mask")
-def matmul_backward(grad: Tensor, self: Tensor, other: Tensor, outputs: Any) -> list[Tensor | None]:
+def matmul_backward(
+    grad: Tensor, self: Tensor, other: Tensor, outputs: Sequence[Tensor | None]
+) -> list[Tensor | None]:
     grad, left, right = widened(grad), widened(self), widened(other)
     if right.dim() == 1:
         right, grad = right.unsqueeze(-1), grad.unsqueeze(-1)
@@ -141,7 +143,7 @@ def log_softmax_backward(grad_output: Tensor, output: Tensor, dim: int) -> Tenso
 @reference("aten::native_layer_norm")
 def layer_norm(
     input: Tensor, normalized_shape: list[int], weight: Tensor, bias: Tensor, eps: float
-) -> Any:
+) -> object:
     return aten.native_layer_norm(*map(widened, (input, normalized_shape, weight, bias, eps)))
 
 
@@ -155,7 +157,7 @@ def layer_norm_backward(
     weight: Tensor | None,
     bias: Tensor | None,
     output_mask: list[bool],
-) -> Any:
+) -> object:
     operands = (grad_out, input, normalized_shape, mean, rstd, weight, bias, output_mask)
     return aten.native_layer_norm_backward(*map(widened, operands))
 

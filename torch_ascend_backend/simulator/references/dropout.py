@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -27,13 +27,13 @@ def _unpack(mask: Tensor, like: Tensor) -> Tensor:
 
 
 @reference("npu::_npu_dropout", is_random=True)
-def npu_dropout(self: Tensor, p: float, outputs: Any) -> tuple[Tensor, Tensor]:
+def npu_dropout(self: Tensor, p: float, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     mask = _pack(torch.rand(self.shape, dtype=torch.float32) >= p, outputs[1].numel())
     return npu_dropout_backward(self, mask, p), mask
 
 
 @reference("aten::native_dropout", ignored="train", is_random=True)
-def native_dropout(input: Tensor, p: float, outputs: Any) -> tuple[Tensor, Tensor]:
+def native_dropout(input: Tensor, p: float, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """torch_npu launches nothing itself unless it is training with 0 < p < 1."""
     return npu_dropout(input, p, outputs)
 
