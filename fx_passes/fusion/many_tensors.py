@@ -46,6 +46,11 @@ class _Row:
     def updates(self) -> list[Node]:
         return [node for node in self.operators if node.target is aten.copy_.default]
 
+    @property
+    def is_step(self) -> bool:
+        """Even a few of an optimizer's rows are a table, so that all its steps run alike."""
+        return any(node.target in optimizer_steps.FORMULAS for node in self.operators)
+
     def signature(self) -> Hashable:
         numbers = {node: f"%{n}" for n, node in enumerate([*self.inputs, *self.operators])}
         calls = [(n.target, map_arg((n.args, n.kwargs), numbers.get)) for n in self.operators]
@@ -59,7 +64,7 @@ def run(graph: Graph, context: Context) -> Graph:
     if len(norms) >= FEWEST_ROWS:
         _gather_norms(graph, [node for node in norms if not traced(node).dim()], context)
     updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    if len(updates) >= FEWEST_ROWS:
+    if updates:
         _gather_updates(graph, updates, context)
     return graph
 
@@ -125,7 +130,7 @@ def _alike(rows: Iterable[_Row]) -> list[list[_Row]]:
     tables: dict[Hashable, list[_Row]] = defaultdict(list)
     for row in rows:
         tables[row.signature()].append(row)
-    return [table for table in tables.values() if len(table) >= FEWEST_ROWS]
+    return [own for own in tables.values() if len(own) >= FEWEST_ROWS or own[0].is_step]
 
 
 def _positions(graph: Graph) -> dict[Node, int]:
