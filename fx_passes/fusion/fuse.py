@@ -67,6 +67,8 @@ class _Fuser:
             last = [r for r in self.flow.storage_readers[unit.updates] if r.op != "output"][-1]
             if last is not unit.node:
                 return Cause.DECLINED.because("the tensor that it updates is used again afterwards")
+            if 0 in nodes.shape_of(unit.updates):
+                return Cause.BOOKKEEPING.because("the tensor that it updates is empty")
         if isinstance(alone.kernel, str):
             # A target may accept it with its producer, as when that shows an int64 to be small.
             has_producer = any(read in self.units for read in unit.reads)

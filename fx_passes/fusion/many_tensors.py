@@ -36,6 +36,8 @@ from .outline import fused_call
 
 aten = torch.ops.aten
 
+_OWN_READERS = 4  # A number that more operators read is taken to be shared by rows.
+
 
 @dataclass
 class _Row:
@@ -78,15 +80,17 @@ def _cone(end: Node) -> tuple[set[Node], dict[Node, bool]] | None:
     if not is_tensor(model) or not traced(model).is_floating_point() or not _is_packed(model):
         return None
     layout, inner, inputs, pending = _layout(model), {end}, {}, [end]
+    dtype = traced(model).dtype
     while pending:
         for node in pending.pop().all_input_nodes:
             value = traced(node)
             tensors = list(node.users) if isinstance(value, list) else [node]
             is_flat = all(is_tensor(own) and _layout(own) == layout for own in tensors)
-            is_shared = not layout[0] and len(node.users) > 1  # Among rows of one number.
+            if is_flat and not layout[0]:  # Settings have the shape of a row of one number.
+                is_flat = len(node.users) <= _OWN_READERS and traced(tensors[0]).dtype == dtype
             if is_flat and node.op == "placeholder":
                 inputs[node] = True
-            elif is_flat and _is_elementwise(node) and not is_shared:
+            elif is_flat and _is_elementwise(node):
                 pending += [node] * (node not in inner)
                 inner.add(node)
             elif isinstance(value, torch.SymFloat) or (is_tensor(node) and not value.dim()):

@@ -28,7 +28,7 @@ def test_a_loop_written_by_hand(dynamic):
 def test_tensors_are_walked_in_the_order_of_memory():
     means, xs = ([torch.randn(3, 4 + n).t() for n in range(5)] for _ in range(2))
     xs[-1] = xs[-1].contiguous()  # So this pair has no order in common.
-    assert len(tables_in(check(average, means, xs, torch.tensor(0.25), kernels=2))) == 1
+    assert len(tables_in(check(average, means, xs, torch.tensor(0.25)))) == 1
 
 
 @pytest.mark.parametrize("order", [1, 2, torch.inf])

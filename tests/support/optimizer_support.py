@@ -54,7 +54,8 @@ def check_update(make, graphs=1, options=None, **settings):
         return update(make, lambda step: step, **settings | {"types": [torch.float32]})[0]
 
     coarsest = max(types, key=lambda dtype: torch.finfo(dtype).eps)
-    assert not differences(got, want, precise if len(types) > 1 else None, coarsest)
+    wrong = differences(got, want, precise if len(types) > 1 else None, coarsest)
+    assert not wrong, wrong
     assert graphs is None or made == graphs
     return report
 

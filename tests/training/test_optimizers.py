@@ -26,7 +26,7 @@ def in_two_groups(weights):
         partial(AdamW, lr=0.1),
         slow(partial(AdamW, lr=0.1, foreach=True, betas=(0.0, 0.5))),
         slow(partial(AdamW, lr=0.1, fused=True, maximize=True)),
-        slow(partial(Adam, lr=0.1, amsgrad=True, weight_decay=0.2)),
+        slow(partial(Adam, lr=0.1, amsgrad=True, weight_decay=0.2, eps=0.01)),
         slow(lambda weights: AdamW(weights, lr=torch.tensor(0.1))),
         partial(SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
         slow(partial(SGD, lr=0.1, maximize=True)),
@@ -141,5 +141,6 @@ def test_trainer_with_the_lines_from_the_manual(tmp_path):
     with reporting() as report:
         got = train(True)
     torch.testing.assert_close(got, train(False), rtol=1e-4, atol=1e-4)
-    assert len(steps_in(report())) == 4 and torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+    assert len(steps_in(report())) == 4
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
     assert tables_in(report()).count(["aten.linalg_vector_norm"]) == 4

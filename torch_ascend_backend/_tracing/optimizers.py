@@ -51,12 +51,14 @@ def _step(self: Optimizer, closure: Callable[[], float] | None = None) -> None:
     comptime(_prepare)
     if closure is not None or not _was_covered() or hasattr(self, "found_inf"):
         torch._dynamo.graph_break()
+    # Not `self.param_groups`, for which Dynamo would take every setting as a constant. And before
+    # `self.state`: a gradient first reached through one of its keys is guarded by identity.
+    groups = self.__dict__["param_groups"]
+    trained = [[p for p in group["params"] if p.grad is not None] for group in groups]
     with torch.no_grad():
-        # Not `self.param_groups`, for which Dynamo would take every setting as a constant.
-        for group in self.__dict__["param_groups"]:
-            if parameters := [p for p in group["params"] if p.grad is not None]:
-                step = _sgd if isinstance(self, SGD) else _adam
-                step(group, parameters, self.state)
+        for group, parameters in zip(groups, trained):
+            if parameters:
+                (_sgd if isinstance(self, SGD) else _adam)(group, parameters, self.state)
 
 
 def _adam(group: Group, parameters: list[Tensor], state: Mapping[Tensor, Group]) -> None:

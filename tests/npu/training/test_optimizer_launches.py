@@ -64,7 +64,9 @@ def test_launches_do_not_grow_with_the_tensors(count):
 @simulated_only
 @pytest.mark.slow
 def test_a_wrong_table_kernel_is_caught_and_replaced(monkeypatch):
-    monkeypatch.setattr(TableLauncher, "run_rows", lambda self, columns, *_: columns[-1][0].fill_(7))
+    monkeypatch.setattr(
+        TableLauncher, "run_rows", lambda self, columns, *_: columns[-1][0].fill_(7)
+    )
     weights, step = stepper(5)
     before = [weight.detach().cpu() for weight in weights]
     with notices_given() as texts:
