@@ -20,17 +20,18 @@ from ..graph.context import EAGER_REASON, Context
 from ..lowering import rules
 from ..lowering.graph import LoweredGraph, Unit
 from ..npu import quirks
-from .groups import MAX_UNITS, Dataflow, FusedCall, Group
+from .groups import MAX_UNITS, Dataflow, FusedCall, Group, declined
 from .outline import outline
 
 _LOOK_AHEAD = 160  # Nodes.
+_FEW_PRODUCERS = 3
 _HOARDING = 3  # An open group may keep inputs alive that are this many times its results.
 
 
 def run(graph: Graph, context: Context) -> Graph:
     quirks.keep_out_of_kernels(graph)
     lowered = LoweredGraph(graph, context)
-    fuser = _Fuser(graph, Dataflow(graph, lowered, context.shapes), context)
+    fuser = _Fuser(graph, Dataflow(graph, lowered, context.shapes, context.strict), context)
     return outline(fuser.schedule(), lowered, fuser.reasons, context)
 
 
@@ -72,7 +73,7 @@ class _Fuser:
         if isinstance(alone.kernel, str):
             # A target may accept it with its producer, as when that shows an int64 to be small.
             has_producer = any(read in self.units for read in unit.reads)
-            return None if has_producer else Cause.DECLINED.because(alone.kernel)
+            return None if has_producer else declined(alone.kernel)
         if alone.kernel.is_serial and self.context.fusion_must_pay:
             return Cause.NO_GAIN.because(
                 "its kernel would run on one core, so torch's own operator is faster"
@@ -108,6 +109,8 @@ class _Fuser:
         group, producers = self.alone[unit], self._open_groups(self._must_follow(unit))
         if len(producers) == 1 and self._is_plain_epilogue(unit, producers[0]):
             group, producers = Group([*producers[0].units, unit], self.flow), []
+        if len(producers) > _FEW_PRODUCERS and (whole := self._merge_all([group, *producers])):
+            group, producers = whole, []
         refused = []
         for producer in sorted(producers, key=lambda p: -self.flow.bytes_of(p.results)):
             if isinstance(merged := self._merge(group, producer, self._hope(producer)), Group):
@@ -142,6 +145,12 @@ class _Fuser:
         readers = self.flow.readers
         shared = (result for result in producer.results if len(readers[result]) > 1)
         return self.flow.bytes_of(x for x in shared if all(r in self.units for r in readers[x]))
+
+    def _merge_all(self, groups: list[Group]) -> Group | None:
+        """At once, since taking a concat's pieces one by one would build it once for each."""
+        merged = Group([unit for group in groups for unit in group.units], self.flow)
+        apart = sum(own.kernel.time for own in groups if isinstance(own.kernel, Built))
+        return merged if isinstance(merged.kernel, Built) and merged.kernel.time <= apart else None
 
     def _merge(self, a: Group, b: Group, allowance: int = 0) -> Group | str:
         merged = Group([*a.units, *b.units], self.flow)

@@ -12,6 +12,8 @@ import torch
 from torch.fx import Graph, Node
 
 from ...kernels.ir.sizes import Shapes, product
+from ...kernels.notices import report_fault
+from ...kernels.reasons import Cause, Reason
 from ...kernels.schedule.affine import Unfusable
 from ...kernels.schedule.build import Built, Scratch, build_kernel
 from ...kernels.target import Target
@@ -21,11 +23,17 @@ from ..lowering.graph import LoweredGraph, Unit
 MAX_UNITS = 96
 
 
+def declined(why: str) -> Reason:
+    return why if isinstance(why, Reason) else Cause.DECLINED.because(why)
+
+
 class Dataflow:
     """Who reads each tensor, looking through free nodes."""
 
-    def __init__(self, graph: Graph, lowered: LoweredGraph, shapes: Shapes) -> None:
-        self.lowered, self.shapes = lowered, shapes
+    def __init__(
+        self, graph: Graph, lowered: LoweredGraph, shapes: Shapes, strict: bool = False
+    ) -> None:
+        self.lowered, self.shapes, self.strict = lowered, shapes, strict
         self.position = {node: number for number, node in enumerate(graph.nodes)}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.storage_readers: dict[Node, list[Node]] = defaultdict(list)
@@ -88,6 +96,10 @@ class Group:
             built = build_kernel(outputs, self.computed, first.target, self.flow.shapes)
         except Unfusable as reason:
             return str(reason)
+        except Exception as error:
+            if self.flow.strict:
+                raise
+            return report_fault(error, "scheduling a kernel", "its operators are not fused")
         if any(key in self.computed for key in built.scalars if isinstance(key, Node)):
             return "one of its results is needed on the host before the launch"
         return built

@@ -62,6 +62,8 @@ class _Row:
 
 
 def run(graph: Graph, context: Context) -> Graph:
+    if context.phase != "forward":  # No guard vouches for the layouts of a backward's inputs.
+        return graph
     norms = graph.find_nodes(op="call_function", target=aten.linalg_vector_norm.default)
     if len(norms) >= FEWEST_ROWS:
         _gather_norms(graph, [node for node in norms if not traced(node).dim()], context)
@@ -255,7 +257,9 @@ def _kernel_for(row: _Row, context: Context) -> tuple[FusedCall, list[int]] | No
     lowered = LoweredGraph(template, dataclasses.replace(context, shapes=shapes))
     if any(node not in lowered.units for node in template.nodes if node.op == "call_function"):
         return None
-    group = Group(dict.fromkeys(lowered.units.values()), Dataflow(template, lowered, shapes))
+    group = Group(
+        dict.fromkeys(lowered.units.values()), Dataflow(template, lowered, shapes, context.strict)
+    )
     if not isinstance(group.kernel, Built) or len(group.kernel.sizes) != 1:
         return None
     call = fused_call(group, f"each_{len(context.rewrites)}")

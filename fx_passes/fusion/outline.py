@@ -16,7 +16,7 @@ from ...kernels.schedule.build import Built
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
 from ..lowering.graph import LoweredGraph, Unit
-from .groups import FusedCall, Group
+from .groups import FusedCall, Group, declined
 
 aten = torch.ops.aten
 
@@ -84,7 +84,7 @@ def outline(
 
 def _why_no_kernel(group: Group, context: Context) -> Reason | None:
     if isinstance(built := group.kernel, str):
-        return Cause.DECLINED.because(built)
+        return declined(built)
     if not context.fusion_must_pay or not group.units[0].target.stages_are_launches:
         return None
     if not all(nodes.is_contiguous(result) for result in group.results):

@@ -16,6 +16,7 @@ from ..kernels.schedule.build import Scratch
 from ..kernels.target import BuildError, Launcher
 from . import npu_device
 from .kernel_site import KernelSite
+from .support import obstacle_to_kernels
 
 Columns = Sequence[Sequence[Any]]  # For each input of the kernel, a tensor or a float a row.
 
@@ -50,7 +51,7 @@ class _TableSite:
         lengths = [x.numel() for x in columns[table.flat[0]]]
         results = [torch.empty(rows, dtype=dtype, device=device) for dtype in table.results]
         # A replay would not follow the gradients to their new addresses.
-        can_launch = not npu_device.is_capturing(device) and not self._has_private_format(columns)
+        can_launch = not npu_device.is_capturing(device) and self._are_fit(columns)
         if can_launch and not self._site.is_settled:
             self._try_sample(columns, lengths)
         if can_launch and not self._site.replaced_because:
@@ -65,9 +66,14 @@ class _TableSite:
         function: Callable[..., Any] = self._namespace[f"{role}_{self._site.plan.number}"]
         return function
 
-    def _has_private_format(self, columns: Columns) -> bool:
-        tensors = (x for position in self._table.flat for x in columns[position])
-        return self._site.plan.device.type == "npu" and npu_device.has_private_format(*tensors)
+    def _are_fit(self, columns: Columns) -> bool:
+        """Dynamo's guards vouch for layouts, but not for formats or for what eager computed."""
+        for key, buffer in zip(self._table.buffers, self._site.plan.kernel.buffers):
+            dtype = getattr(torch, buffer.dtype)
+            tensors = columns[key] if isinstance(key, int) else ()
+            if any(x.dtype is not dtype or obstacle_to_kernels(x) for x in tensors):
+                return False
+        return True
 
     def _try_sample(self, columns: Columns, lengths: list[int]) -> None:
         longest = max(lengths)
