@@ -20,12 +20,16 @@ from ..graph.context import EAGER_REASON, Context
 from ..lowering import rules
 from ..lowering.graph import LoweredGraph, Unit
 from ..npu import quirks
+from . import gain
 from .groups import MAX_UNITS, Dataflow, FusedCall, Group, declined
 from .outline import outline
 
 _LOOK_AHEAD = 160  # Nodes.
 _FEW_PRODUCERS = 3
 _HOARDING = 3  # An open group may keep inputs alive that are this many times its results.
+_PATIENT_HOARDING = 6
+_NEAR = 1  # Eager operators.
+_MOST_TOGETHER = 4
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -74,11 +78,7 @@ class _Fuser:
             # A target may accept it with its producer, as when that shows an int64 to be small.
             has_producer = any(read in self.units for read in unit.reads)
             return None if has_producer else declined(alone.kernel)
-        if alone.kernel.is_serial and self.context.fusion_must_pay:
-            return Cause.NO_GAIN.because(
-                "its kernel would run on one core, so torch's own operator is faster"
-            )
-        return None
+        return gain.why_not_started(alone.kernel, self.context)
 
     def _must_follow(self, unit: Unit) -> list[Node]:
         readers = self.flow.storage_readers[unit.updates] if unit.updates else []
@@ -90,30 +90,44 @@ class _Fuser:
 
     def _run_in_eager(self, node: Node) -> None:
         while groups := self._open_groups(self.flow.lowered.reads(node)):
-            self._close(groups[0])
+            self._close(self._with_others(*groups))
         updates_table = isinstance(node.target, FusedCall) and node.target.updated
         while self.open and (node.op == "output" or nodes.written_by(node) or updates_table):
             self._close(next(iter(self.open.values())))
-        for unit in self.grown:
-            if (group := self.open.get(unit)) and self._hoards(group):
-                self.reasons[unit].append("waiting for its next reader would hold too much memory")
+        watched, self.grown = self.grown, []
+        for group in dict.fromkeys(filter(None, map(self.open.get, watched))):
+            if self.open.get(last := group.units[-1]) is not group:
+                continue  # An earlier one took it along.
+            held, made = map(self.flow.bytes_of, (group.inputs, group.results))
+            # Waiting raises the peak only if this operator allocates much.
+            is_slight = nodes.is_tensor(node) and self.flow.bytes_of([node]) <= made
+            if held > (_PATIENT_HOARDING if is_slight else _HOARDING) * made:
+                self.reasons[last].append("waiting for its next reader would hold too much memory")
                 self._close(group)
-        self.grown.clear()
+            elif held > _HOARDING * made:
+                self.grown.append(last)
         self.order.append(node)
         self.done.add(node)
 
-    def _hoards(self, group: Group) -> bool:
-        return self.flow.bytes_of(group.inputs) > _HOARDING * self.flow.bytes_of(group.results)
+    def _with_others(self, group: Group, *others: Group) -> Group:
+        """Groups that one eager operator waits for can as well be one launch."""
+        if gain.counts_launches(group.units[0].target, self.context):
+            for other in others[:_MOST_TOGETHER]:
+                group = self._try_to_add(group, other.units)
+        return group
 
     def _place(self, unit: Unit) -> None:
         group, producers = self.alone[unit], self._open_groups(self._must_follow(unit))
         if len(producers) == 1 and self._is_plain_epilogue(unit, producers[0]):
             group, producers = Group([*producers[0].units, unit], self.flow), []
-        if len(producers) > _FEW_PRODUCERS and (whole := self._merge_all([group, *producers])):
+        # At once, since taking a concat's pieces one by one would build it once for each.
+        is_wide = len(producers) > _FEW_PRODUCERS
+        if is_wide and isinstance(whole := self._merge(group, *producers), Group):
             group, producers = whole, []
         refused = []
         for producer in sorted(producers, key=lambda p: -self.flow.bytes_of(p.results)):
-            if isinstance(merged := self._merge(group, producer, self._hope(producer)), Group):
+            merged = self._merge(group, producer, allowance=self._hope(producer))
+            if isinstance(merged, Group):
                 group = merged
             else:
                 refused.append(producer)
@@ -146,20 +160,9 @@ class _Fuser:
         shared = (result for result in producer.results if len(readers[result]) > 1)
         return self.flow.bytes_of(x for x in shared if all(r in self.units for r in readers[x]))
 
-    def _merge_all(self, groups: list[Group]) -> Group | None:
-        """At once, since taking a concat's pieces one by one would build it once for each."""
+    def _merge(self, *groups: Group, allowance: int = 0) -> Group | str:
         merged = Group([unit for group in groups for unit in group.units], self.flow)
-        apart = sum(own.kernel.time for own in groups if isinstance(own.kernel, Built))
-        return merged if isinstance(merged.kernel, Built) and merged.kernel.time <= apart else None
-
-    def _merge(self, a: Group, b: Group, allowance: int = 0) -> Group | str:
-        merged = Group([*a.units, *b.units], self.flow)
-        if isinstance(merged.kernel, str):
-            return merged.kernel
-        apart = [group.kernel.time for group in (a, b) if isinstance(group.kernel, Built)]
-        if len(apart) == 2 and merged.kernel.time > sum(apart) + allowance:
-            return "one kernel would repeat work or use fewer cores, and be slower than two"
-        return merged
+        return gain.why_not_merged(merged, groups, allowance) or merged
 
     def _close(self, group: Group, look_ahead: bool = True) -> None:
         if look_ahead:
@@ -178,7 +181,7 @@ class _Fuser:
         return [part for half in halves for part in self._buildable(Group(half, self.flow))]
 
     def _take_ready_work(self, group: Group) -> Group:
-        """Add later operators that could run now and that share a tensor with the group."""
+        """Add later operators that could run now and that share a tensor or a launch with it."""
         ready = self._ready_units()
         for sibling in self._open_groups(r for x in group.inputs for r in self._readers_near(x)):
             if not set(sibling.units) & set(group.units) and self._is_finished(sibling.units, {}):
@@ -188,7 +191,9 @@ class _Fuser:
                 continue
             extra = self._unscheduled_cone(unit, set(group.units))
             shared = {*group.inputs, *group.computed}
-            if any(nodes.is_tensor(r) and r in shared for own in extra for r in own.reads):
+            shares = any(nodes.is_tensor(r) and r in shared for own in extra for r in own.reads)
+            is_near = ready[unit] <= _NEAR
+            if shares or (is_near and gain.is_worth_an_early_start(unit, self.flow, self.context)):
                 group = self._try_to_add(group, extra)
         return group
 
@@ -200,16 +205,18 @@ class _Fuser:
         merged = self._merge(group, Group(extra, self.flow))
         return merged if isinstance(merged, Group) else group
 
-    def _ready_units(self) -> dict[Unit, None]:
-        ready: dict[Unit, None] = {}
+    def _ready_units(self) -> dict[Unit, int]:
+        """Each with the number of eager operators that are due before it."""
+        ready, due = dict[Unit, int](), 0
         for node in self.nodes[self.cursor : self.cursor + _LOOK_AHEAD]:
             unit = self.units.get(node)
             if unit is None and self._is_barrier(node):
                 break
+            due += unit is None
             if unit and node not in self.done and unit not in self.open:
                 needed = [self.units.get(n) for n in self._must_follow(unit) if n not in self.done]
                 if all(other in ready or other in self.open for other in needed):
-                    ready[unit] = None
+                    ready[unit] = due
         return ready
 
     def _is_barrier(self, node: Node) -> bool:
@@ -217,7 +224,7 @@ class _Fuser:
         is_check = node.op == "call_function" and nodes.traced(node) is None
         return is_check or node in self.flow.lowered.new_symbols or bool(nodes.written_by(node))
 
-    def _is_finished(self, units: list[Unit], ready: dict[Unit, None]) -> bool:
+    def _is_finished(self, units: list[Unit], ready: dict[Unit, int]) -> bool:
         """Whether a result has to be stored anyway, so that computing it now loses no fusion."""
         last = units[-1]
         readers = [self.units.get(r) for node in last.outputs for r in self.flow.readers[node]]

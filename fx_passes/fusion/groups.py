@@ -6,7 +6,6 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -130,5 +129,5 @@ class FusedCall:
     def __post_init__(self) -> None:
         self.__name__ = self.built.kernel.name  # FX names the node after it.
 
-    def __call__(self, *_: Any) -> Any:
+    def __call__(self, *_: object, **__: object) -> object:
         raise NotImplementedError("a fused node runs only as part of a generated function")

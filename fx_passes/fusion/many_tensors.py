@@ -30,9 +30,10 @@ from ..graph.context import EAGER_REASON, Context
 from ..graph.nodes import is_tensor, shape_of, storage_root, traced
 from ..lowering import optimizer_steps, rules
 from ..lowering.graph import LoweredGraph
-from ..simplify.unroll_foreach import FEWEST_ROWS, replace_all
+from .gain import FEWEST_ROWS
 from .groups import MAX_UNITS, Dataflow, FusedCall, Group, Table
 from .outline import fused_call
+from .unroll_foreach import replace_all
 
 aten = torch.ops.aten
 

@@ -5,23 +5,19 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
-import torch
 from torch.fx import Graph, Node
 
-from ...kernels.reasons import Cause, Reason
+from ...kernels.reasons import Cause
 from ...kernels.schedule.build import Built
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
 from ..lowering.graph import LoweredGraph, Unit
-from .groups import FusedCall, Group, declined
-
-aten = torch.ops.aten
+from . import gain
+from .groups import FusedCall, Group
 
 _NAME_LENGTH = 30  # Ascend keeps only the end of a long name.
-_SEVERAL_LAUNCHES = (torch.ops.ascend.softmax_grad_ext, aten.slice_backward, aten.select_backward)
 
 
 class _Copier:
@@ -58,7 +54,7 @@ def outline(
     for step in order:
         if isinstance(step, Node):
             main.copy(step)
-        elif reason := _why_no_kernel(step, context):
+        elif reason := gain.why_no_kernel(step, context):
             for unit in step.units:
                 unit.node.meta[EAGER_REASON] = reason
             main.copy_units(step.units)
@@ -82,23 +78,6 @@ def outline(
     return main.graph
 
 
-def _why_no_kernel(group: Group, context: Context) -> Reason | None:
-    if isinstance(built := group.kernel, str):
-        return declined(built)
-    if not context.fusion_must_pay or not group.units[0].target.stages_are_launches:
-        return None
-    if not all(nodes.is_contiguous(result) for result in group.results):
-        return None  # torch_npu gives contiguous results, which would then have to be copied.
-    if any(nodes.packet_of(unit.node) in _SEVERAL_LAUNCHES for unit in group.units):
-        return None
-    moved = sum(group.flow.bytes_of([*unit.reads, *unit.outputs]) for unit in group.units)
-    if len(built.kernel.stages) < len(group.units) or (
-        len(built.kernel.stages) == len(group.units) > 1 and built.traffic < moved
-    ):
-        return None
-    return Cause.NO_GAIN.because("a kernel would save neither launches nor memory traffic")
-
-
 def fused_call(group: Group, number: int | str) -> FusedCall:
     inner = _Copier()
     for node in group.inputs:
@@ -106,7 +85,7 @@ def fused_call(group: Group, number: int | str) -> FusedCall:
         inner.copies[node].meta["val"] = nodes.traced(node)
     inner.copy_units(group.units)
 
-    def renamed(key: Any) -> Any:
+    def renamed(key: Hashable) -> Hashable:
         return inner.copy(key) if isinstance(key, Node) else key
 
     built = group.kernel

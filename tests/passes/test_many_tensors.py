@@ -1,5 +1,7 @@
 """The same work on many tensors is one kernel; work that depends on its order is left alone."""
 
+import itertools
+
 import pytest
 import torch
 from optimizer_support import tables_in
@@ -47,7 +49,7 @@ def gapped(xs):
 
 
 def shifted(xs):
-    for x, following in zip(xs, xs[1:]):
+    for x, following in itertools.pairwise(xs):
         x.add_(following)
 
 

@@ -9,12 +9,14 @@ from support import compiled, reporting
 SHAPES = ((16, 8), (8,), (3, 3001), (), (2, 0), (5, 2, 3))
 
 
-def update(make, wrap, device="cpu", types=(torch.float32,), schedule=None, frozen=(), steps=3):
+def update(
+    make, wrap, device="cpu", types=(torch.float32,), schedule=None, frozen=(), steps=3, copies=2
+):
     """All that clipping and `steps` steps leave behind, by name, and a report on the last step."""
     torch.manual_seed(0)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    values = [torch.randn(shape).bfloat16() for shape in SHAPES * 2]
+    values = [torch.randn(shape).bfloat16() for shape in SHAPES * copies]
     weights = [x.to(device, types[n % len(types)]).requires_grad_() for n, x in enumerate(values)]
     optimizer = make(weights)
     scheduler = (schedule or torch.optim.lr_scheduler.LinearLR)(optimizer)
@@ -48,6 +50,8 @@ def check_update(make, graphs=1, options=None, **settings):
     got, report = update(make, lambda step: compiled(step, **options or {}), **settings)
     made = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     want, _ = update(make, lambda step: step, **settings)
+    if graphs is None:  # Where it traces torch's own step, Dynamo moves the count of steps.
+        del got["devices"], want["devices"]
     types = settings.get("types", [torch.float32])
 
     def precise():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -13,8 +14,8 @@ from torch_ascend_backend.kernels.ascend.table import Column, TableLauncher, reg
 from torch_ascend_backend.kernels.ascend.target import NpuTarget
 from torch_ascend_backend.kernels.ir import Kernel, Load
 from torch_ascend_backend.kernels.target import BuildError, Launcher
-from torch_ascend_backend.simulator import graphs, interpreter
-from torch_ascend_backend.simulator.compiler import check
+from torch_ascend_backend.simulator import graphs
+from torch_ascend_backend.simulator.compiler import check, running
 from torch_ascend_backend.simulator.memory import host_view, plain_cpu
 
 
@@ -50,7 +51,8 @@ class _Simulated(TableLauncher):
     ) -> None:
         def run() -> None:
             if self._host is None:
-                interpreter.run(program, (host_view(table), host_view(table).view(torch.float32)))
+                entries, tensors = host_view(table), itertools.chain(*rows.values())
+                running.prepared(program, (entries, entries.view(torch.float32)), tensors)()
             elif stage == len(self.kernel.stages) - 1:  # One call of C does all the stages.
                 for row in zip(*(map(host_view, own) for own in rows.values()), lengths, *scalars):
                     self._host(*row)

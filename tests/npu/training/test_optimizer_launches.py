@@ -30,7 +30,7 @@ def test_steps_as_in_eager(make, types, tables):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [RMSprop, NAdam])
 def test_other_optimizers(kind):
-    check_update(partial(kind, lr=0.1), graphs=None, device="npu", steps=2)
+    check_update(partial(kind, lr=0.1), graphs=None, device="npu", steps=2, copies=1)
 
 
 def stepper(count, **options):

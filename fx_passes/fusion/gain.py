@@ -1,0 +1,83 @@
+"""Whether a fusion pays. Every such decision is made here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Node
+
+from ...kernels.reasons import Cause, Reason
+from ...kernels.schedule.build import Built
+from ...kernels.target import Target
+from ..graph import nodes
+from ..graph.context import Context
+from ..lowering.graph import Unit
+from .groups import Dataflow, Group, declined
+
+aten = torch.ops.aten
+
+FEWEST_ROWS = 4  # From this many tensors on, the same work on each is worth a table.
+
+_EARLY_LAUNCHES = 32  # Results that take longer to write than this many launches can wait.
+_SEVERAL_LAUNCHES = (aten.slice_backward, aten.select_backward)
+
+
+def counts_launches(target: Target, context: Context) -> bool:
+    """Whether a kernel has to beat the device's own operators, which are one launch each."""
+    return context.fusion_must_pay and target.stages_are_launches
+
+
+def why_not_merged(whole: Group, parts: Iterable[Group], allowance: int = 0) -> str | None:
+    """`allowance` is the memory traffic that later merges may save if this one is made."""
+    if isinstance(whole.kernel, str):
+        return whole.kernel
+    times = [part.kernel.time if isinstance(part.kernel, Built) else None for part in parts]
+    if None not in times and whole.kernel.time > sum(filter(None, times)) + allowance:
+        return "one kernel would repeat work or use fewer cores, and be slower than two"
+    return None
+
+
+def is_worth_an_early_start(unit: Unit, flow: Dataflow, context: Context) -> bool:
+    """Whether to save a launch by making a unit's results before they are needed."""
+    is_modest = flow.bytes_of(unit.outputs) <= _EARLY_LAUNCHES * unit.target.launch_bytes
+    return is_modest and counts_launches(unit.target, context)
+
+
+def why_not_started(alone: Built, context: Context) -> Reason | None:
+    """Of one operator, before it can draw others into its kernel."""
+    if alone.is_serial and context.fusion_must_pay:
+        return Cause.NO_GAIN.because(
+            "its kernel would run on one core, so torch's own operator is faster"
+        )
+    return None
+
+
+def why_no_kernel(group: Group, context: Context) -> Reason | None:
+    """Of a finished group, against its operators in eager."""
+    if isinstance(built := group.kernel, str):
+        return declined(built)
+    if not counts_launches(group.units[0].target, context):
+        return None
+    if not all(nodes.is_contiguous(result) for result in group.results):
+        return None  # torch_npu gives contiguous results, which would then have to be copied.
+    if any(_is_several_launches(unit.node) for unit in group.units):
+        return None
+    moved = sum(group.flow.bytes_of([*unit.reads, *unit.outputs]) for unit in group.units)
+    if len(built.kernel.stages) < len(group.units) or (
+        len(built.kernel.stages) == len(group.units) > 1 and built.traffic < moved
+    ):
+        return None
+    return Cause.NO_GAIN.because("a kernel would save neither launches nor memory traffic")
+
+
+def _is_several_launches(node: Node) -> bool:
+    return nodes.packet_of(node) in _SEVERAL_LAUNCHES or nodes.op_name(node).startswith("ascend.")
+
+
+def split_pays(target: Target, context: Context, is_chained: bool, norms: int) -> bool:
+    """Of a `_foreach_*` operator, whose one launch serves many tensors.
+
+    Its parts must then fuse with a neighbour's, or be enough norms for a table.
+    """
+    return not counts_launches(target, context) or is_chained or norms >= FEWEST_ROWS

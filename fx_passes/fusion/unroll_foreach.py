@@ -1,0 +1,137 @@
+"""Splits each `_foreach_*` operator into one operator a tensor, so that an optimizer step fuses."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import cast
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Graph, Node, map_arg
+
+from ..graph import nodes
+from ..graph.context import Context
+from ..graph.nodes import is_tensor, traced
+from ..lowering import optimizer_steps, rules  # noqa: F401
+from ..ops.optimizer_steps import FORMULAS, rows_of
+from . import gain
+
+aten = torch.ops.aten
+
+_PREFIX = "aten._foreach_"
+_RENAMED = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
+_Plan = dict[Node, tuple[OpOverload, list[object], dict[str, object]]]
+_INNER = {aten.addcmul.default: aten.mul.Tensor, aten.addcdiv.default: aten.div.Tensor}
+_JOINED = (aten.copy_.default, *FORMULAS)
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def run(graph: Graph, context: Context) -> Graph:
+    plans = {node: calls for node in graph.nodes if (calls := _plan(node))}
+    steps = [node for node in graph.nodes if node.target in FORMULAS and node.args[3] != 1]
+    chosen = {*steps, *(node for node in plans if _pays(node, plans, context))}
+    split = [node for node in graph.nodes if node in chosen]
+    singles: dict[Node, Node] = {}
+    for node in split:
+        context.record(f"{nodes.op_name(node)} is split by tensor")
+        if node.target in FORMULAS:
+            singles |= _by_parameter(node)
+        for item, (target, args, kwargs) in plans.get(node, {}).items():
+            if target in _INNER and len({traced(x).device for x in args}) > 1:
+                # Dynamo's optimizers pass numbers on the CPU, which torch_npu refuses here.
+                inner = _add_for(item, node, _INNER[target], *args[1:])
+                target, args, kwargs = (
+                    aten.add.Tensor,
+                    [args[0], inner],
+                    {"alpha": kwargs.get("value", 1)},
+                )
+            singles[item] = _add_for(item, node, target, *args, **kwargs)
+    for node in split:
+        node.args = ()
+    replace_all(singles)
+    for node in (*singles, *split):
+        graph.erase_node(node)
+    return graph
+
+
+def _add_for(item: Node, before: Node, target: OpOverload, *args: object, **kwargs: object) -> Node:
+    node = nodes.add_like(before, target, *args, **kwargs)
+    node.meta["val"] = traced(item)
+    return node
+
+
+def replace_all(replacements: dict[Node, Node]) -> None:
+    """Visits each user once. One at a time, a user of a long list would take quadratic time."""
+    for user in {user: None for node in replacements for user in node.users}:
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: replacements.get(x, x))
+
+
+def _by_parameter(node: Node) -> dict[Node, Node]:
+    """A step for each row, and from it what stands for each of the node's results."""
+    updated, read, settings, rows, flags = cast(
+        tuple[list[Node], list[Node], list[Node], int, list[bool]], node.args
+    )
+    items = []
+    for own, others, values in zip(*(rows_of(x, rows) for x in (updated, read, traced(node)))):
+        step = nodes.add_like(node, node.target, own, others, settings, 1, flags)  # type: ignore[arg-type]
+        step.meta["val"] = values
+        for position, value in enumerate(values):
+            items.append(nodes.add_like(node, operator.getitem, step, position))
+            items[-1].meta["val"] = value
+    return {item: items[cast(int, item.args[1])] for item in node.users}
+
+
+def _plan(node: Node) -> _Plan:
+    """The call that gives each of the node's results; none, unless all of them can be lowered."""
+    name = nodes.op_name(node)
+    if not name.startswith(_PREFIX) or not nodes.is_pure(node):
+        return {}
+    name = name.removeprefix(_PREFIX)
+    packet, calls = getattr(aten, _RENAMED.get(name, name), None), {}
+    for item in node.users:
+        if item.target is not operator.getitem or not is_tensor(item) or packet is None:
+            return {}
+        position = cast(int, item.args[1])
+        args = [arg[position] if isinstance(arg, list | tuple) else arg for arg in node.args]
+        kwargs = dict(node.kwargs)
+        if name in ("addcmul", "addcdiv") and len(args) == 4:
+            kwargs["value"] = args.pop()
+        if name == "norm" and len(args) == 3:
+            kwargs["dtype"] = args.pop()
+        tensors = [item, *filter(is_tensor, args)]
+        # Mixed types are traced with the first operand's type, which need not be eager's.
+        if any(traced(x).dim() and traced(x).dtype != traced(item).dtype for x in tensors):
+            return {}
+        target = _overload(packet, tuple(map(_kind, args)))
+        if not target or traced(item).dtype not in _TYPES or any(map(is_tensor, kwargs.values())):
+            return {}
+        calls[item] = target, args, kwargs
+    return calls
+
+
+@functools.cache
+def _overload(packet: OpOverloadPacket, given: tuple[str, ...]) -> OpOverload | None:
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        formals = [formal for formal in overload._schema.arguments if not formal.kwarg_only]
+        kinds = [str(formal.type) for formal in formals]
+        fits = tuple(kinds[: len(given)]) == given
+        complete = all(formal.has_default_value() for formal in formals[len(given) :])
+        if fits and complete and not overload._schema.is_mutable and rules.rule_for(overload):
+            return overload
+    return None
+
+
+def _kind(arg: object) -> str:
+    return "Tensor" if is_tensor(arg) else "bool" if isinstance(arg, bool) else "number"
+
+
+def _pays(node: Node, plans: dict[Node, _Plan], context: Context) -> bool:
+    target = context.target_for(traced(next(iter(node.users))).device)
+    if isinstance(target, str):
+        return False
+    producers = [arg.args[0] for arg in node.all_input_nodes if arg.target is operator.getitem]
+    neighbours = [*producers, *(reader for item in node.users for reader in item.users)]
+    is_chained = any(other in plans or other.target in _JOINED for other in neighbours)
+    norms = len(node.users) * (nodes.packet_of(node) is aten._foreach_norm)
+    return gain.split_pays(target, context, is_chained, norms)

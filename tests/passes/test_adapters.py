@@ -1,0 +1,87 @@
+"""Adapters that read one tensor share a matmul; cheap values are redone, and not stored."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, leaf
+from torch.utils.checkpoint import checkpoint
+
+
+def rewrites(report, name):
+    return [own.description for own in report.rewrites if own.pass_name == name]
+
+
+def pairs(*ranks):
+    return [(leaf(rank, 32), leaf(8 * rank, rank)) for rank in ranks]
+
+
+def adapted(x, adapters):
+    return [F.linear(F.linear(x.float(), a), b) * 0.5 for a, b in adapters]
+
+
+def checkpointed(x, adapters):
+    return checkpoint(adapted, x, adapters, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "dtype", "dynamic"),
+    [
+        (adapted, (2, 5, 32), torch.float32, False),
+        (checkpointed, (2, 5, 32), torch.bfloat16, True),
+        pytest.param(adapted, (1, 32), torch.float32, False, marks=pytest.mark.slow),
+    ],
+)
+def test_three_adapters_are_one_first_matmul(fn, shape, dtype, dynamic):
+    adapters = [tuple(map(torch.nn.Parameter, pair)) for pair in pairs(4, 2, 3)]
+    report = check(fn, leaf(*shape, dtype=dtype), adapters, eager=None, dynamic=dynamic)
+    assert rewrites(report, "adapters") == ["3 adapters share their first matmul"]
+    assert sum(op.op == "aten.mm" and op.phase == "forward" for op in report.eager_ops) == 4
+
+
+def changed_between(x, adapters):
+    x = x.sin()
+    first = adapted(x.mul_(1).detach(), adapters[:1])[0].detach()
+    return first + adapted(x.mul_(2), adapters[1:])[0]
+
+
+def one_without_gradient(x, adapters):
+    with torch.no_grad():
+        first = adapted(x, adapters[:1])
+    return [first[0].sin(), *adapted(x, adapters[1:])]
+
+
+def narrow_result_read(x, adapters):
+    narrow = [F.linear(x, a) for a, _ in adapters]
+    return [F.linear(own, b) + own.view(-1)[0] for own, (_, b) in zip(narrow, adapters)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "ranks"),
+    [
+        (changed_between, (2, 2)),
+        (one_without_gradient, (2, 2)),
+        (narrow_result_read, (2, 2)),
+        (adapted, (2, 16)),
+    ],
+)
+def test_near_misses(fn, ranks):
+    assert not rewrites(check(fn, leaf(5, 32), pairs(*ranks), eager=None), "adapters")
+
+
+def test_a_cast_is_done_again_after_a_matmul():
+    def fn(x, weight):
+        wide = x.float()
+        return (wide.exp() @ weight) * wide
+
+    report = check(fn, torch.randn(8, 8).bfloat16(), torch.randn(8, 8), kernels=2, eager=["mm"])
+    assert [kernel.ops.count("aten._to_copy") for kernel in report.kernels] == [1, 1]
+
+
+def test_a_sum_of_many_tensors_is_stored():
+    def fn(x, y, z, weight):
+        total = x + y + z
+        return (total.exp() @ weight) * total
+
+    report = check(fn, *torch.randn(4, 8, 8).unbind(), kernels=2, eager=["mm"])
+    assert not rewrites(report, "recompute")
