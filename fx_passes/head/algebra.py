@@ -14,10 +14,10 @@ import torch
 from torch.fx import Node
 
 from ..graph.builder import Builder
-from ..graph.match import is_cast, is_same_values, is_scaling, kind, source
+from ..graph.match import is_cast, is_same_values, is_scaling, kind
 from ..graph.nodes import is_tensor, packet_of, traced
 from ..ops.class_scores import CENTRED, MOMENTS, PICK, PLACE
-from .region import MOVES, operand_axes, resized, shape
+from .region import MOVES, keeps_an_input, operand_axes, resized, shape
 
 aten = torch.ops.aten
 FLOAT = torch.float32
@@ -51,8 +51,9 @@ _MINUS = _Term((), ((aten.mul.Tensor, -1),))
 
 def plain(x: Node) -> Node:
     """`x` before any copy or widening."""
-    found: Node = source(x, lambda node: is_same_values(node) or kind(node) == "detach")
-    return found
+    while (is_same_values(x) or kind(x) == "detach") and not keeps_an_input(x):
+        x = x.all_input_nodes[0]
+    return x
 
 
 def narrow_shape(x: Node, axis: int) -> list[int | torch.SymInt]:
@@ -66,6 +67,8 @@ class Algebra:
 
     def softmax(self, build: Builder, scores: Node, axis: int) -> Softmax:
         scores = plain(scores)
+        if (known := self._meaning(build, scores, axis)) and known.is_log:
+            return known  # Normalising twice, as `Categorical` does, changes nothing.
         if (scores, axis) not in self._of_scores:
             moments = build(MOMENTS, scores, axis)
             peak, total, tilt = (build.item(moments, n) for n in range(3))

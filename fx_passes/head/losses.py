@@ -27,6 +27,7 @@ aten = torch.ops.aten
 
 _MANY_CLASSES = 512
 _NONE, _MEAN = 0, 1  # ATen's codes for `reduction`.
+_TYPES = (FLOAT, torch.float16, torch.bfloat16)
 _SEEDS = (*SOFTMAXES, aten.logsumexp.default)
 _SIZE_QUERIES = (aten.sym_size, aten.sym_numel)
 
@@ -43,7 +44,7 @@ def run(graph: Graph, context: Context) -> Graph:
         return graph
     existing = set(graph.nodes)
     rewriter.run()
-    nodes.remove_unused(graph, [node for node in graph.nodes if node not in existing])
+    nodes.remove_unused(graph, [*rewriter.replaced, *(set(graph.nodes) - existing)])
     context.record(f"reduced {len(rewriter.softmaxes)} softmax(es) to statistics of each row")
     if context.phase == "joint":
         _choose_what_is_saved(graph, context)
@@ -62,7 +63,7 @@ def _class_axis(node: Node, backward: set[Node], context: Context) -> int | None
     scores, dims = node.all_input_nodes[0], region.reduced_dims(node)
     if len(dims) != 1 or len(shape(scores)) < 2 or 0 in shape(scores):
         return None
-    if traced(scores).dtype not in (FLOAT, torch.float16, torch.bfloat16):
+    if traced(scores).dtype not in _TYPES:
         return None
     if context.shapes.hint(shape(scores)[dims[0]]) < _MANY_CLASSES:
         return None
@@ -101,12 +102,31 @@ def _consumes(user: Node, x: Node, axis: int) -> bool:
 
 def _picks(node: Node, axis: int) -> bool:
     """Whether it takes one class from each row of its first operand."""
+    if getattr(traced(node.all_input_nodes[0]), "dtype", None) not in _TYPES:
+        return False
+    if node.target is aten.index.Tensor:
+        return _indexes_rows(node, axis)
     if node.target not in (*NLL, aten.gather.default) or region.reduced_dims(node) != [axis]:
         return False
     if node.target in NLL:
         return isinstance(node.args[4], int) and len(shape(node.all_input_nodes[0])) > 1
-    x, label = node.all_input_nodes[0], argument(node, 2, "index")
-    return shape(label)[axis : axis + 1] == (1,) and traced(x).is_floating_point()
+    return shape(argument(node, 2, "index"))[axis : axis + 1] == (1,)
+
+
+def _indexes_rows(node: Node, axis: int) -> bool:
+    """Whether its indices are those of `x[torch.arange(len(x)), labels]`."""
+    x, indices = shape(node.all_input_nodes[0]), argument(node, 1, "indices")
+    if (len(x), len(indices), axis) != (2, 2, 1) or None in indices:
+        return False
+    is_range = indices[0].target is aten.arange.default
+    return is_range and all((shape(n), traced(n).dtype) == (x[:1], torch.int64) for n in indices)
+
+
+def _wrapped(build: Builder, node: Node, x: Node) -> Node:
+    """The labels among such indices. A negative one counts from the end."""
+    label = build(aten.unsqueeze.default, argument(node, 1, "indices")[1], 1)
+    from_end = build(aten.add.Tensor, label, _classes(build, x, 1))
+    return build(aten.where.self, build(aten.lt.Scalar, label, 0), from_end, label)
 
 
 def _is_by_row(total: Node, x: Node, axis: int) -> bool:
@@ -119,6 +139,7 @@ class _Rewriter:
         self.softmaxes: dict[Node, int] = {}
         self.totals: dict[Node, Softmax] = {}  # What stands in for each `logsumexp`.
         self.derived: set[Node] = set()
+        self.replaced: list[Node] = []
 
     def run(self) -> None:
         for node, axis in self.softmaxes.items():
@@ -131,7 +152,7 @@ class _Rewriter:
                 self.around.grow(user, axis)
                 self.around.grow(user.all_input_nodes[0], axis)
         # Noted first, as rewriting changes the operands.
-        operand_axes = {user: axes[x] for x in axes for user in x.users if user.args[0] is x}
+        operand_axes = {user: axes[x] for x in axes for user in x.users if user.args[:1] == (x,)}
         self.derived = region.descendants(self.softmaxes)
         for node in [node for node in self.graph.nodes if node in axes or node in operand_axes]:
             self._visit(node, axes.get(node), operand_axes.get(node))
@@ -155,7 +176,12 @@ class _Rewriter:
         elif operand_axis is not None and node.target in SUMS:
             self._sum(build, node, operand_axis)
         elif axis is not None and (new := self._wide(build, node, axis)):
-            build.replace(node, new)
+            self._replace(node, new)
+
+    def _replace(self, old: Node, new: Node) -> None:
+        """Nothing is erased yet: a statistic that is unused now may be wanted later."""
+        old.replace_all_uses_with(Builder(old).like(old, new))
+        self.replaced.append(old)
 
     def _softmax(self, build: Builder, node: Node, axis: int) -> None:
         softmax = self.algebra.softmax(build, node.all_input_nodes[0], axis)
@@ -166,16 +192,18 @@ class _Rewriter:
         else:
             result = build(aten.add.Tensor, softmax.peak, softmax.log_total)
             self.totals[result] = softmax
-        build.replace(node, result)
+        self._replace(node, result)
 
     def _pick(self, build: Builder, node: Node, axis: int) -> None:
         x = node.all_input_nodes[0]
-        if node.target is aten.gather.default:
+        if node.target not in NLL:
+            is_gather = node.target is aten.gather.default
+            given = argument(node, 2, "index") if is_gather else _wrapped(build, node, x)
             # `gather` allows fewer labels than rows, so two dynamic lengths are not known to agree.
-            label = build.fitted(argument(node, 2, "index"), narrow_shape(x, axis))
+            label = build.fitted(given, narrow_shape(x, axis))
             counted = build(COUNTED, label, _classes(build, x, axis), None)
             picked = build(aten.mul.Tensor, self.algebra.pick(build, x, label, axis), counted)
-            return build.replace(node, build.fitted(picked, traced(node).shape))
+            return self._replace(node, build.fitted(picked, traced(given).shape))
         label, is_ignored, weight = _nll_rows(build, x, *node.args[1:3], node.args[4])  # type: ignore[arg-type]
         losses = _weighted(build, self.algebra.pick(build, x, label, axis), is_ignored, weight)
         total = build(aten.sum.default, weight)
@@ -185,16 +213,16 @@ class _Rewriter:
             losses = build(aten.sum.default, losses)
             losses = build(aten.div.Tensor, losses, total) if node.args[3] == _MEAN else losses
         for result in list(node.users):
-            Builder(result).replace(result, (losses, total)[argument(result, 1, "index")])
+            self._replace(result, (losses, total)[argument(result, 1, "index")])
         return None
 
     def _sum(self, build: Builder, node: Node, axis: int) -> None:
         x, dims = node.all_input_nodes[0], region.reduced_dims(node)
-        if axis not in dims or not traced(x).is_floating_point() or not region.is_like(x, node):
+        if axis not in dims or {traced(x).dtype, traced(node).dtype} - set(_TYPES):
             return
         if node not in self.derived or not (rows := self.algebra.closed_sum(build, x, axis)):
             return
-        build.replace(node, build(aten.sum.dim_IntList, rows, dims, True) if dims[1:] else rows)
+        self._replace(node, build(aten.sum.dim_IntList, rows, dims, True) if dims[1:] else rows)
 
     def _wide(self, build: Builder, node: Node, axis: int) -> Node | None:
         """A pointwise form of a tensor with the classes along `axis`, if it needs one."""
@@ -266,8 +294,12 @@ def _one_hot(build: Builder, node: Node, axis: int) -> tuple[Node, Node] | None:
         elif reduction == _MEAN:
             grad = build(aten.div.Tensor, grad, build.cast(total, FLOAT))
         return _weighted(build, grad, is_ignored, weight), label
-    if node.target is aten.scatter_add.default and kind(args[0]) in ("new_zeros", "zeros"):
+    is_on_zeros = bool(args) and kind(args[0]) in ("new_zeros", "zeros")
+    if node.target is aten.scatter_add.default and is_on_zeros:
         _, dim, label, grad = args
+    elif node.target is aten.index_put.default and is_on_zeros and _indexes_rows(node, axis):
+        dim, label = 1, _wrapped(build, node, node)
+        grad = build(aten.unsqueeze.default, args[2], -1)
     elif kind(node) == "npu_gather_backward":
         grad, _, dim, label = args[:4]
     else:
@@ -311,18 +343,21 @@ def _flatten_matmul_backward(build: Builder, node: Node) -> None:
 
 
 def regions_of(graph: Graph) -> list[Region]:
-    """The tensors around each softmax that has been rewritten."""
+    """The tensors around each rewritten softmax, if they can be computed at another time."""
     found: list[Region] = []
     for node in graph.nodes:
-        if node.target in (MOMENTS, PICK, CENTRED):
+        if node.target in (MOMENTS, PICK, CENTRED) and (axis := _axis_of(node)) is not None:
             scores = node.all_input_nodes[0]
-            if (
-                not any(scores in own.axes for own in found)
-                and (axis := _axis_of(node)) is not None
-            ):
+            if not any(scores in own.axes for own in found):
                 found.append(Region())
                 found[-1].grow(scores, axis)
-    return found
+    written = {nodes.storage_root(x) for node in graph.nodes for x in nodes.written_by(node)}
+
+    def reads_what_changes(around: Region) -> bool:
+        operands = (x for member in around.members for x in member.all_input_nodes)
+        return not written.isdisjoint(map(nodes.storage_root, operands))
+
+    return [around for around in found if not reads_what_changes(around)]
 
 
 def _axis_of(node: Node) -> int | None:

@@ -112,7 +112,14 @@ def _beside(node: Node, axis: int) -> dict[Node, int] | None:
     return dict.fromkeys(operands, own) if is_kept else None
 
 
+def keeps_an_input(node: Node) -> bool:
+    """Whether it is a copy of an input, which is how a graph saves one that it then changes."""
+    return node.target is aten.clone.default and node.all_input_nodes[0].op == "placeholder"
+
+
 def _is_pointwise(node: Node) -> bool:
+    if keeps_an_input(node):
+        return False
     if any(tensor_of(x) is not None and not is_like(x, node) for x in node.all_input_nodes[:1]):
         return False
     is_copy = kind(node) in ("copy", "detach", "expand") or node.target is CENTRED

@@ -131,6 +131,28 @@ def distilled(h, w, b, labels):
     return (teacher.exp() * (teacher - F.linear(h, w).float().log_softmax(-1))).sum(-1)
 
 
+def by_indexing(h, w, b, labels):
+    logs = F.log_softmax(F.linear(h, w).flatten(0, 1), -1, dtype=h.float().dtype)
+    return logs[torch.arange(len(logs), device=h.device), labels.flatten() - 100]
+
+
+def entropy_without_gradient(h, w, b, labels):
+    logits = F.linear(h, w) * b[0].exp()
+    with torch.no_grad():
+        entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1, keepdim=True)
+    return torch.take_along_dim(logits.log_softmax(-1), labels[..., None], -1) * entropy
+
+
+def fewer_labels_than_rows(h, w, b, labels):
+    return F.linear(h, w).softmax(-1).gather(-1, labels[:1, :3, None]).add(1e-3).log()
+
+
+def focal(h, w, b, labels):
+    """Its sums have no closed form, so each half takes one more walk."""
+    logs = F.linear(h, w).float().log_softmax(-1)
+    return F.nll_loss(((1 - logs.exp()) ** 2 * logs).flatten(0, 1), labels.flatten())
+
+
 def in_autocast(h, w, b, labels):
     with torch.autocast(h.device.type, torch.bfloat16):
         return F.cross_entropy(F.linear(h, w, b).flatten(0, 1), labels.flatten())
@@ -158,6 +180,10 @@ PRODUCTS = {
     with_z_loss: 4,
     half_forbidden: 4,
     distilled: 8,
+    by_indexing: 4,
+    entropy_without_gradient: 4,
+    fewer_labels_than_rows: 4,
+    focal: 6,
     in_autocast: 4,
 }
 
