@@ -30,7 +30,7 @@ def must_round(graph: Graph) -> set[Node]:
         # A later reader gets what was stored, and `(a + b) - a` asks what the sum has lost.
         elif node.op == "output" or (node in seen and nodes.is_alias(node)):
             seen.update(operands)
-        elif nodes.packet_of(node) is aten.sub:
+        elif _subtracts(node):
             seen.update(arg for arg in operands if nodes.packet_of(arg) in (aten.add, aten.sub))
         if _was_in_place(node):
             seen.add(node)
@@ -40,6 +40,15 @@ def must_round(graph: Graph) -> set[Node]:
 def _may_be_half(node: Node) -> bool:
     value = nodes.traced(node)
     return isinstance(value, list | tuple) or getattr(value, "dtype", None) in _HALVES
+
+
+def _subtracts(node: Node) -> bool:
+    if nodes.packet_of(node) is not aten.add:
+        return nodes.packet_of(node) in (aten.sub, aten.rsub)
+    return any(
+        x < 0 if isinstance(x, int | float) else nodes.packet_of(x) is aten.neg
+        for x in (*node.args, *node.kwargs.values())
+    )
 
 
 def _was_in_place(node: Node) -> bool:

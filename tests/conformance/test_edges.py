@@ -157,3 +157,15 @@ def test_each_update_in_place_is_rounded():
         return inner
 
     check(fn, torch.randn(64).to(BF16), torch.full((64,), 300, dtype=BF16), tol=0)
+
+
+def test_a_sum_that_is_subtracted_from_has_lost_its_low_bits():
+    def fn(x, big):
+        return (
+            (x + 1536) - 1536,
+            (x + big) + (-big),
+            torch.add(big + x, big, alpha=-1),
+            (x + 1024) + -1024,
+        )
+
+    check(fn, (counting(9) / 4).half(), torch.full((9,), 1536).half(), tol=0)

@@ -24,6 +24,12 @@ pytestmark = pytest.mark.skipif(
 )
 CHANGES = {}  # Each runs a program one way or, given 1, with one thing changed.
 NEVER_STORED = set()
+SLOW = (
+    "limit_inside_a_checkpoint",
+    "choice_of_attention",
+    "autocast_type",
+    "size_that_comes_to_one",
+)
 
 
 def change(fn):
@@ -60,6 +66,14 @@ def step_size_read_back(way):
 
     calls = [(torch.tensor(step + 4.0 * way), ramp(6), ramp(6)) for step in range(4)]
     agree(update, *calls, dynamic=None)
+
+
+@unstorable
+def limit_inside_a_checkpoint(way):
+    def fn(x, limit):
+        return checkpoint(lambda y: F.hardtanh(y * limit, -limit, limit), x, use_reentrant=False)
+
+    agree(fn, *((ramp(8).requires_grad_(), own + way) for own in (0.5, 0.75)), dynamic=True)
 
 
 @change
@@ -186,7 +200,9 @@ def no_stored_graphs(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TORCH_ASCEND_CACHE_DIR", str(folder))
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if n in SLOW else n for n in CHANGES]
+)
 def test_one_change_in_one_process(name):
     run(name, 0)
     served = run(name, 1)
