@@ -6,22 +6,15 @@ from collections.abc import Callable, Collection, Iterator
 
 from torch.fx import Graph
 
-from .fusion import fuse, many_tensors
+from .fusion import fuse, many_tensors, recompute, unroll_foreach
 from .graph.context import Context
 from .graph.modules import copy_of
 from .head import losses, slices
-from .joint import inner_copies, missing_gradients
+from .joint import inner_copies, missing_gradients, weight_gradients
 from .npu import grouped_matmul, place, vendor_ops
-from .pre_autograd import repeated_layers
+from .pre_autograd import adapters, repeated_layers
 from .pre_autograd.attention import called, written_out
-from .simplify import (
-    fold_constants,
-    softmax_backward,
-    split_concats,
-    tidy_views,
-    unroll_foreach,
-    zero_size,
-)
+from .simplify import fold_constants, softmax_backward, split_concats, tidy_views, zero_size
 from .valid_shapes import bounds
 
 Stage = dict[str, Callable[[Graph, Context], Graph]]
@@ -31,11 +24,13 @@ Stage = dict[str, Callable[[Graph, Context], Graph]]
 PRE_AUTOGRAD: Stage = {
     "attention": called.run,
     "written_out_attention": written_out.run,
+    "adapters": adapters.run,
     "repeated_layers": repeated_layers.run,  # Last: it leaves only calls of pieces.
 }
 # On the forward and the backward together, in ATen, before the partitioner splits them.
 JOINT: Stage = {
     "head_and_loss": losses.run,
+    "weight_gradients": weight_gradients.run,
     "inner_copies": inner_copies.run,
 }
 # On each forward and each backward.
@@ -53,11 +48,17 @@ PER_GRAPH: Stage = {
     "vendor_ops": vendor_ops.run,
     "split_concats": split_concats.run,
     "many_tensors": many_tensors.run,
+    "recompute": recompute.run,
     "fuse": fuse.run,
 }
 PASSES: Stage = PRE_AUTOGRAD | JOINT | PER_GRAPH
 # Disabling the second of a pair disables the first.
-_PART_OF = {"inner_copies": "tidy_views", "head_slices": "head_and_loss", "many_tensors": "fuse"}
+_PART_OF = {
+    "inner_copies": "tidy_views",
+    "head_slices": "head_and_loss",
+    "many_tensors": "fuse",
+    "recompute": "fuse",
+}
 
 
 def run_passes(
