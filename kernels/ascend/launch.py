@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ..ir import Kernel
+from ..ir import Kernel, Spare
 from ..target import BuildError, emitter_fault
 from .chips import Chip
 from .driver import Driver, Run, shared_driver
@@ -14,6 +15,7 @@ from .emit.triton_emitter import Program, emit
 from .limits import objection
 
 _REMEMBERED_SHAPES = 1024
+_TYPICAL = 1024  # A size.
 
 
 def programs_for(
@@ -29,6 +31,14 @@ def programs_for(
         raise
     except Exception as error:
         raise emitter_fault(error) from error
+
+
+def rival_of(kernel: Kernel, chip: Chip) -> Kernel | None:
+    """The kernel tiled another way, if only a device can tell which way is quicker."""
+    rival, sizes = dataclasses.replace(kernel, is_rival=True), dict.fromkeys(kernel.sizes, _TYPICAL)
+    ours, theirs = ([program.key for program in emit(own, sizes, chip)] for own in (kernel, rival))
+    is_shared = any(isinstance(buffer, Spare) for buffer in kernel.buffers)
+    return rival if is_shared or ours != theirs else None
 
 
 def with_plain_scalars(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

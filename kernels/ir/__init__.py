@@ -193,6 +193,7 @@ class Kernel:
     scalars: tuple[Scalar, ...]
     stages: list[list[Nest]]  # A second stage finishes what the first has accumulated.
     comments: tuple[str, ...] = ()  # The user's source lines: any text, to be escaped.
+    is_rival: bool = False  # Tiled in the way that came a close second, for tuning to try.
 
     def nests(self) -> Iterator[Nest]:
         return (nest for stage in self.stages for nest in stage)

@@ -34,6 +34,7 @@ class _Setting(NamedTuple):
 
 def plan(kernel: Kernel, nests: list[Nest], sizes: Sizes, chip: Chip, style: Style) -> list[Launch]:
     """The launches of one stage."""
+    style = Style.RIVAL if kernel.is_rival and style is Style.FULL else style
     spares = tuple(buffer for buffer in kernel.buffers if isinstance(buffer, Spare))
     rounded = tuple(rounded_sizes(nests, sizes).items())
     return _plan(tuple(nests), spares, _Setting(rounded, chip, style))
@@ -45,7 +46,7 @@ def _plan(nests: tuple[Nest, ...], spares: tuple[Spare, ...], setting: _Setting)
     for original in nests:
         nest, tiling = _best_form(original, setting)
         own = [(nest, tiling)]
-        if spares and (count := _parts(nest, tiling, setting.chip)) > 1:
+        if spares and setting.style is not Style.RIVAL and (count := _parts(nest, tiling, setting.chip)) > 1:
             by_type = {spare.dtype: spare for spare in spares}
             if shared := in_parts(nest, tiling, count, by_type, taken):
                 own, taken = [(launch, setting.tiling(launch)) for launch in shared[0]], shared[1]

@@ -26,7 +26,8 @@ _WORTH_SAVING = 0.005  # Of a nest's traffic.
 
 class Style(enum.Enum):
     FULL = "full tiles"
-    LOOPED = "looped rows"  # Reads a long row again, perhaps from the cache, in larger blocks.
+    # More bytes, which may come from the cache, for larger blocks and fewer launches.
+    RIVAL = "each row looped over by one core"
     # The footprint of a tile is an estimate, and another release of the compiler may plan worse.
     CAUTIOUS = "small tiles of powers of two"
 
