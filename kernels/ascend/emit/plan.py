@@ -36,6 +36,7 @@ def plan(kernel: Kernel, nests: list[Nest], sizes: Sizes, chip: Chip, style: Sty
     """The launches of one stage."""
     style = Style.RIVAL if kernel.is_rival and style is Style.FULL else style
     spares = tuple(buffer for buffer in kernel.buffers if isinstance(buffer, Spare))
+    spares = () if kernel.is_rival else spares
     rounded = tuple(rounded_sizes(nests, sizes).items())
     return _plan(tuple(nests), spares, _Setting(rounded, chip, style))
 
@@ -46,7 +47,7 @@ def _plan(nests: tuple[Nest, ...], spares: tuple[Spare, ...], setting: _Setting)
     for original in nests:
         nest, tiling = _best_form(original, setting)
         own = [(nest, tiling)]
-        if spares and setting.style is not Style.RIVAL and (count := _parts(nest, tiling, setting.chip)) > 1:
+        if spares and (count := _parts(nest, tiling, setting.chip)) > 1:
             by_type = {spare.dtype: spare for spare in spares}
             if shared := in_parts(nest, tiling, count, by_type, taken):
                 own, taken = [(launch, setting.tiling(launch)) for launch in shared[0]], shared[1]
@@ -89,12 +90,13 @@ def _unrolled(nest: Nest, chip: Chip) -> Iterator[Nest]:
 def _parts(nest: Nest, tiling: Tiling, chip: Chip) -> int:
     """How many programs should share each tile of rows."""
     tiles = tiling.count(nest.axes)
-    if nest.workers or tiles >= chip.cores or not nest.sweeps:
+    is_static = all(isinstance(axis.size, int) for axis in nest.axes)
+    if nest.workers or tiles >= chip.cores * (1 if is_static else 1.5) or not nest.sweeps:
         return 1
     blocks = max(tiling.count([axis]) for sweep in nest.sweeps for axis in sweep.axes)
     if blocks < 2 * _BLOCKS_A_PART:
         return 1
     counts = range(1, min(chip.cores, _BLOCKS_A_PART * blocks) + 1)
-    # The fewest parts that come within a tenth of keeping every core busy, or else the most.
+    # The fewest parts that keep nine cores in ten busy. The most suit any number of rows.
     busy = (n for n in counts if n * tiles >= 0.9 * round_up(n * tiles, chip.cores))
-    return next(busy, counts[-1])
+    return next(busy, counts[-1]) if is_static else counts[-1]
