@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._codegen.program import KernelPlan, Program
 from .._options import Options
+from ..kernels import progress
 from ..kernels.notices import log, report_fault, warn_once
 from ..kernels.reasons import Cause, Reason
 from ..kernels.target import BuildError, Launcher
@@ -46,7 +47,6 @@ class KernelSite:
         self.plan, self._program, self._namespace, self._options = plan, program, namespace, options
         self.replaced_because: Reason | None = None  # Set once something else runs instead.
         self.choice: str | None = None  # What tuning found.
-        self.unchecked_because: str | None = None
         self.is_settled = False  # Whether calls have stopped checking and timing.
         self._launch = self._chosen = namespace[f"launch_{plan.number}"]
         self._original = namespace[f"original_{plan.number}"]
@@ -87,7 +87,8 @@ class KernelSite:
         if any(obstacle_to_kernels(x) or not is_plain(x) for x in args if isinstance(x, Tensor)):
             return self._original(*args)
         try:
-            self._try_out(args)
+            with progress.showing(f"building and checking {self.plan.kernel.name}"):
+                self._try_out(args)
         except VerificationError:
             raise
         except verification.KernelRaised as raised:
@@ -205,7 +206,7 @@ class KernelSite:
                     f"{name} runs unchecked: {why}. To check it, run once with a smaller batch.",
                     topic="no memory for a trial",
                 )
-        self.choice, self.unchecked_because = why, why if is_unchecked else None
+        self.choice = f"unchecked: {why}" if is_unchecked else why
         self._settle_on(self._kernel)
 
     def _fail_to_build(self, error: BuildError) -> None:

@@ -15,6 +15,7 @@ class Recording:
     before_write: Callable[[Iterable[Any]], None]  # Given the inputs that a graph will change.
     runs: list[Any] = field(default_factory=list)  # A LoadedProgram for each call.
     uncompiled: list[EagerOp] = field(default_factory=list)
+    skipped: list[object] = field(default_factory=list)  # What Dynamo gave up on meanwhile.
 
 
 active: list[Recording] = []

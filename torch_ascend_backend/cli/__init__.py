@@ -63,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
         choices=installation.CANN_RELEASES,
         help=f"use that release's compiler and Triton ({installation.DEFAULT_CANN})",
     )
+    simulate.add_argument(
+        "--json", type=Path, metavar="FILE", help="with --check, write its table there too"
+    )
     simulate.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     simulate.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and the script's arguments"
@@ -78,6 +81,8 @@ def _simulate(options: argparse.Namespace) -> int:
         options.refuse("--soc takes a name such as Ascend910B2, Ascend910_9392 or Ascend950PR_9589")
     if options.interpret + options.final_ir + options.no_values > 1:
         options.refuse("give only one of --interpret, --final-ir and --no-values")
+    if options.json and not options.check:
+        options.refuse("--json goes with --check")
     if options.setup:
         print(f"The simulator is ready in {installation.set_up(options.cann)}", flush=True)
     if options.setup or options.cann or options.final_ir or options.check:
@@ -103,5 +108,5 @@ def _simulate(options: argparse.Namespace) -> int:
         requests = check.collected(Path(folder))
     if status and not requests:
         return status
-    verdict = check.report(requests)
+    verdict = check.report(requests, options.json)
     return status or verdict

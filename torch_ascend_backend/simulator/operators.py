@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator import graphs, references, session
+from torch_ascend_backend.simulator import dispatch, graphs, references, session
 from torch_ascend_backend.simulator.memory import host_view, is_on_device, plain_cpu, tensors_in
 from torch_ascend_backend.simulator.no_values import results, values
 from torch_ascend_backend.simulator.references.evaluation import Evaluation
@@ -102,7 +102,7 @@ def _any_unset(tensors: list[Tensor]) -> bool:
 class _Operator:
     def __init__(self, op: OpOverload, key: str) -> None:
         self.op = op
-        self.real = torch.library.get_kernel(op, key)
+        self.real = dispatch.kernel_of(op, key)
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -168,7 +168,7 @@ class _Operator:
         _runtime.sim_rehearse(True)
         _runtime.sim_skip_copies(call.is_unset)
         try:
-            return self.real.call_boxed(keys, *args, **kwargs)
+            return self.real(keys, *args, **kwargs)
         finally:
             _thread.calls.pop()
             _runtime.sim_rehearse(bool(_thread.calls))
@@ -210,7 +210,7 @@ def install(runtime: ctypes.CDLL) -> None:
         warnings.simplefilter("ignore")  # torch warns that kernels are being replaced
         for op, key in wrapped:
             kernel = run.__get__(_Operator(op, key))
-            libraries[op.namespace].impl(op, kernel, key, with_keyset=True, allow_override=True)
+            dispatch.replace(libraries[op.namespace], op, key, kernel)
 
 
 def _registered(key: str) -> Iterator[OpOverload]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from torch_ascend_backend.simulator import dispatch
 from torch_ascend_backend.simulator.no_values import values
 
 # Higher than on the device, so that a data pipeline's own tensors keep their values.
@@ -34,10 +35,10 @@ def _is_large(tensor: Tensor) -> bool:
 
 
 def _skip_when_large(op: OpOverload) -> None:
-    real = torch.library.get_kernel(op, "CPU")
+    real = dispatch.kernel_of(op, "CPU")
     takes_tensor = op is torch.ops.aten.copy_.default
 
-    def kernel(keys: torch.DispatchKeySet, self: Tensor, *args: object, **kwargs: object) -> Tensor:
+    def kernel(keys: torch.DispatchKeySet, self: Tensor, *args: object, **kwargs: object) -> object:
         if _is_large(self) and not values.thread.is_computing:
             values.note_skipped()
             return self
@@ -45,6 +46,6 @@ def _skip_when_large(op: OpOverload) -> None:
             # The 2 of `x * 2` is a tensor in C++, but reaches a Python kernel as a number.
             exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
             args = (torch.tensor(number, dtype=exact, device="cpu"), *args[1:])
-        return real.call_boxed(keys, self, *args, **kwargs)
+        return real(keys, self, *args, **kwargs)
 
-    _library.impl(op, torch._disable_dynamo(kernel), "CPU", with_keyset=True, allow_override=True)
+    dispatch.replace(_library, op, "CPU", torch._disable_dynamo(kernel))

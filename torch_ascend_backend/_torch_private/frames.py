@@ -1,0 +1,133 @@
+"""Follows what Dynamo does with each Python frame, which it never tells a backend."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+import torch._dynamo
+from torch._dynamo import convert_frame, exc
+
+TORCH_FOLDER = torch.__path__[0] + "/"
+_CHECKPOINT_CALL = re.compile(r"checkpoint\w*\(")
+
+
+class Ending(NamedTuple):
+    """Why tracing ended, and where."""
+
+    reason: str
+    line: str | None
+    is_in_checkpoint: bool = False
+
+
+@dataclass
+class Attempt:
+    """One try at compiling a frame."""
+
+    code: CodeType
+    modules: list[torch.nn.Module]  # Those being called, and those that the frame names.
+    is_outermost: bool  # Whether it is the function that the user compiled.
+    failure: Ending | None = None  # If set, the frame runs in eager from now on.
+    is_at_limit: bool = False
+    breaks: list[Ending] = field(default_factory=list)
+
+
+def follow(
+    backend: str,
+    during: Callable[[CodeType], contextlib.AbstractContextManager[object]],
+    after: Callable[[Attempt], None],
+) -> None:
+    """For the frames that are compiled for `backend`. Other backends' are left alone."""
+    underway, breaks, start = contextlib.ExitStack(), torch._dynamo.utils.graph_break_reasons, 0
+
+    def begin(*_: object) -> None:
+        nonlocal start
+        start = len(breaks)
+        if attempt := _current(backend):
+            underway.enter_context(during(attempt.code))
+
+    def end(*_: object) -> None:
+        error = sys.exc_info()[1]
+        underway.close()
+        if attempt := _current(backend):
+            attempt.breaks = [ending_of(own.reason, own.user_stack) for own in breaks[start:]]
+            if isinstance(error, exc.Unsupported | exc.UserError):
+                cause = error.__cause__ if isinstance(error.__cause__, exc.Unsupported) else error
+                attempt.failure = ending_of(str(cause), getattr(cause, "real_stack", None) or ())
+            after(attempt)
+
+    def logged(record: logging.LogRecord) -> bool:
+        is_limit = str(record.msg).startswith("torch._dynamo hit config.")
+        if is_limit and (attempt := _current(backend)):
+            last = record.getMessage().partition("last reason: ")[2].partition("\n")[0]
+            guard = (last.partition(": ")[2] or last).partition("  #")[0].strip()
+            attempt.failure, attempt.is_at_limit = Ending(guard, None), True
+            after(attempt)
+        return True
+
+    handler = torch._dynamo.callback_handler
+    handler.start_callbacks = _Lasting(begin, handler.start_callbacks)
+    handler.end_callbacks = _Lasting(end, handler.end_callbacks)
+    convert_frame.log.addFilter(logged)
+
+
+class _Lasting(list[Callable[..., None]]):
+    """Dynamo's callbacks, and one of ours that `torch.compiler.reset` does not drop."""
+
+    def __init__(self, ours: Callable[..., None], others: Sequence[Callable[..., None]]) -> None:
+        # A backward may compile inside a compiled function. To trace `ours` then would deadlock.
+        super().__init__([torch._dynamo.disable(ours), *others])
+
+    def clear(self) -> None:
+        del self[1:]
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    return (own for own, _ in traceback.walk_stack(frame)) if frame else iter(())
+
+
+def _current(backend: str) -> Attempt | None:
+    entry = convert_frame.CatchErrorsWrapper.__call__.__code__
+    outer = list(_callers(sys._getframe()))
+    if (depth := next((n for n, own in enumerate(outer) if own.f_code is entry), None)) is None:
+        return None
+    compiler, frame = (outer[depth].f_locals[name] for name in ("self", "frame"))
+    may_fall_back = False  # With `fullgraph` a failure is an error.
+    while not hasattr(compiler, "compiler_name") and compiler is not None:
+        may_fall_back |= isinstance(compiler, convert_frame.ConvertFrame)
+        names = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable"
+        compiler = next((getattr(compiler, n) for n in names if hasattr(compiler, n)), None)
+    if getattr(compiler, "compiler_name", None) != backend or not may_fall_back:
+        return None
+    outer, code = outer[depth + 1 :], frame.f_code
+    # Only torch's frames are read, since reading a frame's variables keeps them alive.
+    calls = [own.f_locals["self"] for own in outer if own.f_code.co_name == "_call_impl"]
+    named = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
+    named += [own.__self__ for own in named if inspect.ismethod(own)]
+    files = (own.f_code.co_filename for own in outer)
+    first = next((f for f in files if not f.startswith(TORCH_FOLDER) or "eval_frame" in f), "")
+    modules = [own for own in (*calls, *named) if issubclass(type(own), torch.nn.Module)]
+    return Attempt(code, modules, is_outermost=first.startswith(TORCH_FOLDER))
+
+
+def is_disabled(function: object) -> bool:
+    return bool(getattr(function, "_torchdynamo_disable", False))
+
+
+def ending_of(reason: str, stack: Sequence[traceback.FrameSummary]) -> Ending:
+    """In a sentence or two, and at the innermost line outside torch."""
+    lines = [line.strip() for line in reason.strip().splitlines()]
+    detail = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explan")]
+    own = [frame for frame in stack if not frame.filename.startswith(TORCH_FOLDER)]
+    line = next((f"{f.filename}:{f.lineno}: {f.line}" for f in (own or stack)[-1:]), None)
+    is_in_checkpoint = any(_CHECKPOINT_CALL.search(frame.line or "") for frame in stack)
+    return Ending(": ".join([*lines[:1], *detail[:1]]), line, is_in_checkpoint)
