@@ -1,0 +1,43 @@
+"""The head and the loss in slices, on generated Triton kernels that are verified as any are."""
+
+import head_cases as cases
+import pytest
+import torch
+from device_support import eager_ops, simulated_only
+from support import compiled, reporting
+
+from torch_ascend_backend.simulator import record_launches
+
+QUICK = (cases.causal_with_logits, cases.grpo)
+
+
+@pytest.mark.parametrize(
+    "fn", [pytest.param(fn, marks=[] if fn in QUICK else pytest.mark.slow) for fn in cases.PRODUCTS]
+)
+def test_each_spelling_agrees_with_eager_and_is_sliced(fn):
+    dtype = torch.float32 if fn is cases.in_autocast else torch.bfloat16
+    report = cases.check_head(fn, cases.head_inputs(dtype, "npu"), tune=False)
+    assert cases.products(report) == cases.expected_products(fn)
+    assert not [op for op in eager_ops(report) if "softmax" in op or "gather_backward" in op]
+
+
+def test_a_label_out_of_range_gives_nan():
+    *weights, labels = cases.head_inputs(torch.bfloat16, "npu")
+    step = compiled(cases.causal, tune=False)
+    assert step(*weights, labels).isfinite()
+    assert step(*weights, torch.full_like(labels, cases.CLASSES)).isnan()
+
+
+@simulated_only
+@pytest.mark.slow
+def test_the_peak_is_below_the_size_of_the_logits():
+    inputs = cases.head_inputs(torch.bfloat16, "npu", length=32, classes=2**16)
+    with cases.slicing_everything():
+        step = compiled(cases.grpo, verify="off", tune=False)
+        inputs[1].requires_grad_(False)
+        before = torch.npu.memory_allocated()
+        torch.npu.reset_peak_memory_stats()
+        with record_launches() as launches, reporting() as report:
+            step(*inputs).sum().backward()
+    assert torch.npu.max_memory_allocated() - before < 0.6 * (2 * 32 * 2**16 * 2)
+    assert cases.products(report()) == sum("Mm" in name for name in launches) == 12
