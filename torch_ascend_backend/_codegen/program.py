@@ -20,6 +20,7 @@ class EagerOp:
     phase: str
     reason: Reason
     line: str | None
+    bytes: int = field(default=0, compare=False)  # Read and written, at the sizes first traced.
 
 
 @dataclass
