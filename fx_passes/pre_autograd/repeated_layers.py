@@ -11,8 +11,10 @@ import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
+from ..._torch_private import layers as marks
 from ...kernels.ir.sizes import product
 from ..graph import nodes
 from ..graph.context import Context
@@ -28,6 +30,9 @@ _LONGEST_PERIOD = 400  # Segments.
 def run(graph: Graph, context: Context) -> Graph:
     if not context.may_split or len(graph.nodes) < 4 or not pieces.can_cut(graph):
         return graph
+    _merge_equal_sizes(graph)
+    for call in graph.find_nodes(op="call_function", target=marks.CHECKPOINT):
+        _order_sizes(call, context)
     work = [node for node in graph.nodes if pieces.is_work(node)]
     segments = _segments(work, context)
     numbers: dict[Hashable, int] = {}
@@ -45,6 +50,33 @@ def run(graph: Graph, context: Context) -> Graph:
         if (count := calls.count(piece)) > 1:
             context.record(f"one compiled graph serves {count} identical layers")
     return caller if len(set(calls)) < len(calls) else graph
+
+
+def _merge_equal_sizes(graph: Graph) -> None:
+    """Dynamo may learn only in the first layer that two sizes are one, and uses both until then."""
+    first: dict[Hashable, Node] = {}
+    for node in graph.find_nodes(op="placeholder"):
+        if isinstance(nodes.traced(node), torch.SymInt):
+            kept = first.setdefault(pieces.layout_of(node), node)
+            if kept is not node:
+                node.replace_all_uses_with(kept)
+
+
+def _order_sizes(call: Node, context: Context) -> None:
+    """Give a checkpoint's body only the sizes that it uses, before its tensors."""
+    name = call.all_input_nodes[0]
+    body = context.attributes[str(name.target)]
+    if not isinstance(body, GraphModule) or len(name.users) > 1:
+        return
+    _merge_equal_sizes(body.graph)
+    given = dict(zip(body.graph.find_nodes(op="placeholder"), call.args[1:], strict=True))
+    sizes = [node for node in given if isinstance(nodes.traced(node), torch.SymInt)]
+    for node in sorted(sizes, key=lambda size: str(pieces.layout_of(size)), reverse=True):
+        if not node.users:
+            body.graph.erase_node(node)
+        elif (start := next(iter(body.graph.nodes))) is not node:
+            start.prepend(node)
+    call.args = (name, *(given[node] for node in body.graph.nodes if node.op == "placeholder"))
 
 
 def _size(node: Node, context: Context) -> int:

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, leaf, reporting
+from support import assert_same, check, leaf, observe, reporting
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -151,3 +151,17 @@ def test_layers_are_shared_inside_a_bucket_of_ddp(tmp_path):
     torch.testing.assert_close([p.grad for p in model.parameters()], want, rtol=1e-4, atol=1e-4)
     assert shared_by(report()) == [DEPTH]
     assert buckets.call_count == 2
+
+
+def test_the_first_layer_is_shared_though_it_shows_two_sizes_to_be_one():
+    def fn(model, x, mask):
+        for layer in model.layers:
+            x = checkpointed(layer, x, mask)
+        return x
+
+    args = Stack(), leaf(3, 5, 8), torch.rand(3, 5, 1)
+    run = torch.compile(fn, backend="ascend", options={"strict": True})
+    run(args[0], leaf(3, 4, 8), torch.rand(3, 4, 1))
+    with reporting() as report:
+        assert_same(observe(run, args), observe(fn, args))
+    assert shared_by(report()) == [DEPTH]

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
@@ -16,6 +17,7 @@ from . import aot_settings
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 SET_GRAD = torch._C._set_grad_enabled
 MODES = (ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD)
+CHECKPOINT = tag_activation_checkpoint
 LOG_USAGE = torch._C._log_api_usage_once
 RestartAnalysis = torch._dynamo.exc.RestartAnalysis
 
