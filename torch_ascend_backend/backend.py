@@ -14,10 +14,12 @@ from ._codegen.program import Program
 from ._options import Options, parse_options
 from ._runtime.kernel_site import forget_verdicts
 from ._tiles.tile import require_rules_were_applied
+from ._tracing import skipped
 from .fx_passes.graph.context import Rewrite
 from .kernels.notices import report_fault
 
 _tracing.install()  # `torch.compile` imports this module before Dynamo starts on any frame.
+skipped.install()
 
 
 def ascend(
@@ -43,7 +45,12 @@ def ascend(
         return compiled
 
 
-ascend.reset = forget_verdicts  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
+def _reset() -> None:
+    forget_verdicts()
+    skipped.forget()
+
+
+ascend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
 
 
 def _compile(

@@ -28,6 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._sympy.printers import PythonPrinter
 
 from ..kernels.ir.sizes import Shapes
+from .frames import ending_of
 
 __all__ = [
     "OutputCode",
@@ -163,19 +164,14 @@ def watching_graph_breaks() -> Iterator[list[tuple[str, str | None]]]:
     yield found
     found += [_described(ending) for ending in seen[start:] if ending.graph_break]
     located = {reason for reason, _ in found}
-    fresh = [_headline(reason) for reason, n in counted.items() if n > before.get(reason, 0)]
+    fresh = [
+        ending_of(reason, ()).reason for reason, n in counted.items() if n > before.get(reason, 0)
+    ]
     found += [(reason, None) for reason in fresh if reason not in located]
 
 
 def _described(ending: Any) -> tuple[str, str | None]:
-    frames = [f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in ending.user_stack]
-    return _headline(ending.reason), frames[-1] if frames else None
-
-
-def _headline(reason: str) -> str:
-    lines = [line.strip() for line in reason.strip().splitlines()]
-    detail = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explan")]
-    return ": ".join([*lines[:1], *detail[:1]])
+    return ending_of(ending.reason, ending.user_stack)[:2]
 
 
 def is_compiled(function: Any) -> bool:
