@@ -1,15 +1,21 @@
 import copy
+import dataclasses
 import json
 import random
 import re
+import sys
+import time
+import warnings
 
 import expecttest
 import pytest
 import torch
 from support import compiled, leaf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_ascend_backend as ascend
+from torch_ascend_backend.kernels import notices, progress
 
 
 def sample(x, weight):
@@ -18,11 +24,11 @@ def sample(x, weight):
     return scores.cumsum(0) + 1
 
 
-def test_the_report_reads_well(monkeypatch, request):
+def test_the_details_read_well(monkeypatch, request):
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.chdir(request.path.parent)
     report = ascend.explain(sample, torch.randn(4, 8), leaf(8, 8))
-    text = re.sub(r"\.py:\d+", ".py", str(report))
+    text = re.sub(r"\.py:\d+", ".py", report.details())
     expecttest.assert_expected_inline(
         text.partition("\n\nGraph breaks")[0],
         """\
@@ -136,3 +142,152 @@ def test_an_error_still_restores_the_inputs():
 def test_it_says_when_nothing_reached_the_backend():
     report = ascend.explain(torch.compile(lambda x: x + 1, backend="eager"), torch.ones(2))
     assert "Dynamo gave this backend no graph" in report.eager_ops[0].reason
+
+
+def test_one_screen_gives_a_verdict_and_then_the_costliest_first(monkeypatch, request):
+    def fn(small, large):
+        few = small.cumsum(0) * 2
+        many = large.cumprod(0) + 1
+        return few, many @ many
+
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.chdir(request.path.parent)
+    text = re.sub(r"\.py:\d+", ".py", str(ascend.explain(fn, torch.ones(5), torch.ones(50, 50))))
+    expecttest.assert_expected_inline(
+        text.partition("\n\nKernels")[0],
+        """\
+Compiled, but for some operators. 2 operators in 2 kernels, 3 in eager, 0 graph breaks
+
+Not compiled, costliest first
+  cumprod (20 kB)
+    at test_explain.py: many = large.cumprod(0) + 1
+    cause: it has no lowering
+    remedy: if it is slow, write it with pointwise operators and reductions
+  cumsum (40 bytes)
+    at test_explain.py: few = small.cumsum(0) * 2
+    cause: it has no lowering
+    remedy: if it is slow, write it with pointwise operators and reductions
+
+In eager by design
+  mm: matmul, convolution and attention stay with the device's own library""",
+    )
+
+
+@pytest.mark.parametrize("columns", ["60", "120"])
+def test_a_report_of_any_size_takes_one_screen(columns, monkeypatch):
+    report = ascend.explain(sample, torch.randn(4, 8), leaf(8, 8))
+    for n in range(200):
+        line = f"model.py:{n}: {'x = x + 1; ' * 30}"
+        report.eager_ops.extend([dataclasses.replace(op, line=line) for op in report.eager_ops[:4]])
+        report.kernels.append(dataclasses.replace(report.kernels[0], lines=[line]))
+    monkeypatch.setenv("COLUMNS", columns)
+    assert len(str(report).splitlines()) <= 50 < 200 < len(report.details().splitlines())
+    assert "cheaper places" in str(report)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.calls = nn.Linear(8, 8), []
+
+    def forward(self, x):
+        return self.linear(x).tanh() * 2
+
+
+class Counting(Block):
+    def forward(self, x):
+        self.calls.append(1)
+        return self.linear(x).tanh()
+
+
+class Disabled(Block):
+    @torch.compiler.disable
+    def forward(self, x):
+        return self.linear(x).tanh()
+
+
+class Stack(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layers = nn.ModuleList(layer() for _ in range(3))
+
+
+class ExitsEarly(Stack):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+            if x.sum() > 100:
+                break
+        return x
+
+
+class Checkpoints(Stack):
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+def notices_while(run):
+    notices._given.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run()
+    return [str(own.message) for own in caught if "ascend backend" in str(own.message)]
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "line", "remedy"),
+    [
+        (lambda: ExitsEarly(lambda: nn.Linear(8, 8)), "forward", "x.sum() > 100", "torch.where"),
+        (lambda: Checkpoints(Counting), "checkpoints", "self.calls.append", "side effect"),
+        (lambda: nn.Sequential(Disabled(), Disabled()), "Disabled.forward", "", "disable"),
+    ],
+)
+def test_a_model_left_in_eager_gets_one_warning_and_is_named_later(make, name, line, remedy):
+    model, x = make(), torch.randn(4, 8)
+    run = compiled(model)
+    [notice] = notices_while(lambda: [run(x).sum().backward() for _ in range(2)])
+    report = ascend.explain(run, x)  # Dynamo does not look at this code a second time.
+    first = report.uncompiled[0]
+    assert name in first.name and line in first.line and remedy in first.remedy
+    assert first.line in notice and first.remedy in notice
+    assert str(report).startswith("Not compiled.") and first.name in report.details()
+    assert not ascend.explain(Block(), x).uncompiled
+
+
+def test_no_warning_where_little_is_lost_or_the_backend_is_another():
+    x, model = torch.randn(4, 8), ExitsEarly(Block)
+    assert not notices_while(lambda: compiled(sample)(x, leaf(8, 8)))
+    assert not notices_while(lambda: compiled(model)(x))
+    assert str(ascend.explain(model, x)).startswith("Partly compiled.")
+    assert not notices_while(lambda: torch.compile(Checkpoints(Counting), backend="eager")(x))
+
+
+def test_the_recompile_limit_gets_a_warning_with_the_guard():
+    run = compiled(lambda x, word: x + len(word))
+    with torch._dynamo.config.patch(recompile_limit=2):
+        [notice] = notices_while(lambda: [run(torch.ones(2), "a" * n) for n in range(5)])
+    assert "recompile limit" in notice and "word == " in notice
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compilation_shows_progress_on_a_terminal(is_terminal, monkeypatch, capsys):
+    shown = []
+
+    @torch.compiler.assume_constant_result
+    def slowly():
+        for _ in range(600 if is_terminal else 10):
+            time.sleep(0.05)
+            shown.append(capsys.readouterr().err)
+            if any(shown):
+                break
+        return 2
+
+    def step(x):
+        return x * slowly()
+
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    compiled(step)(torch.ones(2))
+    assert ("ascend backend: compiling step" in "".join(shown)) == is_terminal

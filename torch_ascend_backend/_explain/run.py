@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -11,12 +11,13 @@ from torch import Tensor
 from .. import _torch_private as private
 from .._codegen.program import EagerOp
 from .._runtime import recordings
+from .._tracing import skipped
 from ..kernels.reasons import Cause
 from .report import GraphBreak, KernelLaunch, Replay, Report
 from .snapshot import Snapshot, reachable_from
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
     """Report how `fn(*args, **kwargs)` compiles, and its backward if anything needs a gradient.
 
     `fn` may be compiled already, and then its options apply. No input, parameter, buffer, `.grad`
@@ -31,18 +32,23 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         private.watching_graph_breaks() as breaks,
     ):
         _run_backward(compiled(*args, **kwargs))
-    if not recording.runs and not recording.uncompiled:
+    reached = list(reachable_from((fn, args, kwargs)))
+    if not (recording.runs or recording.uncompiled or skipped.known(recording.skipped, reached)):
         reason = "Dynamo gave this backend no graph: it found no operators, skipped the function, "
         reason += "or the function was compiled for another backend"
         recording.uncompiled.append(
             EagerOp("the whole function", "forward", Cause.NOT_TRACED.because(reason), None)
         )
-    return report_of(recording, breaks)
+    return report_of(recording, breaks, reached)
 
 
-def report_of(recording: recordings.Recording, breaks: Any = ()) -> Report:
+def report_of(
+    recording: recordings.Recording,
+    breaks: Iterable[tuple[str, str | None]] = (),
+    reached: Iterable[object] = (),
+) -> Report:
     kernels, eager_ops, rewrites, found = [], list(recording.uncompiled), [], list(breaks)
-    replays = []
+    replays, source_of = [], functools.cache(lambda site: site.plan.target.source(site.plan.kernel))
     for loaded in recording.runs:
         program = loaded.program
         if replayer := loaded.replayer:
@@ -56,7 +62,7 @@ def report_of(recording: recordings.Recording, breaks: Any = ()) -> Report:
                 eager_ops += [EagerOp(op, phase, reason, line) for op, line in plan.operators]
                 continue
             kernel, target = plan.kernel, plan.target
-            shared = (target.source(kernel), list(kernel.comments), plan.ends_because, site.choice)
+            shared = (source_of(site), list(kernel.comments), plan.ends_because, site.choice)
             operators = [op for op, _ in plan.operators]
             kernels.append(KernelLaunch(kernel.name, phase, target.name, operators, *shared))
             if target.stages_are_launches and len(kernel.stages) > 1:
@@ -64,10 +70,11 @@ def report_of(recording: recordings.Recording, breaks: Any = ()) -> Report:
                     KernelLaunch(f"{kernel.name}_finish", phase, target.name, [], *shared)
                 )
     graph_breaks = [GraphBreak(*own) for own in dict.fromkeys(found)]
-    return Report(kernels, eager_ops, rewrites, graph_breaks, replays)
+    uncompiled = skipped.known(recording.skipped, reached)
+    return Report(kernels, eager_ops, rewrites, graph_breaks, replays, uncompiled)
 
 
-def _run_backward(result: Any) -> None:
+def _run_backward(result: object) -> None:
     roots = [x for x in reachable_from(result) if isinstance(x, Tensor) and x.grad_fn is not None]
     leaves, seen, pending = [], set(), [root.grad_fn for root in roots]
     while pending:

@@ -51,7 +51,7 @@ def launches_of_a_later_step(fn, *args):
 
 def test_the_choice_is_shown_and_the_result_is_right(empty_cache):
     x, fn = on_npu(8, 64), compiled(chain)
-    text = " ".join(str(ascend.explain(fn, x)).split())
+    text = " ".join(ascend.explain(fn, x).details().split())
     assert "uning chose" in text and "the kernel" in text and "the original operators" in text
     torch.testing.assert_close(fn(x), chain(x))
 

@@ -1,0 +1,95 @@
+"""A report on one screen: a verdict, then what was not compiled, costliest first."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._codegen.program import EagerOp
+from .._tracing import skipped
+from ..kernels.reasons import Cause
+from .text import Lines, counted, short_line, size_text, tally
+
+if TYPE_CHECKING:
+    from .report import Report
+
+_REPORT_IT = "please report it; the warning that was given says with what"
+# In order of harm. The causes that are missing are by design.
+_REMEDIES = {
+    Cause.NOT_TRACED: 'compile a function that computes on tensors, with backend="ascend"',
+    Cause.NO_TARGET: "run `ascend-backend doctor`",
+    Cause.BUILD_FAILED: "run `ascend-backend doctor`",
+    Cause.FAULT: _REPORT_IT,
+    Cause.WRONG: _REPORT_IT,
+    Cause.NO_NPU_KERNEL: "write it with operators that torch_npu has",
+    Cause.CPU_OPS: "take it out of cpu_ops",
+    Cause.OVERLAP: "pass tensors that share no memory",
+    Cause.DISABLED: "take the pass out of `disable`",
+    Cause.NO_LOWERING: "if it is slow, write it with pointwise operators and reductions",
+    Cause.UNSUPPORTED: "if it is slow, give it plain float32, bfloat16 or float16 tensors",
+    Cause.DECLINED: "if it is slow, make its inputs contiguous or smaller",
+}
+_MERELY_UNFUSED = (Cause.NO_LOWERING, Cause.UNSUPPORTED, Cause.DECLINED)
+
+
+class Row(NamedTuple):
+    what: str
+    line: str | None
+    cause: str
+    remedy: str
+
+    def lines(self) -> Lines:
+        yield 1, self.what
+        yield from [(2, f"at {short_line(self.line)}")] if self.line else []
+        yield 2, f"cause: {self.cause}"
+        yield 2, f"remedy: {self.remedy}"
+
+
+def verdict(report: Report) -> str:
+    harmful = [op for op in report.eager_ops if op.reason.cause in _REMEDIES]
+    if not report.kernels and (report.uncompiled or harmful):
+        return "Not compiled."
+    if any(skipped.is_much(own) for own in report.uncompiled):
+        return "Much of it is not compiled."
+    if report.uncompiled or any(op.reason.cause not in _MERELY_UNFUSED for op in harmful):
+        return "Partly compiled."
+    if harmful:
+        return "Compiled, but for some operators."
+    return "Compiled." if report.kernels else "Compiled, with nothing to fuse."
+
+
+def rows(report: Report) -> list[Row]:
+    """One for each cause and line, so that like layers share theirs."""
+    groups: dict[tuple[str, str | None], list[EagerOp]] = defaultdict(list)
+    for op in report.eager_ops:
+        if op.reason.cause in _REMEDIES:
+            is_local = op.reason.cause in (*_MERELY_UNFUSED, Cause.NO_NPU_KERNEL, Cause.CPU_OPS)
+            groups[op.reason, op.line if is_local else None].append(op)
+    order = [cause for cause in _REMEDIES if cause not in _MERELY_UNFUSED]
+    ranked: list[tuple[tuple[int, int], Row]] = []
+    for ops in groups.values():
+        cause, moved = ops[0].reason.cause, sum(op.bytes for op in ops)
+        what = tally(op.op for op in ops) + (f" ({size_text(moved)})" if moved else "")
+        rank = order.index(cause) if cause in order else len(order), -moved
+        ranked.append((rank, Row(what, ops[0].line, ops[0].reason, _REMEDIES[cause])))
+    named = {own.line for own in report.uncompiled}
+    for own in report.graph_breaks:
+        if own.line not in named and (own.line or not named):
+            row = Row("a graph break", own.line, own.reason, skipped.remedy_for(own.reason))
+            ranked.append(((len(order) - 1, 1), row))
+    whole = [Row(own.name, own.line, own.reason, own.remedy) for own in report.uncompiled]
+    return whole + [row for _, row in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def by_design(report: Report) -> Lines:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for op in sorted(report.eager_ops, key=lambda op: -op.bytes):
+        if op.reason.cause not in _REMEDIES:
+            is_tuned = op.reason.cause is Cause.TUNED
+            groups[op.reason.partition(" (")[0] if is_tuned else op.reason].append(op.op)
+    for reason, operators in groups.items():
+        yield 1, f"{tally(operators)}: {reason}"
+
+
+def more(count: int) -> Lines:
+    yield from [(1, f"and {counted(count, 'cheaper place')}")] if count > 0 else []
