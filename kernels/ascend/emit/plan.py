@@ -65,11 +65,13 @@ def _best_form(nest: Nest, setting: _Setting) -> tuple[Nest, Tiling]:
             nest, tiling = picking, tiling if picking is nest else setting.tiling(picking)
     if not _reads_again(nest, tiling):
         return nest, tiling
-    for unrolled in _unrolled(nest, setting.chip) if setting.style is Style.FULL else ():
-        if all(map((own := setting.tiling(unrolled)).holds, unrolled.sweeps)):
-            return unrolled, own
     merged = in_one_pass(nest)
-    return merged, tiling if merged is nest else setting.tiling(merged)
+    tiling = tiling if merged is nest else setting.tiling(merged)
+    if setting.style is Style.FULL and _reads_again(merged, tiling):
+        for unrolled in _unrolled(nest, setting.chip):
+            if all(map((own := setting.tiling(unrolled)).holds, unrolled.sweeps)):
+                return unrolled, own
+    return merged, tiling
 
 
 def _reads_again(nest: Nest, tiling: Tiling) -> bool:
