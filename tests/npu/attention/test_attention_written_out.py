@@ -52,7 +52,7 @@ SPELLINGS = {
     "one key head": lambda q, k, v: attend(q, k[:, :1], v[:, :1]),
     "added triangle": lambda *x: attend(*x, lambda s: torch.full_like(s, -math.inf).triu(1) + s),
     "dropout": lambda *x: attend(*x, weighing=lambda w: F.dropout(w, 0.4)),
-    "dropout, off": lambda *x: attend(*x, weighing=lambda w: F.dropout(w, 0.4, training=False)),
+    "dropout, off": lambda *x: attend(*x, lambda s: s * 2, lambda w: F.dropout(w, training=False)),
 }
 
 
