@@ -84,7 +84,8 @@ def fused(
 ) -> Tensor:
     """The operator that eager calls on this chip, wrapped only if it has to be."""
     is_third = has_third_version()
-    if len(ways) == 1 and (is_third or keep_prob == 1):
+    # The older one is tagged as random even with no dropout, so a checkpoint would save its state.
+    if len(ways) == 1 and is_third:
         given = {"pse": pse, "atten_mask": mask, "keep_prob": keep_prob, **ways[0]}
         results = _vendor(is_third)(query, key, value, **given)
     else:

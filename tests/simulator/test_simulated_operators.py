@@ -248,10 +248,10 @@ def test_documented_limits(operator, shapes, limit):
 
 def test_what_has_no_reference_raises():
     x = torch.ones(1, 1, 4, 4, device="npu")
-    with pytest.raises(SimulatorError, match="no reference for npu::npu_geglu"):
-        torch_npu.npu_geglu(x)
-    with pytest.raises(SimulatorError, match="does not model `pse`"):
-        torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD", pse=x)
+    with pytest.raises(SimulatorError, match="no reference for npu::npu_fast_gelu"):
+        torch_npu.npu_fast_gelu(x)
+    with pytest.raises(SimulatorError, match="does not model `sink`"):
+        torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD", sink=x[0, 0, 0, :1])
     assert (x + 1).sum().item() == 32
 
 

@@ -136,7 +136,7 @@ def _unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
     source = node.args[0] if node.args else None
     if len(order) != 4 or not (isinstance(source, Node) and is_tensor(source)):
         return None
-    if not (scopes.is_settled(node) and scopes.is_settled(source)):
+    if not (scopes.is_settled(node, since=node) and scopes.is_settled(source, since=node)):
         return None
     if moves := _moves(node):
         return _unrepeated(Operand(source, tuple(moves[axis] for axis in order)), scopes)
@@ -160,7 +160,11 @@ def _unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
     if not (is_view and has(source, groups, run) and has(single, groups, 1)):
         return None
     heads = single.all_input_nodes[0]
-    return Operand(heads, order) if has(heads, groups) and scopes.is_settled(heads) else None
+    return (
+        Operand(heads, order)
+        if has(heads, groups) and scopes.is_settled(heads, since=node)
+        else None
+    )
 
 
 def _read_as_bsnd(result: Operand, scopes: Scopes) -> Iterator[Node | None]:

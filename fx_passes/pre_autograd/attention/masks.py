@@ -22,7 +22,7 @@ from . import formulas
 from .formulas import AXES, KEY, QUERY, Formulas
 from .scopes import Scopes, is_sliced, readers
 
-Term = tuple[Node, bool]  # A boolean tensor, and the value in it that means "visible".
+Term = tuple[Node, bool]  # A tensor, and the truth value in it that means "visible".
 _Terms = list[tuple[Tensor, bool]]
 
 _AHEAD = sympy.Symbol("ahead", integer=True)  # How far a key lies ahead of its query.
@@ -66,21 +66,20 @@ class Masks:
         band, rest = self._split(terms, self._known)
         if band and not rest:
             return self.of_band(band)
-        whole = [(self._unwrapped(node), visible) for node, visible in given]
         if not blind_rows_are_zero:
-            hidden, blind = self._scopes.shared(self._call, _opened, whole, self._shape(whole))
+            hidden, blind = self._scopes.shared(self._call, _opened, terms, self._shape(terms))
             return Masking("a dense mask", [{}], hidden, blind_rows=blind)
         dense = {} if self._rows == 1 else {"inner_precise": ops.HIDDEN_ROWS}
         if band and band.after == 0 and (self._rows == self._columns or not band.is_from_end):
             dense["next_tockens"] = 0  # Blocks above the diagonal are skipped.
         likely, _ = self._split(terms, self._known.guesses)
         if likely and self._is_worth_a_wait(likely, rest):
-            read = rest if likely == band else whole
+            read = rest if likely == band else terms
             settings = self._shape(read), *likely, likely != band
             (mask,) = self._scopes.shared(self._call, _as_needed, read, *settings)
             description = f"{likely.name}, or a dense mask if there is padding"
             return Masking(description, [dense, likely.settings], mask)
-        (mask,) = self._scopes.shared(self._call, _hidden, whole, self._shape(whole))
+        (mask,) = self._scopes.shared(self._call, _hidden, terms, self._shape(terms))
         return Masking("a dense mask", [dense], mask)
 
     def of_sum(self, addends: list[Node], terms: list[Term], dtype: torch.dtype) -> Masking | None:
@@ -103,7 +102,7 @@ class Masks:
         sources = [*addends, *(node for node, _ in terms)]
         is_shared = all(any(len(readers(x)) > 1 for x in self._wrapped(own)) for own in sources)
         addends = [self._unwrapped(node) for node in addends]
-        terms = [(self._unwrapped(node), visible) for node, visible in terms]
+        terms = [part for own in terms for part in self._terms(*own)]
         parts = [*map(traced, addends), *_values(terms)]
         batch, heads, rows, columns = self._sizes
         if ops.is_broadcast(parts, 2):
@@ -161,7 +160,10 @@ class Masks:
         node = self._unwrapped(node)
         kind = match.kind(node)
         joins = formulas.AND if visible else formulas.OR
-        if kind in (*joins, *formulas.NOT) and not node.kwargs and self._is_open(node, node.args):
+        is_logic = kind in (*joins, *formulas.NOT) and not node.kwargs
+        if kind == "bool" and all(map(self._scopes.is_settled, (node, *node.all_input_nodes))):
+            yield self._scopes.outer(node.all_input_nodes[0]), visible
+        elif is_logic and self._is_open(node, node.args):
             for operand in node.all_input_nodes:
                 yield from self._terms(operand, visible == (kind in joins))
         else:
@@ -219,7 +221,9 @@ def _values(terms: list[Term]) -> list[Tensor]:
 
 
 def _allowed(terms: _Terms) -> Tensor:
-    return functools.reduce(operator.and_, (x if visible else ~x for x, visible in terms))
+    return functools.reduce(
+        operator.and_, (x.bool() if visible else ~x.bool() for x, visible in terms)
+    )
 
 
 def _hidden(terms: _Terms, shape: Sequence[int]) -> Tensor:

@@ -31,7 +31,9 @@ class Scopes:
     def __init__(self, graph: Graph, attributes: Mapping[str, object]) -> None:
         self._callers: dict[Graph, Node] = {}
         self.nodes = list(self._walk(graph, attributes))  # As they run.
-        self._positions = {node: position for position, node in enumerate(self.nodes)}
+        self._positions: dict[Node | None, int] = {
+            node: position for position, node in enumerate(self.nodes)
+        }
         self._last_writes = {
             _storage(target): position
             for position, node in enumerate(self.nodes)
@@ -57,7 +59,7 @@ class Scopes:
             return False
         unknown = math.inf if was_changed(traced(node)) else -1
         last = self._last_writes.get(_storage(node), unknown)
-        return last < (self._positions[since] if since else 0)
+        return last < self._positions.get(since, 0)
 
     def outer(self, node: Node) -> Node:
         """What a body's input is outside that body."""

@@ -57,7 +57,7 @@ def test_a_mask_of_positions_becomes_a_mode(dynamic):
         return [F.scaled_dot_product_attention(query, key, value, m, scale=n / 9) for n, m in masks]
 
     operands = heads(2, 4, 6), heads(2, 4, 9), heads(2, 4, 9)
-    calls, _ = check_attention(fn, *operands, dynamic=dynamic)
+    calls, _ = check_attention(fn, *operands, dynamic=dynamic, disable=["fuse"])
     modes = {name: mode for name, (_, mode) in MASKS.items()}
     if dynamic:  # These modes need no fewer keys than queries, which no guard is added for.
         modes |= dict.fromkeys(("behind a cache", "window", "both sides"), DENSE)
@@ -106,6 +106,37 @@ def test_one_graph_builds_one_mask_a_step_and_a_dense_one_only_for_padding():
         assert launches.count("aclnnTriu") == (side == "none")
 
 
+def test_nothing_is_copied_around_the_operator():
+    def fn(*operands):
+        query, key, value = (x.unflatten(2, (-1, 16)).transpose(1, 2) for x in operands)
+        mixed = F.scaled_dot_product_attention(query, repeated(key), repeated(value))
+        return mixed.transpose(1, 2).contiguous().flatten(2)
+
+    operands = [torch.randn(2, 5, width).npu().requires_grad_() for width in (64, 32, 32)]
+    upstream, run = torch.randn(2, 5, 64).npu(), compiled(fn)
+    with record_launches() as launches:
+        got = torch.autograd.grad(run(*operands), operands, upstream)
+    assert [name.startswith("aclnnFlashAttentionScore") for name in launches] == [True, True]
+    for own, want in zip(got, torch.autograd.grad(fn(*operands), operands, upstream)):
+        torch.testing.assert_close(own.cpu(), want.cpu())
+
+
+def test_an_added_mask_that_each_layer_turns_boolean_is_turned_once():
+    def fn(x, added):
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x, x, torch.logical_not(added.bool()))
+        return x
+
+    (first, second), _ = check_attention(fn, heads(2, 4, 5), ones(5, 5).triu(2) * -1e9)
+    assert first.atten_mask.data_ptr() == second.atten_mask.data_ptr()
+
+
+def changed_after(x):
+    copies = repeated(x := x * 2)
+    x.add_(1)
+    return copies
+
+
 REPEATS = {
     "interleaved": (lambda x: x.repeat_interleave(2, dim=1), 2),
     "unsqueezed": (lambda x: x.unsqueeze(2).expand(-1, -1, 2, -1, -1).flatten(1, 2), 2),
@@ -116,6 +147,8 @@ REPEATS = {
     "one head": (lambda x: x[:, :1].expand(-1, 4, -1, -1), 1),
     "tiled": (lambda x: x.repeat(1, 2, 1, 1), 4),
     "tiled by views": (lambda x: x[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2), 4),
+    "changed before": (lambda x: repeated((x * 2).add_(1)), 2),
+    "changed after": (changed_after, 4),
     "then changed": (lambda x: repeated(x).mul_(2), 4),
 }
 
@@ -124,7 +157,7 @@ def test_only_heads_repeated_for_their_neighbours_are_grouped():
     def fn(x):
         return [layer(x + n, None, repeat) for n, (repeat, _) in enumerate(REPEATS.values())]
 
-    calls, _ = check_attention(fn, torch.randn(2, 5, 64).npu().requires_grad_())
+    calls, _ = check_attention(fn, torch.randn(2, 5, 64).npu().requires_grad_(), disable=["fuse"])
     assert [call.key.size(2) for call in calls] == [groups for _, groups in REPEATS.values()]
 
 

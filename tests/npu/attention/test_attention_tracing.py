@@ -31,7 +31,13 @@ def attend(query, key, value, masking):
     return F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **masking)
 
 
-@pytest.mark.parametrize("name", MASKINGS)
+QUICK = ("left padding", "float", "dropout")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MASKINGS],
+)
 def test_one_graph_serves_every_batch_and_length(name):
     compiled(attend)  # The backend has registered its kernels, which other backends then see too.
     counter = CompileCounterWithBackend("aot_eager")

@@ -79,7 +79,9 @@ MASKINGS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
 def test_rows_with_no_key_keep_eagers_values_and_gradients(dtype):
     def fn(q, k, v, real, bias):
         hidden = ~real | future(q[..., :6])
@@ -158,7 +160,7 @@ def test_near_misses_are_left_alone():
     def fn(*operands):
         return [near_miss(*operands) for near_miss in NEAR_MISSES]
 
-    calls, report = check_attention(fn, *(heads(2, 4, 6) for _ in range(3)), tol=1e-4)
+    calls, report = check_attention(fn, *(heads(2, 4, 6) for _ in range(3)), disable=["fuse"])
     assert not calls
     assert any(rewrite.pass_name == "softmax_backward" for rewrite in report.rewrites)
 
