@@ -15,7 +15,8 @@ from ..fx_passes.graph.context import EAGER_REASON, Context
 from ..fx_passes.graph.symbols import symbols_in, symbols_of
 from ..fx_passes.npu import quirks, vendor_ops
 from ..kernels.ir import Size
-from ..kernels.reasons import Cause, Reason
+from ..kernels.ir.sizes import product
+from ..kernels.reasons import Cause
 from ..kernels.schedule.build import Scratch
 from .program import EagerOp, KernelPlan, Program
 from .python_source import (
@@ -60,11 +61,8 @@ def generate(graph: Graph, context: Context) -> Program:
     names = tuple_text(map(variable, graph.find_nodes(op="placeholder")))
     body = FunctionBody(graph, namespace, calls=calls).text([f"{names} = args", "args.clear()"])
     source = "\n\n".join([namespace.header(), *functions, f"def graph(args):\n{body}"])
-    eager = [node for node in graph.nodes if _does_work_in_eager(node)]
-    eager_ops = [
-        EagerOp(nodes.op_name(node), context.phase, _reason(node), nodes.source_line(node))
-        for node in eager
-    ]
+    eager = [node for node in graph.nodes if _drawn_by(node) or _does_work_in_eager(node)]
+    eager_ops = [_described(node, context) for node in eager]
     program = Program(context.phase, source, namespace.objects, plans, eager_ops, context.rewrites)
     program.replay = plan_replay(graph, context.phase) if plans or eager else None
     return program
@@ -204,5 +202,20 @@ def _does_work_in_eager(node: Node) -> bool:
     return reads_data or (any(isinstance(r, torch.Tensor) for r in results) and not is_allocation)
 
 
-def _reason(node: Node) -> Reason:
-    return node.meta.get(EAGER_REASON, Cause.DISABLED.because("the fuse pass is disabled"))
+def _drawn_by(node: Node) -> str | None:
+    """The random operator that a checkpoint's wrapper runs. The wrapper has no traced value."""
+    position = {"run_and_save_rng_state": 0, "run_with_rng_state": 1}.get(nodes.op_name(node))
+    return None if position is None else str(node.args[position]).rpartition(".")[0]
+
+
+def _described(node: Node, context: Context) -> EagerOp:
+    reason = node.meta.get(EAGER_REASON, Cause.DISABLED.because("the fuse pass is disabled"))
+    if drawn := _drawn_by(node):
+        reason = Cause.RANDOM.because("a checkpoint saves the generator's state to run it again")
+    moved = sum(
+        context.shapes.hint(product(nodes.shape_of(x))) * nodes.traced(x).element_size()
+        for x in (node, *node.all_input_nodes)
+        if nodes.is_tensor(x)
+    )
+    name = drawn or nodes.op_name(node)
+    return EagerOp(name, context.phase, reason, nodes.source_line(node), moved)
