@@ -21,6 +21,7 @@ from support import reporting
 
 from torch_ascend_backend import _targets
 from torch_ascend_backend._runtime import graph_cache
+from torch_ascend_backend.fx_passes.pipeline import PASSES
 from torch_ascend_backend.kernels.host import c_compiler
 
 WIDE_TYPES = {name: torch.float64 if t.is_floating_point else t for name, t in TYPES.items()}
@@ -54,8 +55,9 @@ def _failures(program, device, **backend):
                 got = run(call)
         except Exception:
             return found | {f"exception in call {number}": traceback.format_exc(limit=-6)}
-        want = eager(call)
-        precise = functools.cache(functools.partial(program.observe(types=WIDE_TYPES), call))
+        plain = replace(call, saved=None)  # Some of eager's own gradients trust saved strides.
+        want = eager(plain)
+        precise = functools.cache(functools.partial(program.observe(types=WIDE_TYPES), plain))
         # An NPU's own operators do not keep the CPU's strides, and a disguise changes a gradient's.
         strides = device == "cpu" and not (call.saved or call.gradient)
         wrong = _unequal(got, want) if program.is_exact else {}
@@ -77,6 +79,14 @@ def compare(program, device="cpu"):
         with reporting() as report:
             ours = _failures(program, device, backend="ascend", options=options)
         shared = _failures(program, device, backend="aot_eager") if ours else {}
+        if any(name.startswith("strides") and name not in shared for name in ours):
+            # With no pass at all, results have the strides that tracing gave: a known difference.
+            bare = _failures(program, device, backend="ascend", options={"disable": list(PASSES)})
+            shared |= {
+                name: text
+                for name, text in bare.items()
+                if text == ours.get(name) and name.startswith("strides")
+            }
     # After aot_eager has raised, it says nothing about that call or any later one.
     ends = [_call_of(name) for name in shared if name.startswith("exception")]
     own = [name for name in ours if name not in shared and all(_call_of(name) < n for n in ends)]
@@ -146,8 +156,7 @@ def main():
     parser.add_argument("--no-shrink", action="store_true")
     args = parser.parse_args()
     first = random.randrange(10**9) if args.first is None else args.first
-    if args.quick:
-        c_compiler._REQUIRED += ("-O0",)
+    flags = (*c_compiler._REQUIRED, *["-O0"] * args.quick)
     if args.device == "npu":
         import torch_npu  # noqa: F401
     faulthandler.enable()
@@ -158,7 +167,10 @@ def main():
         for seed in range(first, first + args.count):
             print(f"\rseed {seed} ", end="", file=sys.stderr, flush=True)  # In case of a crash.
             program = generate(seed, CELLS[args.device])
-            text, report = compare(program, args.device)
+            with mock.patch.object(c_compiler, "_REQUIRED", flags):
+                text, report = compare(program, args.device)
+            if text and args.quick:  # Without vector lanes, a sum is less accurate.
+                text = compare(program, args.device)[0]
             counts.update(dynamic=program.dynamic, kernels=bool(report.kernels), failed=bool(text))
             if text and not args.no_shrink:
                 text = compare(shrunk(program, args.device), args.device)[0] or text
