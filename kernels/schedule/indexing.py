@@ -228,9 +228,6 @@ class _Evaluator:
             whole = self.axes.complete(x.operand, known)
 
             def piece(at: Position, over: frozenset[ir.Axis]) -> tuple[ir.Value, _AxisSet]:
-                for axis in sorted(over, key=lambda axis: axis.number):
-                    if cut := self._planned_cuts.get(self.axes.key_of[axis]):
-                        raise Cut(axis, cut)
                 return self.value(x.operand, at), over
 
             # Pieces of one size are combined cell by cell, and then reduced together.
@@ -257,6 +254,9 @@ class _Evaluator:
     ) -> list[T]:
         """`body` over each piece into which concats cut the axes `bound`."""
         try:
+            for own in sorted(bound, key=lambda own: own.number) if self._planned_cuts else ():
+                if planned := self._planned_cuts.get(self.axes.key_of[own]):
+                    raise Cut(own, planned)
             return [body(index, bound)]
         except Cut as cut:
             if cut.axis not in bound:
@@ -294,6 +294,10 @@ class _Evaluator:
     def _apply(self, op: str, dtype: str, *operands: ir.Value) -> ir.Value:
         if op == _rounding_of(operands[0]):
             return operands[0]
+        if (op, dtype) == ("cast", "int32") and isinstance(index := operands[0], ir.Index):
+            sizes = [index.at.offset, *(step for _, step in index.at.terms)]
+            if all(isinstance(size, int) and abs(size) < 2**30 for size in sizes):
+                return self._index(index.at, dtype)
         is_binary = dtype == "float32" and len(operands) == 2
         if is_binary and (found := cheaper(op, operands[0], operands[1], self._of_floats)):
             return found
