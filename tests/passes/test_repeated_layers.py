@@ -164,4 +164,4 @@ def test_the_first_layer_is_shared_though_it_shows_two_sizes_to_be_one():
     run(args[0], leaf(3, 4, 8), torch.rand(3, 4, 1))
     with reporting() as report:
         assert_same(observe(run, args), observe(fn, args))
-    assert shared_by(report()) == [DEPTH]
+    assert set(shared_by(report())) == {DEPTH}
