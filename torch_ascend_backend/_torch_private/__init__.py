@@ -6,9 +6,9 @@ import contextlib
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -189,19 +189,13 @@ def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> No
 def _answer_dynamos_cuda_question() -> None:
     """With Triton installed, Dynamo compares the CUDA capability with (9, 0), and remembers that.
 
-    Under `transfer_to_npu` it is None unless this variable is set, and every compile would fail.
+    Under `transfer_to_npu` it is None, and every compile would fail.
     """
-    name = "TORCH_NPU_DEVICE_CAPABILITY"
-    ask = getattr(torch.utils._triton, "_device_supports_tma", None)
-    if ask is None or "torch_npu" not in sys.modules or name in os.environ:
-        return
-    os.environ[name] = "8.0"
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # That the number means nothing on an NPU.
+    queries = vars(torch.utils._triton)
+    ask = queries.get("_device_supports_tma") or queries.get("has_triton_tma")  # Before torch 2.8.
+    if ask and "torch_npu" in sys.modules:
+        with mock.patch.object(torch.cuda, "is_available", lambda: False):
             ask()
-    finally:
-        del os.environ[name]
 
 
 _answer_dynamos_cuda_question()
