@@ -37,14 +37,16 @@ class Operand:
 @dataclass(frozen=True)
 class Attention:
     result: Operand
-    operands: tuple[Operand, Operand, Operand]
+    operands: Sequence[Operand]  # Query, key and value.
     scale: float
     keep_prob: float
 
     @property
     def sizes(self) -> list[ops.Length]:
-        """Those of the scores."""
+        """Those of the scores, which a mask broadcasts to. Three of them get a 1 in front."""
         query, key, _ = (own.value for own in self.operands)
+        if len(self.result.order) == 3:
+            return [1, query.size(0), query.size(2), key.size(2)]
         return [query.size(0), int(query.size(1)), query.size(2), key.size(2)]
 
 
@@ -77,7 +79,9 @@ def replace(found: Attention, masking: Masking, scopes: Scopes) -> str:
         as_before = mixed.permute(layout) if len(result.order) == 4 else mixed.squeeze(1)
         return mixed, as_before.permute(_inverse(result.order))
 
-    given = masking.mask, masking.bias, masking.blind_rows
+    given = [masking.mask, masking.bias, masking.blind_rows]
+    if len(result.order) == 3:
+        given = [_batch_first(own, result.node) for own in given]
     operands = [own.node for own in (query, key, value)]
     mixed, as_before = add(result.node, result.node, build, operands, *given)
     result.node.replace_all_uses_with(as_before)
@@ -90,6 +94,12 @@ def replace(found: Attention, masking: Masking, scopes: Scopes) -> str:
     return (
         f"{heads} heads{f' in {shared} groups' * (shared < heads)}, {name}, {masking.description}"
     )
+
+
+def _batch_first(mask: Node | None, user: Node) -> Node | None:
+    if mask is None or traced(mask).dim() != 4:
+        return mask
+    return add(user, user, lambda x: x.transpose(0, 1), mask)[0]
 
 
 def _arranged(x: Tensor, operand: Operand, layout: Order, dtype: torch.dtype) -> Tensor:

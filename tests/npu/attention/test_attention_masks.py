@@ -185,7 +185,11 @@ def test_keys_alone_need_no_mask_unless_some_are_padding():
         args = heads(2, 4, 5), heads(2, 4, 7), heads(2, 4, 7), padding(2, 7, side)
         with fused_calls() as calls:
             got = seen(run, *args)
-        assert_same(got, seen(F.scaled_dot_product_attention, *args))
+        whole = (
+            args[3].expand(2, 1, 5, 7).clone()
+        )  # Older releases of torch_npu need this in eager.
+        want = seen(F.scaled_dot_product_attention, *args[:3], whole)
+        assert_same(got, {kind: want[kind] for kind in ("outputs", "gradients")})
         assert (calls[0].atten_mask is None) == (side == "none")
 
 

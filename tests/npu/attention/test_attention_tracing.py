@@ -19,7 +19,7 @@ MASKINGS = {
     "causal": lambda b, n, m: {"is_causal": True},
     "no mask": lambda b, n, m: {},
     "left padding": lambda b, n, m: {"attn_mask": (steps(n, m) >= 0) & padding(b, m, "left")},
-    "keys only": lambda b, n, m: {"attn_mask": padding(b, m, "right")},
+    "right padding": lambda b, n, m: {"attn_mask": padding(b, m, "right").repeat(1, 1, n, 1)},
     "window": lambda b, n, m: {"attn_mask": steps(n, m).abs() < 3},
     "one for each head": lambda b, n, m: {"attn_mask": (torch.rand(4, n, m) < 0.7).npu()},
     "float": lambda b, n, m: {"attn_mask": torch.randn(b, 1, n, m).npu()},

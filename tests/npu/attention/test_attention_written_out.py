@@ -85,7 +85,8 @@ MASKINGS = {
 def test_rows_with_no_key_keep_eagers_values_and_gradients(dtype):
     def fn(q, k, v, real, bias):
         hidden = ~real | future(q[..., :6])
-        return [attend(q, k, v, lambda s, m=m: m(s, hidden, bias)) for m in MASKINGS.values()]
+        maskings = [lambda s, m=m: m(s, hidden, bias) for m in MASKINGS.values()]
+        return [attend(q, k, v + n, masking) for n, masking in enumerate(maskings)]
 
     q, k, v = (heads(2, 4, 6, dtype=dtype) for _ in range(3))
     bias = torch.randn(4, 1, 6).to("npu", dtype)
@@ -93,6 +94,16 @@ def test_rows_with_no_key_keep_eagers_values_and_gradients(dtype):
     tol = 3e-2 if dtype == torch.bfloat16 else 1e-3
     calls, _ = check_attention(fn, q, k, v, padding(2, 6, "left"), bias, tol=tol)
     assert len(calls) == len(MASKINGS)
+
+
+def test_one_head_without_an_axis_takes_a_mask_for_each_sequence():
+    def fn(x, real, bias):
+        maskings = (lambda s: s.masked_fill(~real | future(s), -1e9), lambda s: s + bias)
+        return [attend(x, x, x, masking) for masking in maskings]
+
+    x, bias = torch.randn(3, 6, 16).npu().requires_grad_(), torch.randn(3, 1, 6).npu()
+    calls, _ = check_attention(fn, x, padding(3, 6, "left")[:, 0], bias, disable=["fuse"])
+    assert (calls[0].atten_mask.shape, calls[1].pse.shape) == ((3, 1, 6, 6), (3, 1, 1, 6))
 
 
 def test_rows_that_are_nan_in_eager_stay_so():
