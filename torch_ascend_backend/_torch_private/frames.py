@@ -119,6 +119,13 @@ def _current(backend: str) -> Attempt | None:
     return Attempt(code, modules, is_outermost=first.startswith(TORCH_FOLDER))
 
 
+def cost_of_compiling() -> tuple[int, float]:
+    """The graphs that Dynamo has made so far, and the seconds spent, backwards included."""
+    times = torch._dynamo.utils.compilation_time_metrics
+    spent = [*times.get("_compile.compile_inner", ()), *times.get("backward._backward_impl", ())]
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], sum(spent)
+
+
 def is_disabled(function: object) -> bool:
     return bool(getattr(function, "_torchdynamo_disable", False))
 

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch_ascend_backend.cli import doctor
+from torch_ascend_backend.cli import compare, doctor
 from torch_ascend_backend.simulator import installation, session
 from torch_ascend_backend.simulator.compiler import check
 from torch_ascend_backend.simulator.errors import SimulatorError
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return options.run(options)
-    except (SimulatorError, OSError) as error:
+    except (SimulatorError, compare.CompareError, OSError) as error:
         print(f"ascend-backend: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -32,7 +32,18 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ascend-backend", description='Tools for torch.compile(backend="ascend").'
     )
-    commands = parser.add_subparsers(required=True, metavar="{doctor,simulate}")
+    commands = parser.add_subparsers(required=True, metavar="{compare,doctor,simulate}")
+    summary = "run a training script's first steps with compiling off and on, and compare them"
+    both = commands.add_parser("compare", help=summary, description=summary)
+    both.set_defaults(run=_compare, refuse=both.error)
+    both.add_argument("--soc", metavar="NAME", help="simulate this chip, even if there is an NPU")
+    usual = f"{compare.SIMULATED_STEPS} if simulated, else {compare.MEASURED_STEPS}"
+    both.add_argument("--steps", type=int, metavar="N", help=f"optimizer steps to run ({usual})")
+    both.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
+    both.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and the script's arguments"
+    )
+
     summary = "say what is installed, what will be used, and how to mend each fault"
     examine = commands.add_parser("doctor", help=summary, description=summary)
     examine.set_defaults(run=lambda _: doctor.report())
@@ -73,12 +84,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _program(options: argparse.Namespace) -> list[str]:
+    if options.soc is not None and not options.soc.startswith("Ascend"):
+        options.refuse("--soc takes a name such as Ascend910B2, Ascend910_9392 or Ascend950PR_9589")
+    return list(options.program[1:] if options.program[:1] == ["--"] else options.program)
+
+
+def _compare(options: argparse.Namespace) -> int:
+    if not (program := _program(options)):
+        options.refuse("give a training script")
+    if options.steps is not None and options.steps < 1:
+        options.refuse("--steps must be at least 1")
+    return compare.compare(program, options.soc, options.steps, options.json)
+
+
 def _simulate(options: argparse.Namespace) -> int:
-    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    program = _program(options)
     if not (program or options.setup):
         options.refuse("give a script, -m MODULE or --setup")
-    if not options.soc.startswith("Ascend"):
-        options.refuse("--soc takes a name such as Ascend910B2, Ascend910_9392 or Ascend950PR_9589")
     if options.interpret + options.final_ir + options.no_values > 1:
         options.refuse("give only one of --interpret, --final-ir and --no-values")
     if options.json and not options.check:

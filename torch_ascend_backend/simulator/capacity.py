@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+VARIABLE = "_TORCH_ASCEND_SIMULATED_MEMORY"  # In bytes, for `stand_in.c`.
 _USUAL_GIB = 64
 _OTHER_GIB = {
     16: "950DT_950y",

@@ -1,0 +1,102 @@
+"""`ascend-backend compare`: a script's first steps, with compiling off and on."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torch_ascend_backend.cli.compare import summary
+from torch_ascend_backend.cli.compare.runs import Run, Step
+from torch_ascend_backend.simulator import capacity, installation, session
+
+SIMULATED_STEPS, MEASURED_STEPS = 4, 10
+_SHOWN_OUTPUT = 20
+
+
+class CompareError(Exception):
+    """There is nothing to compare."""
+
+
+def compare(
+    program: Sequence[str], soc: str | None, steps: int | None, save_to: Path | None
+) -> int:
+    if not os.path.isfile(program[0]):
+        raise CompareError(f"there is no script {program[0]}")
+    if save_to and not save_to.parent.is_dir():
+        raise CompareError(f"there is no folder {save_to.parent} for the JSON file")
+    has_npu = importlib.util.find_spec("torch_npu") and any(Path("/dev").glob("davinci[0-9]*"))
+    environment, count, eager = dict(os.environ), steps or MEASURED_STEPS, None
+    is_simulated = bool(soc or (not has_npu and installation.is_set_up()))
+    if is_simulated:
+        simulated = session.environment(soc or session.soc(), no_values=True)
+        first = _run("eager", program, steps or SIMULATED_STEPS, simulated)
+        is_simulated = first.device != "cpu" or (bool(soc) and not first.steps)
+        if is_simulated:
+            environment, count, eager = simulated, steps or SIMULATED_STEPS, first
+        elif session.is_simulated():
+            raise CompareError("the script uses no NPU: compare it outside `simulate`")
+        else:
+            print("The script uses no NPU, so it is measured on the CPU.", file=sys.stderr)
+    eager = eager or _run("eager", program, count, environment)
+    if eager.error and "npu" in eager.error.lower() and not (is_simulated or has_npu):
+        installation.require_set_up()
+    _require_steps(eager, "in eager")
+    compiled = _run("compiled", program, count, environment)
+    _require_steps(compiled, "only when compiled")
+    if compiled.fits and not compiled.reached_backend:
+        raise CompareError(
+            'the script never compiled anything with backend="ascend". Add this line once the '
+            'model is made: model.compile(backend="ascend")'
+        )
+    print(summary.text(eager, compiled, is_simulated))
+    if save_to:
+        save_to.write_text(json.dumps(summary.data(eager, compiled, is_simulated), indent=2) + "\n")
+    return 0
+
+
+def _require_steps(run: Run, when: str) -> None:
+    if run.error:
+        print(*run.output.splitlines()[-_SHOWN_OUTPUT:], sep="\n", file=sys.stderr)
+        raise CompareError(f"the script failed {when}, after {len(run.steps)} steps: {run.error}")
+    if run.fits and not run.steps:
+        raise CompareError(
+            f"no optimizer step was taken before {run.note}. Steps are counted by `step()` of a "
+            "torch.optim.Optimizer, in the script's own process"
+        )
+
+
+def _run(way: str, program: Sequence[str], steps: int, environment: Mapping[str, str]) -> Run:
+    print(f"Running {steps} steps, {way}...", file=sys.stderr, flush=True)
+    run = _observed(way, program, steps, environment)
+    if run.fits or capacity.VARIABLE not in environment:
+        return run
+    print("It does not fit. Running it with more memory, for its figures...", file=sys.stderr)
+    roomy = _observed(way, program, steps, {**environment, capacity.VARIABLE: str(1 << 42)})
+    return dataclasses.replace(roomy, fits=False, device_bytes=run.device_bytes)
+
+
+def _observed(way: str, program: Sequence[str], steps: int, environment: Mapping[str, str]) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        result, log = Path(folder, "run.json"), Path(folder, "output")
+        command = [sys.executable, "-m", f"{__name__}.observer", way, str(steps), str(result)]
+        with log.open("wb") as output:  # Not a pipe, which a data loader's workers would keep open.
+            status = subprocess.call(
+                [*command, *program],
+                env={"PYTHONHASHSEED": "0", **environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        run = Run(error=f"its process ended with status {status}")
+        if result.exists():
+            fields = json.loads(result.read_text())
+            run = Run(**fields | {"steps": [Step(**step) for step in fields["steps"]]})
+        run.output = log.read_text(errors="replace")
+    return run
