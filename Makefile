@@ -16,7 +16,7 @@ TRITON_TESTS := $(wildcard tests/npu/kernels/test_*triton*.py) tests/simulator/t
 DEVICE_TESTS := tests/npu tests/simulator $(addprefix --ignore=,$(TRITON_TESTS))
 
 .PHONY: demo test test-host test-simulated test-slow test-npu test-versions conformance \
-	fuzz fuzz-triton bench bench-jobs bench-npu lint simulator
+	fuzz fuzz-triton bench bench-jobs bench-kernels bench-npu lint simulator
 
 $(VENV)/.installed: pyproject.toml
 	@echo "Installing into $(VENV) ..."
@@ -73,6 +73,11 @@ bench: $(VENV)/.with-bench
 # Counts, under the simulator: three full-size jobs in eager, patched by hand and compiled.
 bench-jobs: simulator
 	$(BIN)/python benchmarks/npu_jobs.py $(ARGS)
+
+# Bytes, cores and modelled cycles from Huawei's compiler, beside Liger-Kernel's Ascend kernels.
+bench-kernels: simulator
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/liger liger-kernel==0.8.7
+	PYTHONPATH=$(VENV)/liger $(SIMULATE) --no-values benchmarks/bench_kernels.py $(ARGS)
 
 lint: $(VENV)/.with-lint $(VENV)/.with-test
 	$(BIN)/ruff check .
