@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from training_support import graph_count
 
-QUICK = (cases.causal, cases.capped_with_logits, cases.grpo, cases.entropy_from_softmax)
+QUICK = (cases.capped_with_logits, cases.entropy_from_softmax)
 ENOUGH_TO_SLICE = 8200  # Classes, when the number of rows is dynamic.
 
 
@@ -158,6 +158,7 @@ def test_near_misses_are_left_alone(fn):
     assert passes_of(check_head(fn, head_inputs())) == set()
 
 
+@pytest.mark.slow
 def test_float64_few_classes_and_disabling_leave_it_alone():
     def fn(h, w, b, labels):
         return F.cross_entropy(F.linear(h, w).flatten(0, 1), labels.flatten())

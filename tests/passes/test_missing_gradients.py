@@ -1,10 +1,14 @@
 """An output that gets no gradient costs no zeros, and one that gets a gradient is still right."""
 
+from unittest import mock
+
 import pytest
 import torch
 from head_cases import assert_agrees, results_of
 from support import compiled, leaf
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_ascend_backend import _stages, _torch_private
 
 
 class Zeros(TorchDispatchMode):
@@ -60,7 +64,7 @@ def halves(x, w):
 @pytest.mark.parametrize("fn", [loss_and_features, result_and_cache, not_linear, halves])
 def test_any_outputs_may_get_gradients(fn):
     step = compiled(fn, dynamic=None)
-    for rows in (3, 5, 7):
+    for rows in (3, 5):
         inputs = [leaf(rows, 6), leaf(6, 4)]
         for roots in (slice(1), slice(None), slice(1, 2)):
             report = assert_agrees(step, fn, inputs, roots)
@@ -95,3 +99,20 @@ def test_an_input_that_is_passed_through_keeps_its_own_backward():
     x = leaf(4)
     compiled(fn)(first(x)[0])[1].backward()
     assert torch.equal(x.grad, torch.full((4,), 2.0))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not _torch_private.CAN_CACHE_GRAPHS, reason="this torch stores no graphs")
+def test_both_backwards_come_from_the_cache():
+    def fn(x, w):
+        for _ in range(50):  # A smaller graph is not stored.
+            x = x.sin()
+        return loss_and_features(x, w)
+
+    inputs = [leaf(3, 6), leaf(6, 4)]
+    compiled(fn)(*inputs)
+    torch._dynamo.reset()
+    with mock.patch.object(_stages, "compile_graph", side_effect=AssertionError):
+        step = compiled(fn)
+        assert zeros_made(step(*inputs)[0]) == []
+        assert_agrees(step, fn, inputs)

@@ -8,7 +8,7 @@ from support import compiled, reporting
 
 from torch_ascend_backend.simulator import record_launches
 
-QUICK = (cases.causal_with_logits, cases.grpo)
+QUICK = (cases.grpo,)
 
 
 @pytest.mark.parametrize(
@@ -41,3 +41,13 @@ def test_the_peak_is_below_the_size_of_the_logits():
             step(*inputs).sum().backward()
     assert torch.npu.max_memory_allocated() - before < 0.6 * (2 * 32 * 2**16 * 2)
     assert cases.products(report()) == sum("Mm" in name for name in launches) == 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"replay": True}, {"activation_memory": 2**30}], ids=str)
+def test_with_other_options(options):
+    fn = cases.causal_with_logits
+    with cases.slicing_everything():
+        step = compiled(fn, verify="off", tune=False, **options)
+        for roots in [slice(1)] * 4 + [slice(2), slice(1)]:
+            cases.assert_agrees(step, fn, cases.head_inputs(torch.bfloat16, "npu"), roots)
