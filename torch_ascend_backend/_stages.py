@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch.fx import Graph, GraphModule
 
@@ -52,9 +53,13 @@ def split(
     context.pass_name = "partition"
     # Not among the passes, since nothing may leave it out.
     graph = random_draws.run(modules.copy_of(joint.graph) if graph is None else graph, context)
-    halves = partition(
-        modules.rebuilt(joint, graph, context.attributes), inputs, context, **settings
-    )
+
+    def finish(half: GraphModule, phase: str) -> Graph:
+        own = _context_of(half, phase, options)
+        return _run(pipeline.PER_GRAPH, half, own, replace(options, dump_dir=None)) or half.graph
+
+    module = modules.rebuilt(joint, graph, context.attributes)
+    halves = partition(module, inputs, context, finish, **settings)
     rewrites += context.rewrites
     return halves
 
