@@ -29,31 +29,33 @@ VARIANTS = {
     "dynamic": (Setting(), True),
     "x10": (Setting(scale=10), False),
 }
-WORKLOADS = {build.__name__: build for build in (*workloads.KERNELS, *workloads.MODELS)}
-GROUPS = {"kernels": workloads.KERNELS, "models": workloads.MODELS}
+GROUPS = {"kernels": workloads.KERNELS, "models": workloads.MODELS, "recipes": workloads.RECIPES}
+WORKLOADS = {build.__name__: build for group in GROUPS.values() for build in group}
+ONLY_IN = {"head_and_loss": ("fp32", "bf16"), "lora": ("bf16",)}
+Results = tuple[torch.Tensor, ...]
 Row = dict[str, Any]
 
 
-def require_eagers_results(got: tuple[torch.Tensor, ...], want: tuple[torch.Tensor, ...]) -> None:
+def require_eagers_results(got: Results, want: Results, dtype: torch.dtype) -> None:
     """By norm, since single bf16 cells differ when eager rounds at every operator and we do not."""
     largest = max(x.float().norm().item() for x in want[1:] or want)
     for ours, eager in zip(got, want, strict=True):
-        tolerance = 1e-3 if eager.dtype == torch.float32 else 6e-2
+        tolerance = 1e-3 if dtype == torch.float32 else 6e-2
         error = (ours.float() - eager.float()).norm().item()
         if not error <= tolerance * max(eager.float().norm().item(), 1e-2 * largest):
             raise AssertionError(f"differs from eager by {error:.3g}")
 
 
-def steps_of(workload: Workload, dynamic: bool, device: str) -> dict[str, Callable[[], Any]]:
+def steps_of(workload: Workload, dynamic: bool, on: Setting) -> dict[str, Callable[[], Any]]:
     steps, want = {"eager": workload.step}, workload.step()
     for backend, options in (("inductor", None), ("ascend", {"strict": True})):
         compiled = torch.compile(
             workload.function, backend=backend, dynamic=dynamic, options=options
         )
         try:
-            require_eagers_results(workload.step(compiled), want)
+            require_eagers_results(workload.step(compiled), want, on.dtype)
         except Exception as error:
-            if backend == "ascend" or device == "cpu":
+            if backend == "ascend" or on.device == "cpu":
                 raise
             print(f"  torch_npu's Inductor did not run: {str(error).splitlines()[0][:100]}")
             continue
@@ -88,8 +90,9 @@ def run(name: str, variant: str, settings: argparse.Namespace, bandwidth: float)
     setting, dynamic = VARIANTS[variant]
     torch._dynamo.reset()
     torch.manual_seed(0)
-    workload = WORKLOADS[name](dataclasses.replace(setting, device=settings.device))
-    steps, on_npu = steps_of(workload, dynamic, settings.device), settings.device == "npu"
+    setting = dataclasses.replace(setting, device=settings.device)
+    workload = WORKLOADS[name](setting)
+    steps, on_npu = steps_of(workload, dynamic, setting), settings.device == "npu"
     wait = torch.npu.synchronize if on_npu else lambda: None
     timings = measure.interleaved(
         steps, settings.seconds * (4 if name not in names_in("kernels") else 1), wait
@@ -183,7 +186,10 @@ def main() -> None:
     bandwidth = measure.memory_bandwidth() if on_cpu else 0.0
     print(title + f", memory bandwidth {bandwidth / 1e9:.1f} GB/s" * on_cpu, flush=True)
     rows = [
-        run(name, variant, settings, bandwidth) for variant in settings.variants for name in names
+        run(name, variant, settings, bandwidth)
+        for variant in settings.variants
+        for name in names
+        if variant in ONLY_IN.get(name, VARIANTS)
     ]
     summarise(rows)
     results = {"hardware": title, "bandwidth": bandwidth, "steps": rows}

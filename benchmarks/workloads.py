@@ -1,4 +1,4 @@
-"""The eight kernel workloads and three models that tests and benchmarks share."""
+"""The eight kernel workloads, three models and two recipes that tests and benchmarks share."""
 
 from __future__ import annotations
 
@@ -162,6 +162,40 @@ def bert(on: Setting = DEFAULT, **overrides: Any) -> Workload:
     return _language_model(on, "bert", settings | dropout | overrides)
 
 
+def head_and_loss(on: Setting = DEFAULT) -> Workload:
+    """The last step of a language model, at Qwen's vocabulary."""
+
+    def loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(hidden, weight).float(), labels)
+
+    rows, vocabulary = 512 * on.scale, 151_936
+    leaves = [on.weight(rows, 128), (on.normal(vocabulary, 128) / 16).requires_grad_()]
+    return Workload(loss, (*leaves, on.labels(vocabulary, rows)), leaves)
+
+
+def lora(on: Setting = DEFAULT) -> Workload:
+    """Qwen3 with transformers' defaults, float32 adapters, checkpointing and a padded batch."""
+    import peft
+    import transformers
+
+    sizes = dict(num_hidden_layers=4, hidden_size=256, intermediate_size=768, vocab_size=4096)
+    heads = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=64)
+    config = transformers.Qwen3Config(use_cache=False, **sizes, **heads)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=on.dtype)
+    model.gradient_checkpointing_enable()
+    adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, adapters).to(on.device).train()
+
+    def loss(tokens: Tensor, mask: Tensor) -> Tensor:
+        labels = tokens.masked_fill(mask == 0, -100)
+        return model(input_ids=tokens, attention_mask=mask, labels=labels).loss
+
+    tokens = on.labels(4096, 4 * on.scale, 256)
+    mask = torch.arange(256) < torch.linspace(256, 128, len(tokens))[:, None]
+    leaves = [x for x in model.parameters() if x.requires_grad]
+    return Workload(loss, (tokens, mask.long().to(on.device)), leaves)
+
+
 KERNELS = (
     softmax_grad,
     masked_softmax,
@@ -173,3 +207,4 @@ KERNELS = (
     small_chain,
 )
 MODELS = (gpt2, llama, bert)
+RECIPES = (head_and_loss, lora)

@@ -80,6 +80,7 @@ class Footprint:
                 blocks[step.axes, tuple(x for x in step.operands if not x.axes)] = step.axes
             elif isinstance(step, Accumulate):
                 blocks[step] = step.at.axes or nest.axes
+                blocks[step, "at first"] = () if step.at.axes else nest.axes
             if isinstance(step, Reduce | Accumulate):
                 over = step.over if isinstance(step, Reduce) else nest.axes
                 for axis in filter(tiling.has_tail, over):

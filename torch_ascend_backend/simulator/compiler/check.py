@@ -24,6 +24,7 @@ class Launch:
     grid: int
     arguments: Sequence[float | None]  # None for a pointer.
     operand_bytes: int
+    table: Sequence[int] = ()  # The sizes that a launch over many tensors reads from memory.
 
 
 @dataclass
@@ -53,11 +54,12 @@ def launch_of(
     grid: int = 0,
     arguments: Sequence[object] = (),
     operand_bytes: int = 0,
+    table: Sequence[int] = (),
 ) -> Launch:
     request = Request(name, source, dict(signature), dict(constants), session.soc())
     # Only integers steer a kernel. A learning rate must not make each step a new row.
     numbers = [x if isinstance(x, int) else {float: 1.0}.get(type(x)) for x in arguments]
-    return Launch(request, grid, numbers, operand_bytes)
+    return Launch(request, grid, numbers, operand_bytes, table)
 
 
 def note_kernel(*given: Any, **named: Any) -> None:
@@ -93,7 +95,9 @@ def examine(launch: Launch) -> Row:
     )
     if verdict.compiled and launch.grid and chip and not chip.is_950:
         try:
-            found = measure(verdict.final_ir, launch.grid, launch.arguments, chip.cores)
+            found = measure(
+                verdict.final_ir, launch.grid, launch.arguments, chip.cores, launch.table
+            )
             row.moved_bytes, row.vector_cycles, row.cores, row.bound = found
         except FinalIrError as error:
             row.message = f"not measured: {error}"

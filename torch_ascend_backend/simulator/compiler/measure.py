@@ -34,25 +34,33 @@ class Measure(NamedTuple):
 
 
 class _Tally(Core):
-    """Follows one program's scalar code, with no data. A scalar that is loaded reads as 0."""
+    """Follows one program's scalar code, with no data: a scalar reads as 0, or from `table`."""
 
-    def __init__(self, program: int) -> None:
+    def __init__(self, program: int, table: Sequence[int]) -> None:
         super().__init__(program, None, self._count)
-        self.moved, self.cycles, self.stores, self._steps = 0.0, 0.0, False, 0
+        self._table, self._is_at_lines = table, bool(table)
+        self.moved, self.cycles, self.stores, self.steps = 0.0, 0.0, False, 0
 
-    def _count(self, step: Step) -> None:
+    def _count(self, step: Step) -> int | None:
         moved = _bytes(step)
         self.moved += moved
         self.cycles += _cycles(step)
         self.stores |= bool(moved and step.result and step.result.space == "gm")
-        self._steps += 1
+        self.steps += 1
+        cell = _views(step)[0]
+        is_entry = step.op == "scalar_load" and (cell.space, cell.dtype) == ("gm", "i64")
+        return self._table[cell.offset] if is_entry and self._table else None
 
     def iterations(self, counters: range) -> Iterator[int]:
         """The first, the last, and enough of the others to stand for them all."""
+        if self._is_at_lines:  # The outermost loop, whose turns are not alike.
+            self._is_at_lines = False
+            yield from counters
+            return
         yield from counters[:1]
-        steps, moved, cycles, middle = self._steps, self.moved, self.cycles, counters[1:-1]
+        steps, moved, cycles, middle = self.steps, self.moved, self.cycles, counters[1:-1]
         for done, counter in enumerate(middle):
-            if self._steps - steps > _STEPS_TO_SAMPLE:
+            if self.steps - steps > _STEPS_TO_SAMPLE:
                 self.moved = moved + (self.moved - moved) * len(middle) / done
                 self.cycles = cycles + (self.cycles - cycles) * len(middle) / done
                 break
@@ -60,24 +68,31 @@ class _Tally(Core):
         yield from counters[1:][-1:]
 
 
-def measure(final_ir: str, grid: int, arguments: Sequence[float | None], cores: int) -> Measure:
+def measure(
+    final_ir: str,
+    grid: int,
+    arguments: Sequence[float | None],
+    cores: int,
+    table: Sequence[int] = (),
+) -> Measure:
     """`arguments` has None for each pointer. Raises FinalIrError for what cannot be followed."""
 
     @functools.cache
-    def work(program: int) -> tuple[int, float, bool]:
-        tally = _Tally(program)
+    def work(program: int) -> tuple[int, float, bool, int]:
+        tally = _Tally(program, table)
         with numpy.errstate(all="ignore"):
             tally.launch(compiled(final_ir), grid, arguments)
-        return round(tally.moved), tally.cycles, tally.stores
+        return round(tally.moved), tally.cycles, tally.stores, tally.steps
 
-    def between(first: int, last: int) -> list[tuple[int, float, bool]]:
-        """Work is dealt in order, so programs between two that do the same are not followed."""
-        if last - first < 2 or work(first) == work(last):
+    def between(first: int, last: int) -> list[tuple[int, float, bool, int]]:
+        """Work is dealt in order, so a long program between two that are alike is like them."""
+        if last - first < 2 or (is_long and work(first) == work(last)):
             return [work(first)] * (last - first)
         middle = (first + last) // 2
         return between(first, middle) + between(middle, last)
 
-    moved, cycles, stores = zip(*between(0, grid - 1), work(grid - 1))
+    is_long = not table and work(0)[-1] > _STEPS_TO_SAMPLE
+    moved, cycles, stores, _ = zip(*between(0, grid - 1), work(grid - 1))
     busy = min(cores, sum(stores))
     times = {
         "launch": _CYCLES_TO_LAUNCH,
