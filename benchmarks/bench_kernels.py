@@ -31,6 +31,7 @@ CHIP = find_chip(session.soc())
 WIDTHS = (1024, 2048, 3584, 4096, 5120, 8192)
 BATCH, LENGTH, VOCABULARY = 4, 1024, 151_936
 LARGE_BYTES, MOST_MOVED, FEWEST_CORES = 4e6, 1.15, 40
+_FIGURES = ("moved_bytes", "vector_cycles")
 OPTIONS = {"strict": True, "verify": "off", "tune": False}
 
 
@@ -150,6 +151,8 @@ def beside_liger(name: str, width: int) -> Iterator[bool]:
         lambda *x: liger(*x, *case.settings), inputs, lambda: liger_peer.recording(CHIP)
     )
     for way, (own, _), (peer, in_eager) in zip(("forward", "backward"), ours, theirs):
+        if failed := next((row for row in own if row.moved_bytes is None), None):
+            sys.exit(f"{failed.name} could not be measured: {failed.message}")
         moved, cycles = (sum(getattr(row, key) for row in own) for key in _FIGURES)
         line = f"{name:14}{way:9}{inputs[0].shape[-1]:7} {moved / 1e6:8.1f} {cycles / 1e6:8.2f}"
         if failed := next((row for row in peer if row.moved_bytes is None), None):
@@ -160,9 +163,6 @@ def beside_liger(name: str, width: int) -> Iterator[bool]:
         holds = max(round(ratio, 2) for ratio in ratios) <= 1
         print(f"{line} {ratios[0]:7.2f} {ratios[1]:7.2f}{'' if holds else '  MISSED'}", flush=True)
         yield holds
-
-
-_FIGURES = ("moved_bytes", "vector_cycles")
 
 
 def in_a_job(name: str, width: int) -> Iterator[bool]:

@@ -16,6 +16,7 @@ from .tile import Tiling
 from .tiling import Style, choose_tiling, lane_of, round_up, rounded_sizes
 
 _PIECES = (2, 3, 4, 6, 8)
+_MOST_ACCESSES = 48  # Beyond this, Huawei's compiler takes many times as long.
 _PICKED_ROW = 4096  # From this length on, one row is enough to fill a tile.
 _ROWS_A_CORE = 8  # That keep cores about equally busy.
 _BLOCKS_A_PART = 2  # Fewer do not pay for the launches that sharing a row takes.
@@ -86,7 +87,10 @@ def _unrolled(nest: Nest, chip: Chip) -> Iterator[Nest]:
     is_short = row and isinstance(row.size, int) and 4 * row.size < chip.buffer_bytes
     if row and is_short and all(sweep.axes == (row,) for sweep in nest.sweeps):
         for count in _PIECES:
-            yield in_pieces(nest, row, round_up(-(-row.size // count), 128))
+            unrolled = in_pieces(nest, row, round_up(-(-row.size // count), 128))
+            if len(unrolled.accesses()) > _MOST_ACCESSES:
+                return
+            yield unrolled
 
 
 def _parts(nest: Nest, tiling: Tiling, chip: Chip) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ...ir import ITEM_BYTES, Accumulate, Axis, Load, Nest
 from ..chips import Chip
 from .footprint import Footprint
-from .forms import Part, Patch, Picked, SharedSweep
+from .forms import Part, Patch, Picked, Piece, SharedSweep
 from .integers import Sizes, number
 from .tile import Tiling
 
@@ -71,6 +71,8 @@ def choose_tiling(nest: Nest, rounded: Sizes, chip: Chip, style: Style = Style.F
         return sum(size for size, _ in _transfers(nest, tiling, chip.cores))
 
     best = grown()
+    if isinstance(lane, Piece):  # They are held, or of no use.
+        return best
     shared = dict.fromkeys(_lacking(nest, best, chip.cores))
     for other in (grown(*own) for i in shared for own in ((i, ()), ((), i), (i, i))):
         is_held = all(other.holds(sweep) for sweep in nest.sweeps if best.holds(sweep))
