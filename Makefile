@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 TORCH_VERSIONS ?= torch==2.7.1 torch==2.13.0 torch
+CANNS ?= 8.5 9.0 9.1
+# Each is a release of torch, for which CANN 8.5 has a torch_npu.
+STACKS ?= 2.7.1 2.9.0
 JOBS ?= 2
 COUNT ?= 200
 
@@ -15,8 +18,9 @@ PYTEST := pytest -q -n $(JOBS) --dist worksteal
 TRITON_TESTS := $(wildcard tests/npu/kernels/test_*triton*.py) tests/simulator/test_simulated_kernels.py
 DEVICE_TESTS := tests/npu tests/simulator $(addprefix --ignore=,$(TRITON_TESTS))
 
-.PHONY: demo test test-host test-simulated test-slow test-npu test-versions conformance \
-	fuzz fuzz-triton bench bench-jobs bench-kernels bench-npu lint simulator
+.PHONY: demo test test-host test-simulated test-slow test-npu test-versions test-final-ir \
+	test-stacks test-on-stack conformance fuzz fuzz-triton bench bench-jobs bench-kernels \
+	bench-npu lint simulator
 
 $(VENV)/.installed: pyproject.toml
 	@echo "Installing into $(VENV) ..."
@@ -40,7 +44,7 @@ test-host: $(VENV)/.with-test
 	$(TEST_PYTHON) -m $(PYTEST)
 
 simulator: $(VENV)/.with-test
-	$(SIMULATE) --setup
+	for cann in $(CANNS); do $(SIMULATE) --setup --cann $$cann || exit 1; done
 
 test-simulated: simulator
 	$(SIMULATE) -m $(PYTEST) $(DEVICE_TESTS)
@@ -51,6 +55,22 @@ test-slow: simulator
 	$(TEST_PYTHON) -m $(PYTEST) -m slow
 	$(SIMULATE) -m $(PYTEST) -m slow $(DEVICE_TESTS)
 	$(SIMULATE) --interpret -m $(PYTEST) -m slow $(TRITON_TESTS)
+
+# The operator, shape and random-program tests, from the last IR of each of Huawei's compilers.
+test-final-ir: simulator
+	for cann in $(CANNS); do \
+		$(SIMULATE) --cann $$cann --final-ir -m $(PYTEST) $(TRITON_TESTS) $(ARGS) || exit 1; \
+	done
+
+# The device tests and the fine-tuning recipe on older releases of torch_npu.
+test-stacks:
+	for torch in $(STACKS); do \
+		$(MAKE) test-on-stack TORCH=torch==$$torch VENV=.venv-torch$$torch CANNS=8.5 || exit 1; \
+	done
+
+test-on-stack: simulator
+	$(SIMULATE) --cann 8.5 -m $(PYTEST) $(DEVICE_TESTS)
+	$(SIMULATE) --cann 8.5 -m $(PYTEST) -m slow tests/npu/training/test_recipe.py
 
 conformance: $(VENV)/.with-test
 	$(BIN)/python tests/conformance/run.py -j $(JOBS)

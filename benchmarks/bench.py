@@ -67,7 +67,10 @@ def kernel_shares(workload: Workload, bandwidth: float) -> dict[str, Row]:
     """Each kernel's time in a step, and its bytes a second as a share of the memory bandwidth."""
     host, repeats = measure.TimedHost(), 5
     torch._dynamo.reset()
-    with mock.patch.object(_targets, "HOST", host):
+    with (
+        mock.patch.object(_targets, "HostTarget", lambda: host),
+        mock.patch("torch_ascend_backend._runtime.graph_cache.key_for", return_value=None),
+    ):
         compiled = torch.compile(workload.function, backend="ascend")
         for _ in range(2):
             host.launches.clear()

@@ -144,7 +144,10 @@ def beside_liger(name: str, width: int) -> Iterator[bool]:
         for dim in (dim for dim, size in enumerate(x.shape[:-1]) if size >= LENGTH):
             torch._dynamo.maybe_mark_dynamic(x, dim)
     torch._dynamo.reset()
-    with mock.patch("torch_ascend_backend._targets.FUSION_MUST_PAY", False):
+    with (
+        mock.patch("torch_ascend_backend.fx_passes.fusion.gain.counts_launches", lambda _: False),
+        mock.patch("torch_ascend_backend._runtime.graph_cache.key_for", return_value=None),
+    ):
         compiled = torch.compile(case.plain, backend="ascend", options=OPTIONS)
         ours = list(both_passes(compiled, inputs, recording))
     theirs = both_passes(

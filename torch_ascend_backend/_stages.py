@@ -109,7 +109,6 @@ def _context_of(module: GraphModule, phase: str, options: Options) -> Context:
         modules.attributes_of(module),
         strict=options.strict,
         cpu_ops=frozenset(options.cpu_ops),
-        fusion_must_pay=_targets.FUSION_MUST_PAY,
         activation_memory=options.activation_memory,
         replay=options.replay,
         # A budget is shared out over one graph, and a replay serves one set of addresses.

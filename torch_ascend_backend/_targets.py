@@ -9,16 +9,12 @@ from .kernels.host.target import HostTarget
 from .kernels.notices import warn_once
 from .kernels.target import BuildError, Target
 
-HOST: Target = HostTarget()
-# Whether to keep the original operators where a kernel would gain nothing. Tests turn it off.
-FUSION_MUST_PAY = True
-
 
 def target_for(device: torch.device, strict: bool) -> Target | str:
     """The device's target, or why it has none."""
     target: Target | str
     if device.type == "cpu":
-        target, runs_instead = HOST, "everything on the CPU runs in eager"
+        target, runs_instead = HostTarget(), "everything on the CPU runs in eager"
     elif device.type == "npu":
         target, runs_instead = _npu_target(device), "torch_npu's own operators run instead"
     else:

@@ -36,7 +36,7 @@ def run(graph: Graph, context: Context) -> Graph:
     quirks.keep_out_of_kernels(graph)
     lowered = LoweredGraph(graph, context)
     fuser = _Fuser(graph, Dataflow(graph, lowered, context.shapes, context.strict), context)
-    return outline(fuser.schedule(), lowered, fuser.reasons, context)
+    return outline(fuser.schedule(), lowered, fuser.reasons)
 
 
 class _Fuser:
@@ -78,7 +78,7 @@ class _Fuser:
             # A target may accept it with its producer, as when that shows an int64 to be small.
             has_producer = any(read in self.units for read in unit.reads)
             return None if has_producer else declined(alone.kernel)
-        return gain.why_not_started(alone.kernel, self.context)
+        return gain.why_not_started(alone.kernel)
 
     def _must_follow(self, unit: Unit) -> list[Node]:
         readers = self.flow.storage_readers[unit.updates] if unit.updates else []
@@ -111,7 +111,7 @@ class _Fuser:
 
     def _with_others(self, group: Group, *others: Group) -> Group:
         """Groups that one eager operator waits for can as well be one launch."""
-        if gain.counts_launches(group.units[0].target, self.context):
+        if gain.counts_launches(group.units[0].target):
             for other in others[:_MOST_TOGETHER]:
                 group = self._try_to_add(group, other.units)
         return group
@@ -193,7 +193,7 @@ class _Fuser:
             shared = {*group.inputs, *group.computed}
             shares = any(nodes.is_tensor(r) and r in shared for own in extra for r in own.reads)
             is_near = ready[unit] <= _NEAR
-            if shares or (is_near and gain.is_worth_an_early_start(unit, self.flow, self.context)):
+            if shares or (is_near and gain.is_worth_an_early_start(unit, self.flow)):
                 group = self._try_to_add(group, extra)
         return group
 

@@ -11,7 +11,6 @@ from ...kernels.reasons import Cause, Reason
 from ...kernels.schedule.build import Built
 from ...kernels.target import Target
 from ..graph import nodes
-from ..graph.context import Context
 from ..lowering.graph import Unit
 from .groups import Dataflow, Group, declined
 
@@ -23,9 +22,9 @@ _EARLY_LAUNCHES = 32  # Results that take longer to write than this many launche
 _SEVERAL_LAUNCHES = (aten.slice_backward, aten.select_backward)
 
 
-def counts_launches(target: Target, context: Context) -> bool:
+def counts_launches(target: Target) -> bool:
     """Whether a kernel has to beat the device's own operators, which are one launch each."""
-    return context.fusion_must_pay and target.stages_are_launches
+    return target.stages_are_launches
 
 
 def why_not_merged(whole: Group, parts: Iterable[Group], allowance: int = 0) -> str | None:
@@ -38,26 +37,26 @@ def why_not_merged(whole: Group, parts: Iterable[Group], allowance: int = 0) -> 
     return None
 
 
-def is_worth_an_early_start(unit: Unit, flow: Dataflow, context: Context) -> bool:
+def is_worth_an_early_start(unit: Unit, flow: Dataflow) -> bool:
     """Whether to save a launch by making a unit's results before they are needed."""
     is_modest = flow.bytes_of(unit.outputs) <= _EARLY_LAUNCHES * unit.target.launch_bytes
-    return is_modest and counts_launches(unit.target, context)
+    return is_modest and counts_launches(unit.target)
 
 
-def why_not_started(alone: Built, context: Context) -> Reason | None:
+def why_not_started(alone: Built) -> Reason | None:
     """Of one operator, before it can draw others into its kernel."""
-    if alone.is_serial and context.fusion_must_pay:
+    if alone.is_serial:
         return Cause.NO_GAIN.because(
             "its kernel would run on one core, so torch's own operator is faster"
         )
     return None
 
 
-def why_no_kernel(group: Group, context: Context) -> Reason | None:
+def why_no_kernel(group: Group) -> Reason | None:
     """Of a finished group, against its operators in eager."""
     if isinstance(built := group.kernel, str):
         return declined(built)
-    if not counts_launches(group.units[0].target, context):
+    if not counts_launches(group.units[0].target):
         return None
     if not all(nodes.is_contiguous(result) for result in group.results):
         return None  # torch_npu gives contiguous results, which would then have to be copied.
@@ -75,9 +74,9 @@ def _is_several_launches(node: Node) -> bool:
     return nodes.packet_of(node) in _SEVERAL_LAUNCHES or nodes.op_name(node).startswith("ascend.")
 
 
-def split_pays(target: Target, context: Context, is_chained: bool, norms: int) -> bool:
+def split_pays(target: Target, is_chained: bool, norms: int) -> bool:
     """Of a `_foreach_*` operator, whose one launch serves many tensors.
 
     Its parts must then fuse with a neighbour's, or be enough norms for a table.
     """
-    return not counts_launches(target, context) or is_chained or norms >= FEWEST_ROWS
+    return not counts_launches(target) or is_chained or norms >= FEWEST_ROWS

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from ...kernels.reasons import Cause
 from ...kernels.schedule.build import Built
 from ..graph import nodes
-from ..graph.context import EAGER_REASON, Context
+from ..graph.context import EAGER_REASON
 from ..lowering.graph import LoweredGraph, Unit
 from . import gain
 from .groups import FusedCall, Group
@@ -48,13 +48,12 @@ def outline(
     order: list[Node | Group],
     lowered: LoweredGraph,
     reasons: dict[Unit, list[str]],
-    context: Context,
 ) -> Graph:
     main, count = _Copier(), 0
     for step in order:
         if isinstance(step, Node):
             main.copy(step)
-        elif reason := gain.why_no_kernel(step, context):
+        elif reason := gain.why_no_kernel(step):
             for unit in step.units:
                 unit.node.meta[EAGER_REASON] = reason
             main.copy_units(step.units)

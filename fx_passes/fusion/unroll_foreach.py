@@ -134,4 +134,4 @@ def _pays(node: Node, plans: dict[Node, _Plan], context: Context) -> bool:
     neighbours = [*producers, *(reader for item in node.users for reader in item.users)]
     is_chained = any(other in plans or other.target in _JOINED for other in neighbours)
     norms = len(node.users) * (nodes.packet_of(node) is aten._foreach_norm)
-    return gain.split_pays(target, context, is_chained, norms)
+    return gain.split_pays(target, is_chained, norms)

@@ -37,7 +37,6 @@ class Context:
     attributes: dict[str, Any]  # What `get_attr` nodes name.
     strict: bool = False
     cpu_ops: frozenset[str] = frozenset()
-    fusion_must_pay: bool = True
     activation_memory: int | str | None = None  # Bytes, or "auto".
     replay: bool = False  # Whether the graph is to be captured, and so cannot wait for a value.
     may_split: bool = False  # Whether the graph may be compiled as several.

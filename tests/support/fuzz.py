@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import functools
 import os
@@ -17,9 +18,8 @@ from unittest import mock
 import torch
 from agreement import differences
 from random_programs import MOST_CELLS, TYPES, Call, generate
-from support import reporting
+from support import reporting, whatever_it_gains
 
-from torch_ascend_backend import _targets
 from torch_ascend_backend._runtime import graph_cache
 from torch_ascend_backend.fx_passes.pipeline import PASSES
 from torch_ascend_backend.kernels.host import c_compiler
@@ -73,7 +73,7 @@ def compare(program, device="cpu"):
     with (
         warnings.catch_warnings(),
         mock.patch.object(graph_cache, "_SMALLEST", smallest),
-        mock.patch.object(_targets, "FUSION_MUST_PAY", device == "cpu"),
+        contextlib.nullcontext() if device == "cpu" else whatever_it_gains(),
     ):
         warnings.simplefilter("ignore")
         with reporting() as report:

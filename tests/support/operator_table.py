@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 
 import torch
+from support import whatever_it_gains
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_ascend_backend import _torch_private as private
@@ -114,8 +115,9 @@ def _fuses(module, target):
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     shapes = private.shapes_of(module)
-    context = Context("forward", shapes, lambda _: target, {}, strict=True, fusion_must_pay=False)
-    return any(isinstance(node.target, FusedCall) for node in fuse.run(graph, context).nodes)
+    context = Context("forward", shapes, lambda _: target, {}, strict=True)
+    with whatever_it_gains():
+        return any(isinstance(node.target, FusedCall) for node in fuse.run(graph, context).nodes)
 
 
 def _overloads():

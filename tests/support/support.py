@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_ascend_backend import _targets
 from torch_ascend_backend._explain.run import report_of
-from torch_ascend_backend._runtime import recordings
+from torch_ascend_backend._runtime import graph_cache, graph_key, recordings
+from torch_ascend_backend.fx_passes.fusion import gain
 
 TOLERANCES = {torch.float32: 2e-5}
 HALVES = (torch.float16, torch.bfloat16)
@@ -36,10 +37,25 @@ def reporting():
 
 
 @contextlib.contextmanager
+def whatever_it_gains():
+    """Make every kernel that can be made. Such graphs are cached apart from the others."""
+    software = graph_key._software
+    with (
+        mock.patch.multiple(gain, counts_launches=lambda _: False, why_not_started=lambda _: None),
+        mock.patch.object(graph_key, "_software", lambda *given: [*software(*given), "any gain"]),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def use_target(target, must_pay=False):
     """Compile CPU tensors for `target`."""
     torch._dynamo.reset()
-    with mock.patch.multiple(_targets, HOST=target, FUSION_MUST_PAY=must_pay):
+    with (
+        mock.patch.object(_targets, "HostTarget", lambda: target),
+        mock.patch.object(graph_cache, "key_for", lambda *_: None),
+        contextlib.nullcontext() if must_pay else whatever_it_gains(),
+    ):
         yield
     torch._dynamo.reset()
 

@@ -17,13 +17,11 @@ from pathlib import Path
 import torch
 from torch.fx import GraphModule
 
-from .. import _targets
 from .. import _torch_private as private
 from .._codegen.program import Program
 from .._options import Options
 from .._torch_private import assumptions
 from ..kernels import cache
-from ..kernels.host.target import HostTarget
 from ..kernels.reasons import Cause
 from .graph_key import Key, key_of
 
@@ -71,7 +69,7 @@ class StoredProgram(private.OutputCode):
 
 def key_for(module: GraphModule, inputs: Sequence[object], options: Options) -> Key | None:
     """The key of the graph that AOTAutograd is to be given. None if it is not to be cached."""
-    if not private.CAN_CACHE_GRAPHS or options.dump_dir or type(_targets.HOST) is not HostTarget:
+    if not private.CAN_CACHE_GRAPHS or options.dump_dir:
         return None
     graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
     if sum(len(graph.nodes) for graph in graphs) < _SMALLEST:

@@ -68,7 +68,7 @@ def key_of(module: GraphModule, inputs: Sequence[object], options: Options) -> K
         # A memory budget is met for the sizes at hand.
         assumptions.about_symbols(module, with_values=options.activation_memory is not None),
         assumptions.settings(sorted({device.type for device in contents.devices})),
-        (options, _targets.FUSION_MUST_PAY),
+        options,
         _software(contents.devices, options),
     )
     return Key(digest, module, len(set(sharing)) < len(sharing), frozenset(contents.functions))
