@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import math
 import operator
 import os
 from collections import Counter
@@ -49,6 +50,9 @@ def partition(
     **settings: object,
 ) -> Halves:
     def split(module: GraphModule, **config: object) -> Halves:
+        # torch 2.7 compares the checkpoint numbers of all that is recomputed, and we give none.
+        for node in (node for node in module.graph.nodes if "recompute" in node.meta):
+            node.meta.setdefault("ac_graph_id", math.nan)
         # To meet a budget of its own the partitioner would draw a dropout mask again.
         if context.activation_memory is not None or any(map(quirks.draws, module.graph.nodes)):
             config["activation_memory_budget"] = 1.0
@@ -209,7 +213,7 @@ def _cheapest_first(costly: list[Node], context: Context) -> list[Node]:
         if kind(node) in ("mm", "addmm", "bmm", "baddbmm", "matmul", "linear"):
             depth = nodes.shape_of(node.args[kind(node) in ("addmm", "baddbmm")])[-1]
         elif kind(node) == "convolution":
-            depth = functools.reduce(operator.mul, operands[1][1:])
+            depth = math.prod(operands[1][1:])
         elif "attention" in nodes.op_name(node):
             depth = 2 * max(map(context.shapes.hint, operands[0]))
         results = [x for x in tree_leaves(traced(node)) if isinstance(x, torch.Tensor)]

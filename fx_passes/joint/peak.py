@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ...kernels.ir import Size
+from ...kernels.ir import ITEM_BYTES, Size
 from ...kernels.ir.sizes import product
+from ...kernels.schedule.build import Scratch
 from ..graph import nodes
 from ..graph.nodes import storage_root, traced
 from ..lowering import rules
@@ -29,8 +30,12 @@ class Step(NamedTuple):
         """Before fusion this is a guess, since it takes every run of operators for one kernel."""
 
         def size(node: Node) -> int:
+            """Of a kernel, its partial results."""
             tensors = (x for x in tree_leaves(traced(node)) if isinstance(x, Tensor))
-            sizes = (measure(product(nodes.shape_of(x))) * x.itemsize for x in tensors)
+            sizes = [measure(product(nodes.shape_of(x))) * x.itemsize for x in tensors]
+            for key in getattr(getattr(node.target, "built", None), "buffers", ()):
+                if isinstance(key, Scratch):
+                    sizes.append(measure(key.elements) * ITEM_BYTES[key.dtype])
             return sum((own // _BLOCK + 2) * _BLOCK for own in sizes)
 
         outputs = tree_leaves(self.forward.output_node().args)
@@ -62,26 +67,16 @@ class Step(NamedTuple):
         most = total = sum(live.values())
         for node in graph.nodes:
             if node.op == "call_function" and sources[node] == {node}:
-                live[node] = size(node) if not _has_items(node) else 0
+                live[node] = 0 if isinstance(traced(node), list | tuple) else size(node)
                 total += live[node]
             # All of an operator's results exist at once, beside its operands.
-            most = max(most, total + sum(map(size, node.users if _has_items(node) else ())))
+            items = [x for x in node.users if x.target is operator.getitem and sources[x] == {x}]
+            most = max(most, total + sum(map(size, items)))
             for arg in (node, *node.all_input_nodes):
                 total -= sum(live.pop(own, 0) for own in sources[arg] if last_reader[own] is node)
         return most
 
 
-def _has_items(node: Node) -> bool:
-    users = node.users
-    return (
-        not nodes.is_alias(node)
-        and bool(users)
-        and all(x.target is operator.getitem for x in users)
-    )
-
-
 def _stays_in_kernel(node: Node) -> bool:
-    readers = (
-        own for user in node.users for own in (user.users if nodes.is_alias(user) else [user])
-    )
+    readers = [x for user in node.users for x in (user.users if nodes.is_alias(user) else [user])]
     return all(rules.rule_for(own.target) for own in (node, *readers))

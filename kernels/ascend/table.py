@@ -25,13 +25,13 @@ from ..target import BuildError, Launcher
 from .chips import Chip
 from .driver import shared_driver
 from .emit.tile import TYPES
+from .emit.tiling import Style
 from .emit.triton_emitter import Program, emit, module_text
 from .target import NpuTarget
 
 Column = Sequence[Tensor] | Tensor  # One argument, for each row. A tensor stands for its rows.
 
 _PLANNED_LENGTH = 1 << 26  # Long enough for the largest tile.
-_BUFFER_DIVISORS = (1, 4)  # The footprint of a tile is an estimate.
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,10 @@ def cut(lengths: Sequence[int], tile: int, cores: int) -> list[Piece]:
     return pieces
 
 
-def table_programs(kernel: Kernel, chip: Chip) -> list[Program]:
-    plain = emit(kernel, dict.fromkeys(kernel.sizes, _PLANNED_LENGTH), chip)
+def table_programs(kernel: Kernel, chip: Chip, style: Style = Style.FULL) -> list[Program]:
+    plain = emit(kernel, dict.fromkeys(kernel.sizes, _PLANNED_LENGTH), chip, style)
+    if len(plain) != len(kernel.stages):
+        raise BuildError("a table needs one launch for each stage")
     return [_over_lines(kernel, program, chip.cores) for program in plain]
 
 
@@ -70,6 +72,7 @@ def _over_lines(kernel: Kernel, program: Program, cores: int) -> Program:
         *((scalar.name, None) for scalar in kernel.scalars),
     ]
     lines = [
+        "zero, one = tl.full((), 0, tl.int32), tl.full((), 1, tl.int32)",
         "first_line = tl.load(table + tl.program_id(0)).to(tl.int32)",
         "last_line = tl.load(table + tl.program_id(0) + 1).to(tl.int32)",
         "for line in range(first_line, last_line):",
@@ -81,10 +84,8 @@ def _over_lines(kernel: Kernel, program: Program, cores: int) -> Program:
             for column, (name, kind) in enumerate(arguments)
         ),
     ]
-    alone = program.body.replace("tl.program_id(0)", "0").replace("tl.num_programs(0)", "1")
+    alone = program.body.replace("tl.program_id(0)", "zero").replace("tl.num_programs(0)", "one")
     body = textwrap.indent("\n".join([*lines, alone]), "    ")
-    named = {name for name, _ in arguments}
-    assert program.signature.keys() == named, program.signature
     signature = {"table": "*i64", "floats": "*fp32"}
     return dataclasses.replace(program, signature=signature, body=body, grid=cores)
 
@@ -148,16 +149,14 @@ class TableLauncher:
 
     def _built_for(self, device: torch.device) -> list[Program]:
         """Every stage is compiled before any runs, so a failure leaves the tensors untouched."""
-        errors: list[BuildError] = []
-        while device.index not in self._programs:
-            if len(errors) == len(_BUFFER_DIVISORS):
-                raise errors[0]
-            smaller = self.chip.buffer_bytes // _BUFFER_DIVISORS[len(errors)]
-            chip = dataclasses.replace(self.chip, buffer_bytes=smaller)
+        if device.index not in self._programs:
             try:
-                self._programs[device.index] = self.build(table_programs(self.kernel, chip), device)
-            except BuildError as error:
-                errors.append(error)
+                programs = self.build(table_programs(self.kernel, self.chip), device)
+            except BuildError:
+                programs = self.build(
+                    table_programs(self.kernel, self.chip, Style.CAUTIOUS), device
+                )
+            self._programs[device.index] = programs
         return self._programs[device.index]
 
     def build(self, programs: list[Program], device: torch.device) -> list[Program]:

@@ -14,7 +14,7 @@ from torch_ascend_backend.kernels.ascend.table import Column, TableLauncher, reg
 from torch_ascend_backend.kernels.ascend.target import NpuTarget
 from torch_ascend_backend.kernels.ir import Kernel, Load
 from torch_ascend_backend.kernels.target import BuildError, Launcher
-from torch_ascend_backend.simulator import graphs
+from torch_ascend_backend.simulator import graphs, session
 from torch_ascend_backend.simulator.compiler import check, running
 from torch_ascend_backend.simulator.memory import host_view, plain_cpu
 
@@ -36,8 +36,6 @@ class _Simulated(TableLauncher):
         self._host = host
 
     def build(self, programs: list[Program], device: torch.device) -> list[Program]:
-        for own in programs:
-            check.note_kernel(own.name, own.source, own.signature, own.constants)
         return programs
 
     def launch(  # type: ignore[override]
@@ -63,3 +61,13 @@ class _Simulated(TableLauncher):
             (reads if isinstance(access, Load) else writes).extend(rows[access.buffer])
         with plain_cpu():
             graphs.launch_generated(program.name, reads, writes, run)
+            if session.check_folder():
+                self._note(program, host_view(table), sum(x.nbytes for x in (*reads, *writes)))
+
+    def _note(self, program: Program, table: Tensor, operand_bytes: int) -> None:
+        """With only the table's lengths, which steer the kernel and are alike in each step."""
+        kernel, sizes, start = self.kernel, table.clone(), program.grid + 1
+        lines = sizes[start:].view(-1, len(kernel.buffers) + 1 + len(kernel.scalars))
+        lines[:, : len(kernel.buffers)] = lines[:, len(kernel.buffers) + 1 :] = 0
+        text = program.name, program.source, program.signature, program.constants
+        check.note_kernel(*text, program.grid, (None, None), operand_bytes, sizes.tolist())
