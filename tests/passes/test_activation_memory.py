@@ -23,7 +23,9 @@ class Stack(nn.Module):
 
     def forward(self, x):
         for block in self.blocks:
-            x = x + (checkpoint(block, x, use_reentrant=False) if self.is_checkpointed else block(x))
+            x = x + (
+                checkpoint(block, x, use_reentrant=False) if self.is_checkpointed else block(x)
+            )
         return x.square().mean()
 
 
