@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -53,8 +53,8 @@ class Target(Protocol):
     def unavailable(self) -> str | None:
         """Why no kernel can be built here, and what to do about it."""
 
-    def declines(self, kernel: Kernel) -> str | None:
-        """Why this kernel would be wrong or slow here. Asked often, so it must be quick."""
+    def declines(self, kernel: Kernel, sizes: Mapping[str, int] | None = None) -> str | None:
+        """Why it would be wrong or slow here, at the first call's sizes. It is asked often."""
 
     def source(self, kernel: Kernel) -> str:
         """The kernel's text, for people to read."""

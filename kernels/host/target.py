@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -39,7 +39,7 @@ class HostTarget:
             "or set CC to its path"
         )
 
-    def declines(self, kernel: ir.Kernel) -> str | None:
+    def declines(self, kernel: ir.Kernel, sizes: Mapping[str, int] | None = None) -> str | None:
         return None
 
     def source(self, kernel: ir.Kernel) -> str:
