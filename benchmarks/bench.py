@@ -31,7 +31,8 @@ VARIANTS = {
 }
 GROUPS = {"kernels": workloads.KERNELS, "models": workloads.MODELS, "recipes": workloads.RECIPES}
 WORKLOADS = {build.__name__: build for group in GROUPS.values() for build in group}
-ONLY_IN = {"head_and_loss": ("fp32", "bf16"), "lora": ("bf16",)}
+# A CPU with no bf16 instructions takes minutes over the head's matmuls in that type.
+ONLY_IN = {"head_and_loss": ("fp32", "dynamic"), "lora": ("bf16",)}
 Results = tuple[torch.Tensor, ...]
 Row = dict[str, Any]
 

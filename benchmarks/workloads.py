@@ -178,7 +178,7 @@ def lora(on: Setting = DEFAULT) -> Workload:
     import peft
     import transformers
 
-    sizes = dict(num_hidden_layers=4, hidden_size=256, intermediate_size=768, vocab_size=4096)
+    sizes = dict(num_hidden_layers=2, hidden_size=256, intermediate_size=768, vocab_size=1024)
     heads = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=64)
     config = transformers.Qwen3Config(use_cache=False, **sizes, **heads)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=on.dtype)
@@ -190,8 +190,8 @@ def lora(on: Setting = DEFAULT) -> Workload:
         labels = tokens.masked_fill(mask == 0, -100)
         return model(input_ids=tokens, attention_mask=mask, labels=labels).loss
 
-    tokens = on.labels(4096, 4 * on.scale, 256)
-    mask = torch.arange(256) < torch.linspace(256, 128, len(tokens))[:, None]
+    tokens = on.labels(1024, 4 * on.scale, 128)
+    mask = torch.arange(128) < torch.linspace(128, 64, len(tokens))[:, None]
     leaves = [x for x in model.parameters() if x.requires_grad]
     return Workload(loss, (tokens, mask.long().to(on.device)), leaves)
 
