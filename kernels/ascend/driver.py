@@ -29,7 +29,7 @@ Run = Callable[[int, Arguments], None]
 
 # The releases whose launcher's private calling convention `Driver._direct` was written from.
 _KNOWN_RELEASES = ("3.2.0",)
-# triton-ascend 3.2.0 never picks the 950's pipeline, and later ones guess it from the PCI bus.
+# triton-ascend 3.2.0 never picks the 950's pipeline, and the next guess it from the PCI bus.
 _950_OPTIONS = {
     "compile_on_910_95": True,
     "enable_select_analysis": True,
@@ -125,6 +125,7 @@ class Driver:
         self.on_device: Callable[[int], AbstractContextManager[object]] = torch_npu.npu.device
         self._stream = _stream_getter(torch_npu._C)
         self._launches_directly = release in _KNOWN_RELEASES
+        self._950_options = _950_OPTIONS if stacks.release(release or "")[:2] == (3, 2) else {}
         self._compiled: dict[tuple[object, ...], Run | str] = {}
         self._has_loaded = False
 
@@ -155,7 +156,7 @@ class Driver:
 
     def _options(self, device: int) -> dict[str, bool]:
         chip = find_chip(self._npu.get_device_name(device))
-        return dict(_950_OPTIONS) if chip and chip.is_950 else {}
+        return dict(self._950_options) if chip and chip.is_950 else {}
 
     def _load(self, compiled: Any) -> None:
         """Build the kernel's launcher, and hand its binary to the runtime."""

@@ -98,13 +98,13 @@ def mismatch(cann: str | None, torch_npu: str | None, triton: str | None) -> str
     )
     stack = stack_in_use(cann, torch_npu)
     if stack is None or stack.triton is None:
-        return f"no source lists the set {found}. These go together: {_pairs()}"
+        return f"{found} are not known to match. These go together: {_pairs()}"
     if triton == stack.triton and stack is stack_of_torch_npu(torch_npu):
         return None
     fitting = stack.torch_npu_for(torch_npu or "") or " or ".join(stack.torch_npu)
     return (
-        f"{found} are not a matched set. CANN {stack.cann} goes with triton-ascend {stack.triton} "
-        f"and torch_npu {fitting}"
+        f"{found} are not known to match. CANN {stack.cann} goes with triton-ascend "
+        f"{stack.triton} and torch_npu {fitting}"
     )
 
 

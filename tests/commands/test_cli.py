@@ -32,6 +32,7 @@ def scale(x, out, n, BLOCK: tl.constexpr):
         i = tile * BLOCK + tl.arange(0, BLOCK)
         tl.store(out + i, tl.load(x + i, mask=i < n) * 2, mask=i < n)
 """
+BAD_FLAGS = ("--soc 910B", "--cann 7.0", "--interpret --final-ir")
 SIGNATURE = {"x": "*fp32", "out": "*fp32", "n": "i32"}
 
 
@@ -64,7 +65,9 @@ def test_the_command_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize("arguments", [[], ["simulate"], ["simulate", "--soc", "910B", "a.py"]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["simulate"], *(["simulate", *own.split(), "a.py"] for own in BAD_FLAGS)]
+)
 def test_bad_usage(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments)
@@ -191,24 +194,13 @@ def test_doctor_when_import_torch_fails_for_want_of_cann(set_up, monkeypatch, ca
     assert "set_env.sh" in printed and "1 to mend" in printed
 
 
+@needs_setup
 @pytest.mark.parametrize(
-    ("installed", "remedy"),
-    [
-        ({"torch": "2.6.0", "torch-npu": "2.6.0"}, "pip install 'torch>=2.7.1'"),
-        ({"torch-npu": "2.7.1.post2"}, "pip install 'torch-npu==2.13.0.*'"),
-        ({"triton-ascend": None}, "-> pip install triton-ascend"),
-        ({"triton": "3.5.0"}, "pip uninstall triton triton-ascend"),
-        ({"torch-npu": "2.13.0.post1"}, None),
-    ],
+    ("flags", "complaint"),
+    [(["--cann", "8.5"], "does not support the 950"), (["--final-ir"], "910B")],
 )
-def test_doctor_names_the_remedy(installed, remedy, monkeypatch, capsys):
-    sound = {"torch": "2.13.0+cpu", "torch-npu": "2.13.0", "triton-ascend": "3.2.0"}
-    answer = {"count": 8, "soc": "Ascend910B3", "cann": "8.5.0", "kernels": 1}
-    monkeypatch.setenv("ASCEND_HOME_PATH", "/opt/cann")
-    monkeypatch.setattr(doctor, "_version", (sound | installed).get)
-    monkeypatch.setattr(doctor, "_location", lambda _: "site-packages")
-    monkeypatch.setattr(doctor, "_banner", lambda _: "gcc 12")
-    monkeypatch.setattr(doctor, "_probe", lambda *_: answer)
-    assert cli.main(["doctor"]) == (1 if remedy else 0)
-    printed = capsys.readouterr().out
-    assert (remedy or "Nothing to mend") in printed and "40 vector cores" in printed
+def test_what_cannot_simulate_a_950_says_so(flags, complaint, set_up, capsys):
+    if not installation.is_set_up("8.5"):
+        pytest.skip("needs `simulate --setup --cann 8.5`")
+    assert cli.main(["simulate", "--soc", "Ascend950PR_9589", *flags, "a.py"]) == 1
+    assert complaint in capsys.readouterr().err

@@ -16,8 +16,9 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
+from torch_ascend_backend.kernels.ascend import stacks
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.simulator import installation, session
 
@@ -51,6 +52,15 @@ answer = {"kernels": len(torch_ascend_backend.explain(f, x).kernels)}
 """
 
 
+class _Answer(TypedDict, total=False):
+    count: int
+    soc: str
+    cann: str
+    kernels: int
+    error: str  # Its last line.
+    log: str
+
+
 @dataclass(frozen=True)
 class _Finding:
     state: Literal["ok", "note", "FAULT"]
@@ -73,17 +83,23 @@ def report() -> int:
 
 def _examine() -> Iterator[_Finding]:
     yield _Finding("ok", "Python", f"{platform.python_version()} on {platform.machine()}")
-    torch, torch_npu = _version("torch"), _version("torch-npu")
+    torch, torch_npu = stacks.installed("torch"), stacks.installed("torch-npu")
     yield _torch(torch)
-    yield _torch_npu(torch_npu, torch)
-    device = _probe(_DEVICE_PROBE) if torch else {}
+    device: _Answer = _probe(_DEVICE_PROBE) if torch else {}
+    cann = None if session.is_simulated() else device.get("cann") or _cann_on_disk()
+    stack = stacks.stack_in_use(cann, torch_npu)
+    yield _torch_npu(torch_npu, torch, stack)
     if "error" in device:
         yield _failed_import(device, has_torch_npu=bool(torch_npu))
     elif torch_npu:
-        yield _cann(device)
-        yield _chip(device)
+        yield _cann(cann)
+        yield _chip(device, stacks.find_stack(cann))
     on_npu = "soc" in device and find_chip(device["soc"]) is not None
-    yield _triton(needed=on_npu, torch_npu=torch_npu, cann=device.get("cann"))
+    yield _triton(needed=on_npu, stack=stack)
+    if session.is_simulated():
+        yield _Finding("note", "stack", installation.describe())
+    elif on_npu and stacks.installed("triton-ascend"):
+        yield _stack(cann, torch_npu, stack)
     yield _compiler("C compiler", os.environ.get("CC") or "cc", "gcc", needed=True)
     # triton-ascend builds its launcher with $CC when that is set.
     cxx = os.environ.get("CC") or ("clang++" if _banner("clang++") else "g++")
@@ -96,23 +112,12 @@ def _examine() -> Iterator[_Finding]:
         yield _simulator(has_torch=bool(torch))
 
 
-def _version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
-
-
 def _dotted(release: tuple[int, ...]) -> str:
     return ".".join(map(str, release))
 
 
-def _probe(code: str, autoload: bool = True) -> dict[str, Any]:
-    """The `answer` that the code sets, or its last line of `error` and its whole `log`."""
+def _probe(code: str, autoload: bool = True) -> _Answer:
+    """The `answer` that the code sets, or its `error` and its `log`."""
     script = f"import contextlib, importlib.util, json\n{code}\nprint('\\n=' + json.dumps(answer))"
     environment = os.environ | ({} if autoload else {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     try:
@@ -137,22 +142,24 @@ def _torch(version: str | None) -> _Finding:
     remedy = f"pip install 'torch>={_dotted(_OLDEST_TORCH)}'"
     if version is None:
         return _Finding("FAULT", "torch", "not installed", remedy)
-    if _release(version) < _OLDEST_TORCH:
+    if stacks.release(version) < _OLDEST_TORCH:
         return _Finding("FAULT", "torch", f"{version} is too old", remedy)
     return _Finding("ok", "torch", version)
 
 
-def _torch_npu(version: str | None, torch: str | None) -> _Finding:
-    remedy = f"pip install 'torch-npu=={_dotted(_release(torch))}.*'" if torch else ""
+def _torch_npu(version: str | None, torch: str | None, stack: stacks.Stack | None) -> _Finding:
+    fitting = stack and stack.torch_npu_for(torch or "")
+    wanted = fitting or f"{_dotted(stacks.release(torch or ''))}.*"
+    remedy = f"pip install 'torch-npu=={wanted}'" if torch else ""
     if version is None:
         remedy = remedy and f"on a machine with an NPU and CANN: {remedy}"
         return _Finding("note", "torch_npu", "not installed, so only the CPU is used", remedy)
-    if torch and _release(version) != _release(torch):
+    if torch and stacks.release(version) != stacks.release(torch):
         return _Finding("FAULT", "torch_npu", f"{version} does not fit torch {torch}", remedy)
     return _Finding("ok", "torch_npu", version)
 
 
-def _failed_import(probe: dict[str, Any], has_torch_npu: bool) -> _Finding:
+def _failed_import(probe: _Answer, has_torch_npu: bool) -> _Finding:
     if missing := _MISSING_CANN.search(probe["log"]):
         detail = f"torch_npu cannot load {missing[0]}, so `import torch` fails"
         return _Finding("FAULT", "CANN", detail, _cann_remedy())
@@ -172,16 +179,22 @@ def _cann_remedy() -> str:
     )
 
 
-def _cann(device: dict[str, Any]) -> _Finding:
+def _cann_on_disk() -> str | None:
+    """Where torch_npu is missing or does not load: an installation's folder has its version."""
+    found = re.findall(r"\d+\.\d+\.\w+", os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/")))
+    return found[-1] if found else None
+
+
+def _cann(version: str | None) -> _Finding:
     if session.is_simulated():
         return _Finding("note", "CANN", "the simulator's stand-in")
     if "ASCEND_HOME_PATH" not in os.environ:
         return _Finding("FAULT", "CANN", "ASCEND_HOME_PATH is not set", _cann_remedy())
-    version = device.get("cann") or "an unknown version"
+    version = version or "an unknown version"
     return _Finding("ok", "CANN", f"{version} in {os.environ['ASCEND_HOME_PATH']}")
 
 
-def _chip(device: dict[str, Any]) -> _Finding:
+def _chip(device: _Answer, stack: stacks.Stack | None) -> _Finding:
     if "soc" not in device:
         remedy = (
             "run `npu-smi info`, and check ASCEND_RT_VISIBLE_DEVICES and access to /dev/davinci*"
@@ -189,28 +202,41 @@ def _chip(device: dict[str, Any]) -> _Finding:
         return _Finding("FAULT", "chip", "torch_npu sees no NPU", remedy)
     found = f"{device['count']} x {device['soc']}{' (simulated)' * session.is_simulated()}"
     if chip := find_chip(device["soc"]):
+        if lack := stacks.lacking_compiler(stack, chip):
+            return _Finding("FAULT", "chip", f"{found} gets no fused kernels", lack)
         sizes = f"{chip.cores} vector cores, {chip.buffer_bytes // 1024} KiB of buffer each"
         return _Finding("ok", "chip", f"{found}: {sizes}")
     return _Finding("note", "chip", f"{found} is older or unknown: torch_npu's operators are used")
 
 
-def _triton(needed: bool, torch_npu: str | None, cann: str | None) -> _Finding:
-    ascend, upstream = _version("triton-ascend"), _version("triton")
-    reinstall = "pip uninstall triton triton-ascend && pip install triton-ascend"
+def _triton(needed: bool, stack: stacks.Stack | None) -> _Finding:
+    ascend, upstream = stacks.installed("triton-ascend"), stacks.installed("triton")
+    install = stacks.triton_install_command(stack)
+    reinstall = f"pip uninstall triton triton-ascend && {install}"
     if not ascend:
         found = f"upstream {upstream} has no Ascend backend" if upstream else "not installed"
         if not needed:
             return _Finding("note", "Triton", f"{found}; only an NPU needs triton-ascend")
-        remedy = reinstall if upstream else "pip install triton-ascend"
+        remedy = reinstall if upstream else install
         return _Finding("FAULT", "Triton", f"{found}, so the NPU gets no fused kernels", remedy)
-    if upstream and _location("triton") == _location("triton-ascend"):
+    # From 3.2.1 it requires upstream Triton, and means to overwrite it.
+    is_exclusive = stacks.release(ascend) < (3, 2, 1)
+    if upstream and is_exclusive and _location("triton") == _location("triton-ascend"):
         detail = f"triton {upstream} and triton-ascend {ascend} have overwritten each other"
         return _Finding("FAULT", "Triton", detail, reinstall)
-    documented = _release(torch_npu or "") == (2, 7, 1) and _release(cann or "") == (8, 5, 0)
-    if _release(ascend) == (3, 2, 0) and needed and not documented:
-        detail = f"triton-ascend {ascend}, which is documented for CANN 8.5.0 and torch_npu 2.7.1"
-        return _Finding("note", "Triton", detail)
+    if needed and not stacks.installed("pybind11"):
+        return _Finding("FAULT", "Triton", "it needs pybind11", "pip install pybind11")
     return _Finding("ok", "Triton", f"triton-ascend {ascend}")
+
+
+def _stack(cann: str | None, torch_npu: str | None, stack: stacks.Stack | None) -> _Finding:
+    """Whether an unmatched set works is for the test kernel to say."""
+    triton = stacks.installed("triton-ascend")
+    if (mismatch := stacks.mismatch(cann, torch_npu, triton)) is None:
+        return _Finding("ok", "stack", "CANN, torch_npu and triton-ascend are a matched set")
+    is_mendable = stack and stack.triton not in (None, triton)
+    remedy = stacks.triton_install_command(stack) if is_mendable else ""
+    return _Finding("note", "stack", mismatch, remedy)
 
 
 def _location(distribution: str) -> str:

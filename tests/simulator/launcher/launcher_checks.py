@@ -25,7 +25,7 @@ from torch_ascend_backend.simulator import final_ir
 RUNTIME = ctypes.CDLL("libruntime.so")
 CHIP = find_chip(torch.npu.get_device_name())
 SCALE = pointwise("mul", ["float32", ir.Scalar("float32", frozenset(), (), "a0")], "float32", N)
-both_ways = pytest.mark.parametrize("release", ["3.2.0", "9.9"], ids=["direct", "ordinary"])
+both_ways = pytest.mark.parametrize("release", ["3.2.0", "3.2.1"], ids=["direct", "ordinary"])
 count, is_held = (ctypes.c_int.in_dll(RUNTIME, name) for name in ("launch_count", "is_held"))
 
 
@@ -125,7 +125,7 @@ def test_keeps_its_place_in_the_task_queue_and_does_not_drain_it(extension):
 
 def test_tritons_own_launch_drains_the_queue():
     """Or the test above could not fail."""
-    (x, out), launch = pair(), launcher("9.9")
+    (x, out), launch = pair(), launcher("3.2.1")
     is_held.value = 1
     launch(x, out, 5000, 2.0)
     launch(x, out, 5000, 3.0)
