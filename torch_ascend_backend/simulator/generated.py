@@ -30,6 +30,8 @@ def install() -> None:
 
 
 def _load(kernels: Sequence[Kernel], chip: Chip) -> list[Launcher | BuildError]:
+    if any(kernel.is_rival for kernel in kernels):
+        return [BuildError("the simulator's clock cannot tell two tilings apart")] * len(kernels)
     if session.wants_interpreter() or session.wants_final_ir():
         return [_SimulatedLauncher(kernel, chip, None) for kernel in kernels]
     if session.skips_values():
