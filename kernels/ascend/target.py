@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,8 +73,8 @@ class NpuTarget:
             return "triton-ascend needs pybind11, and does not declare it: pip install pybind11"
         return None
 
-    def declines(self, kernel: Kernel) -> str | None:
-        return objection(kernel, self.chip)
+    def declines(self, kernel: Kernel, sizes: Mapping[str, int] | None = None) -> str | None:
+        return objection(kernel, self.chip, sizes)
 
     def source(self, kernel: Kernel) -> str:
         notes = [comment_text(line) for line in kernel.comments]
