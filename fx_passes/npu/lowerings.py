@@ -31,6 +31,8 @@ def register() -> None:
     """Needs torch_npu to have been imported."""
     normalising(aten.native_batch_norm.default)(_batch_norm)
     # torch_npu casts with these under autocast.
-    for name in ("_npu_dtype_cast", "_npu_dtype_cast_backward"):
-        if hasattr(torch.ops.npu, name):
-            elementwise(getattr(torch.ops.npu, name))(RULES[aten._to_copy])
+    for name in ("_npu_dtype_cast", "npu_dtype_cast"):
+        for op in (getattr(torch.ops.npu, own, None) for own in (name, f"{name}_backward")):
+            # Later releases give the public pair a third argument, for types that torch lacks.
+            if op is not None and len(op.default._schema.arguments) == 2:
+                elementwise(op)(RULES[aten._to_copy])

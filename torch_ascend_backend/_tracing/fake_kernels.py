@@ -1,17 +1,55 @@
-"""Mends those of torch_npu's fake kernels with which nothing can be traced."""
+"""Mends what some releases of torch_npu cannot trace, or trace wrongly."""
 
 from __future__ import annotations
+
+import sys
 
 import torch
 from torch import Tensor
 
 from .._torch_private import operators
+from .._torch_private.python_kernels import while_tracing
+
+aten = torch.ops.aten
 
 
 def install() -> None:
     # torch_npu's wants arguments that the dispatcher leaves out, and returns two results for one.
     if hasattr(torch.ops.npu, "npu_geglu_grad"):
         operators.replace_fake_kernel(torch.ops.npu.npu_geglu_grad.default, _geglu_grad)
+    # The rest is for older releases, such as 2.7.1 and 2.9.0.
+    theirs = sys.modules.get("torch_npu.op_plugin.meta._meta_registrations")
+    if not hasattr(theirs, "_matmul_get_output_size"):
+        operators.replace_fake_kernel(aten.matmul_backward.default, _matmul_backward)
+    operators.replace_fake_kernel(torch.ops.npu.npu_geglu.default, _geglu)
+    while_tracing(aten.dropout.default, _dropout)
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """Theirs reads a concrete size, and so fails at a second length. This draws the same mask."""
+    if not 0 <= p <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
+    if p == 0 or not train:
+        return x
+    return x * 0 if p == 1 else torch.native_dropout(x, p, train)[0]
+
+
+def _matmul_backward(grad: Tensor, a: Tensor, b: Tensor, _: object) -> tuple[Tensor, Tensor]:
+    """A gradient is not summed over a batch that was broadcast, unless it is of a single matrix."""
+
+    def gradient(own: Tensor, other: Tensor) -> Tensor:
+        is_summed = other.dim() <= 2 or all(size == 1 for size in own.shape[:-2])
+        return own.new_empty(own.shape if is_summed else (*grad.shape[:-2], *own.shape[-2:]))
+
+    return gradient(a[None] if a.dim() == 1 and b.dim() <= 2 else a, b), gradient(b, a)
+
+
+def _geglu(
+    packed: Tensor, dim: int = -1, *rest: object, **options: object
+) -> tuple[Tensor, Tensor]:
+    shape = list(packed.shape)
+    shape[dim] //= 2
+    return packed.new_empty(shape), packed.new_empty(shape)
 
 
 def _geglu_grad(grad: Tensor, packed: Tensor, *rest: object, **options: object) -> Tensor:

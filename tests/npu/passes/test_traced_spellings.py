@@ -25,7 +25,7 @@ def test_the_casts_of_autocast_join_their_neighbours():
             return (x * 2).softmax(-1) + 1
 
     report = check(fn, npu_leaf(8, 64, dtype=torch.bfloat16), kernels=2, tune=False)
-    assert "npu._npu_dtype_cast" in report.kernels[0].ops
+    assert any(op.endswith("npu_dtype_cast") for op in report.kernels[0].ops)
 
 
 @pytest.mark.parametrize("disable", [[], ["fuse"]])
