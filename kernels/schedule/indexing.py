@@ -298,6 +298,8 @@ class _Evaluator:
             sizes = [index.at.offset, *(step for _, step in index.at.terms)]
             if all(isinstance(size, int) and abs(size) < 2**30 for size in sizes):
                 return self._index(index.at, dtype)
+        if op in ("maximum", "minimum") and isinstance(operands[0], ir.Constant):
+            operands = operands[::-1]  # Triton's form tests the first for NaN, as a tensor.
         is_binary = dtype == "float32" and len(operands) == 2
         if is_binary and (found := cheaper(op, operands[0], operands[1], self._of_floats)):
             return found
