@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..._torch_private import real_tensors
 from ...kernels.ir.sizes import Shapes
 from ...kernels.target import Target
 
@@ -27,6 +29,25 @@ class Constant:
 
     data: torch.Tensor
     device: torch.device
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """As bytes. A tensor's own way fails while tracing, and makes torch_npu print a warning."""
+        data, memory = self.data, self.data.untyped_storage()
+        raw = ctypes.string_at(memory.data_ptr(), memory.nbytes())
+        layout = tuple(data.shape), data.stride(), data.storage_offset()
+        return _constant_from, (raw, data.dtype, layout, self.device)
+
+
+def _constant_from(
+    raw: bytes,
+    dtype: torch.dtype,
+    layout: tuple[tuple[int, ...], tuple[int, ...], int],
+    device: torch.device,
+) -> Constant:
+    with real_tensors():
+        flat = torch.empty(len(raw) // dtype.itemsize, dtype=dtype, device="cpu")
+        ctypes.memmove(flat.data_ptr(), raw, len(raw))
+        return Constant(flat.as_strided(*layout), device)
 
 
 @dataclass
