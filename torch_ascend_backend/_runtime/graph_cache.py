@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from .. import _torch_private as private
 from .._codegen.program import Program
 from .._options import Options
 from .._torch_private import assumptions
+from ..fx_passes.graph.context import Constant
 from ..kernels import cache
 from ..kernels.reasons import Cause
 from .graph_key import Key, key_of
@@ -44,9 +46,10 @@ class StoredProgram(private.OutputCode):
         return self._run(args)
 
     def __getstate__(self) -> dict[str, object]:
-        is_plain = self.program is not None and _pickles(self.program.objects)
+        if program := copy.copy(self.program):
+            program.objects = {name: _plain(value) for name, value in program.objects.items()}
         return {
-            "program": self.program if is_plain else None,
+            "program": program if program and _pickles(program.objects) else None,
             "changes": self.changes,
             "_boxed_call": True,
         }
@@ -113,6 +116,13 @@ def serving(key: Key, load: Loader) -> Iterator[None]:
     if now.keys() - files.keys() and may_store and not would_lose_a_guard():
         with contextlib.suppress(OSError):
             cache.write("graphs", key.digest, pickle.dumps(now | files))
+
+
+def _plain(value: object) -> object:
+    if type(value) is not torch.Tensor or value.layout != torch.strided:
+        return value
+    with private.real_tensors():
+        return Constant(value.cpu(), value.device)
 
 
 def _pickles(objects: Mapping[str, object]) -> bool:
