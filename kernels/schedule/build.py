@@ -85,7 +85,7 @@ def build_kernel(
         buffers[spare], keys[spare] = spare, Scratch(dtype, ir.SPARE_ELEMENTS)
     names = tuple(map(str, sizes.values()))
     kernel = ir.Kernel("kernel", tuple(buffers.values()), names, tuple(scalars.values()), stages)
-    if reason := target.declines(kernel):
+    if reason := target.declines(kernel, {str(name): n for name, n in hints.items()}):
         raise Unfusable(reason)
 
     traffic = {nest: cost.traffic(nest, named) for nest in kernel.nests()}
