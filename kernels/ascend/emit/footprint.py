@@ -169,7 +169,8 @@ class Footprint:
             over = getattr(step, "over", self._nest.axes) if not isinstance(step, Peak) else axes
             is_masked = any(tiling.has_tail(i) and not reads_zeros(step, i) for i in over)
             axes |= frozenset(over if not isinstance(step, Accumulate) else step.at.axes)
-            blocks = (0.5 if tiling.dims(over) else 0) + 2 * is_masked
+            folds = tiling.dims(over)
+            blocks = (0.5 if folds == tiling.dims(axes)[-1:] else bool(folds)) + 2 * is_masked
         else:
             axes |= step.at.axes if isinstance(step, Load | Store) else frozenset()
             blocks = isinstance(step, Load | Store) and step.buffer.dtype in ("bool", "int64")

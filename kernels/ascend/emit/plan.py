@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...ir import Accumulate, Kernel, Load, Nest, Spare
@@ -17,6 +18,7 @@ from .tiling import Style, choose_tiling, lane_of, round_up, rounded_sizes
 
 _PIECES = (2, 3, 4, 6, 8)
 _MOST_ACCESSES = 48  # Beyond this, Huawei's compiler takes many times as long.
+_SQUEEZE = 1.1  # By lending out the blocks of transfers, the compiler fits this much more.
 _PICKED_ROW = 4096  # From this length on, one row is enough to fill a tile.
 _ROWS_A_CORE = 8  # That keep cores about equally busy.
 _BLOCKS_A_PART = 2  # Fewer do not pay for the launches that sharing a row takes.
@@ -69,6 +71,9 @@ def _best_form(nest: Nest, setting: _Setting) -> tuple[Nest, Tiling]:
     merged = in_one_pass(nest)
     tiling = tiling if merged is nest else setting.tiling(merged)
     if setting.style is Style.FULL and _reads_again(merged, tiling):
+        roomier = replace(setting.chip, buffer_bytes=int(_SQUEEZE * setting.chip.buffer_bytes))
+        if all(map((whole := setting._replace(chip=roomier).tiling(nest)).holds, nest.sweeps)):
+            return nest, whole
         for unrolled in _unrolled(nest, setting.chip):
             if all(map((own := setting.tiling(unrolled)).holds, unrolled.sweeps)):
                 return unrolled, own
