@@ -60,7 +60,7 @@ def compile_with_gradient(
             return StoredProgram(program, changes) if key else load(program, changes)
 
         if key:
-            return private.SerializableAOTDispatchCompiler(StoredProgram, compile_phase)
+            return private.SerializableAOTDispatchCompiler(StoredProgram, compile_phase)  # type: ignore[arg-type]
         return compile_phase
 
     capture = private.aot_autograd(

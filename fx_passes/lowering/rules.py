@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import sympy
 import torch
@@ -16,7 +16,7 @@ from ...kernels.ir.sizes import Shapes, product
 from ...kernels.reasons import Cause, Reason
 from ..graph.nodes import shape_of
 
-Argument = ex.Expr | ex.Number | sympy.Expr  # A tensor, a number or a dynamic size.
+Argument: TypeAlias = ex.Expr | ex.Number | sympy.Expr  # A tensor, a number or a dynamic size.
 Rule = Callable[..., Any]  # Takes a Call and the operator's arguments; gives its results.
 R = TypeVar("R", bound=Rule)
 

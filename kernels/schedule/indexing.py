@@ -90,7 +90,7 @@ class _Evaluator:
         self.buffers: dict[Hashable, ir.Buffer] = {}
         self.scalars: dict[ir.Value, Hashable] = {}
         self._evaluated: dict[tuple[ex.Expr, Position | ir.Affine], ir.Value] = {}
-        self._values: dict[Hashable, ir.Value] = {}
+        self._values: dict[tuple[object, ...], ir.Value] = {}
         self._cuts = 0
         self._planned_cuts = cuts
         self._made_cuts: dict[ir.Axis, int] = {}

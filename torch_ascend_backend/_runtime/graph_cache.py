@@ -42,7 +42,7 @@ class StoredProgram(private.OutputCode):
         self._boxed_call = True
         self.post_compile()
 
-    def __call__(self, args: list[object]) -> object:
+    def __call__(self, args: list[object]) -> object:  # type: ignore[override]
         return self._run(args)
 
     def __getstate__(self) -> dict[str, object]:

@@ -104,7 +104,7 @@ class _Contents:
             self._add_callable(node.target)
         elif node.op == "call_method" and hasattr(torch.Tensor, str(node.target)):
             self._add_callable(getattr(torch.Tensor, str(node.target)))
-        torch.fx.node.map_aggregate((node.args, node.kwargs), self._add_argument)
+        torch.fx.node.map_aggregate((node.args, node.kwargs), self._add_argument)  # type: ignore[arg-type]
         # Reports quote the user's lines, and annotations steer the partitioner.
         self.parts += [node.meta.get(name) for name in ("stack_trace", "custom", "recompute")]
         for value in tree_leaves(traced(node)):
