@@ -144,3 +144,36 @@ def test_trainer_with_the_lines_from_the_manual(tmp_path):
     assert len(steps_in(report())) == 4
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
     assert tables_in(report()).count(["aten.linalg_vector_norm"]) == 4
+
+
+@pytest.mark.slow
+def test_a_schedule_of_the_momentum_needs_no_new_graph():
+    schedule = partial(OneCycleLR, max_lr=0.1, total_steps=6)
+    check_update(partial(SGD, momentum=0.9), schedule=schedule, copies=1)
+
+
+@pytest.mark.slow
+def test_sharded_weights(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    def train(wrap):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        optimizer = AdamW(model.parameters(), lr=0.1)
+        step = wrap(optimizer.step)
+        for x in torch.randn(2, 3, 4):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            step()
+        return [weight.full_tensor() for weight in model.parameters()]
+
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        with reporting() as report:
+            got = train(compiled)
+        torch.testing.assert_close(got, train(lambda step: step))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert tables_in(report()), str(report())
