@@ -88,7 +88,8 @@ def _plan(node: Node) -> _Plan:
     if not name.startswith(_PREFIX) or not nodes.is_pure(node):
         return {}
     name = name.removeprefix(_PREFIX)
-    packet, calls = getattr(aten, _RENAMED.get(name, name), None), {}
+    packet = getattr(aten, _RENAMED.get(name, name), None)
+    calls: _Plan = {}
     for item in node.users:
         if item.target is not operator.getitem or not is_tensor(item) or packet is None:
             return {}
@@ -106,7 +107,7 @@ def _plan(node: Node) -> _Plan:
         target = _overload(packet, tuple(map(_kind, args)))
         if not target or traced(item).dtype not in _TYPES or any(map(is_tensor, kwargs.values())):
             return {}
-        calls[item] = target, args, kwargs
+        calls[item] = target, [*args], {**kwargs}
     return calls
 
 
@@ -130,7 +131,7 @@ def _pays(node: Node, plans: dict[Node, _Plan], context: Context) -> bool:
     target = context.target_for(traced(next(iter(node.users))).device)
     if isinstance(target, str):
         return False
-    producers = [arg.args[0] for arg in node.all_input_nodes if arg.target is operator.getitem]
+    producers = [x.all_input_nodes[0] for x in node.all_input_nodes if x.target is operator.getitem]
     neighbours = [*producers, *(reader for item in node.users for reader in item.users)]
     is_chained = any(other in plans or other.target in _JOINED for other in neighbours)
     norms = len(node.users) * (nodes.packet_of(node) is aten._foreach_norm)

@@ -29,7 +29,8 @@ class Functions(Protocol[X]):
 def _adam(
     functions: Functions[X], updated: list[X], read: list[X], settings: list[X], flags: list[bool]
 ) -> list[X]:
-    (parameter, mean, square, *largest), (grad, correction1, root_correction2) = updated, read
+    (parameter, mean, square), largest = updated[:3], updated[3:]
+    grad, correction1, root_correction2 = read
     rate, decay, share1, share2, eps = settings  # A share is 1 - beta.
     maximize, decoupled = flags
     grad = -grad if maximize else grad
@@ -47,7 +48,8 @@ def _adam(
 def _sgd(
     functions: Functions[X], updated: list[X], read: list[X], settings: list[X], flags: list[bool]
 ) -> list[X]:
-    (parameter, *velocity), (grad,), (rate, decay, momentum) = updated, read, settings
+    parameter, velocity, grad = updated[0], updated[1:], read[0]
+    rate, decay, momentum = settings
     maximize, nesterov = flags
     grad = (-grad if maximize else grad) + parameter * decay
     if velocity:

@@ -39,7 +39,7 @@ def test_types_that_no_kernel_takes_stay_in_one_call():
 
 def test_on_an_npu_only_a_chain_is_split():
     npu = {"target": NpuTarget(find_chip("Ascend910B1")), "must_pay": True}
-    assert len(kernels_of(chain, tensors(), tensors(), **npu)) == 3
+    assert len(kernels_of(chain, tensors(), tensors(), **npu)) == 1  # Its three share a launch.
     assert not kernels_of(lambda xs: [x + 1 for x in torch._foreach_neg(xs)], tensors(), **npu)
 
 
