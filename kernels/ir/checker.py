@@ -30,7 +30,8 @@ _CONDITIONS = {"where": 0, "valid_label": 1}  # The position of the operand that
 
 def violations(kernel: Kernel) -> list[str]:
     found = []
-    names = [*(own.name for own in (*kernel.buffers, *kernel.scalars)), *kernel.sizes]
+    names = [own.name for own in kernel.buffers] + [own.name for own in kernel.scalars]
+    names += kernel.sizes
     if len(set(names)) < len(names):
         found.append("two arguments have one name")
     if any(buffer.dtype not in ITEM_BYTES for buffer in kernel.buffers):
