@@ -54,7 +54,7 @@ def _calls_of(caller: GraphModule) -> dict[Node, tuple[Hashable, list[object]]]:
     """For each call, a key that is equal where one compiled graph serves, and its inputs."""
     values: dict[Node, object] = {}
     results: dict[Hashable, tuple[object, ...]] = {}
-    calls = {}
+    calls: dict[Node, tuple[Hashable, list[object]]] = {}
     for node in caller.graph.nodes:
         if node.op == "placeholder":
             values[node] = nodes.traced(node)

@@ -50,16 +50,26 @@ def split(
     """The forward and the backward. What the joint passes did is added to `rewrites`."""
     context = _context_of(joint, "joint", options)
     graph = _run(pipeline.JOINT, joint, context, options)
-    context.pass_name = "partition"
-    # Not among the passes, since nothing may leave it out.
-    graph = random_draws.run(modules.copy_of(joint.graph) if graph is None else graph, context)
 
     def finish(half: GraphModule, phase: str) -> Graph:
         own = _context_of(half, phase, options)
         return _run(pipeline.PER_GRAPH, half, own, replace(options, dump_dir=None)) or half.graph
 
-    module = modules.rebuilt(joint, graph, context.attributes)
-    halves = partition(module, inputs, context, finish, **settings)
+    def halves_of(graph: Graph | None, context: Context) -> tuple[GraphModule, GraphModule]:
+        context.pass_name = "partition"
+        # Not among the passes, since nothing may leave it out.
+        graph = random_draws.run(modules.copy_of(joint.graph) if graph is None else graph, context)
+        module = modules.rebuilt(joint, graph, context.attributes)
+        return partition(module, inputs, context, finish, **settings)
+
+    try:
+        halves = halves_of(graph, context)
+    except Exception as error:
+        if not is_ours_to_contain(error, options):
+            raise
+        context = _context_of(joint, "joint", replace(options, activation_memory=None))
+        halves = halves_of(None, context)
+        report_fault(error, "partitioning", "the graph is split as it was traced, with no budget")
     rewrites += context.rewrites
     return halves
 

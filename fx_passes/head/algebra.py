@@ -130,6 +130,7 @@ class Algebra:
         elif is_scaling(x) and kind(x) == "mul":
             found = [a * b for b in terms(x.args[1]) for a in terms(x.args[0])]
         elif is_scaling(x) and len(divisor := terms(x.args[1])) == 1 and not divisor[0].factors:
+            swap: dict[object, Callable[..., object]]
             swap = {aten.mul.Tensor: aten.div.Tensor, aten.div.Tensor: aten.mul.Tensor}
             inverse = _Term((), tuple((swap[op], by) for op, by in divisor[0].scalings))
             found = [term * inverse for term in terms(x.args[0])]

@@ -74,7 +74,7 @@ def _class_axis(node: Node, backward: set[Node], context: Context) -> int | None
         around.grow(scores, dims[0])
         is_picked = any(u.target is aten.gather.default for x in around.axes for u in x.users)
         return dims[0] if is_picked or any(map(_is_product, around.axes)) else None
-    pending, seen = [(node, dims[0])], set()
+    pending, seen = [(node, dims[0])], set[Node]()
     while pending:
         x, axis = pending.pop()
         following = dict(region.followers(x, axis))
@@ -204,7 +204,8 @@ class _Rewriter:
             counted = build(COUNTED, label, _classes(build, x, axis), None)
             picked = build(aten.mul.Tensor, self.algebra.pick(build, x, label, axis), counted)
             return self._replace(node, build.fitted(picked, traced(given).shape))
-        label, is_ignored, weight = _nll_rows(build, x, *node.args[1:3], node.args[4])  # type: ignore[arg-type]
+        target, weights, ignored = (argument(node, position, "") for position in (1, 2, 4))
+        label, is_ignored, weight = _nll_rows(build, x, target, weights, ignored)
         losses = _weighted(build, self.algebra.pick(build, x, label, axis), is_ignored, weight)
         total = build(aten.sum.default, weight)
         if node.args[3] == _NONE:

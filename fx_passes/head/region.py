@@ -28,8 +28,8 @@ NLL_GRADIENTS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.defaul
 SUMS = (aten.sum.default, aten.sum.dim_IntList)
 PRODUCTS = (aten.mm.default, aten.addmm.default)
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
-_RESHAPES += (aten.squeeze.dim, aten.squeeze.dims)
+_SQUEEZES = (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, *_SQUEEZES)
 _TAKES_SIZES = (
     aten.view,
     aten._unsafe_view,

@@ -99,7 +99,7 @@ def _moments(call: Call, scores: Expr, dim: int) -> tuple[Expr, Expr, Expr]:
     centred = scores - peak
     weights = apply("exp", centred)
     total = where(apply("eq", absolute(peak), math.inf), 1, reduce("sum", weights, [dim]))
-    if call.traced[scores].dtype == torch.float32:
+    if getattr(call.traced[scores], "dtype", None) == torch.float32:
         return peak, total, reduce("sum", weights * centred, [dim])
     # Precise enough for a half type, and it needs no second read of the row.
     return peak, total, reduce("sum", weights * scores, [dim]) - peak * total

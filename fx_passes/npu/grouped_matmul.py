@@ -87,9 +87,9 @@ def _product(build: Builder, a: Node, b: Node, ends: Node) -> Node:
     left, right = traced(a).shape, traced(b).shape
     if len(right) == 2:
         a = _transposed(build, build.contiguous(_transposed(build, a)))
-        b, shape = build.contiguous(b), (traced(ends).shape[0], left[0], right[1])
+        b, shape = build.contiguous(b), [traced(ends).shape[0], left[0], right[1]]
     else:
-        a, shape = build.contiguous(a), (left[0], right[2])
+        a, shape = build.contiguous(a), [left[0], right[2]]
         if not nodes.is_contiguous(b):
             b = _transposed(build, build.contiguous(_transposed(build, b)))
     target, mode = torch.ops.npu.npu_grouped_matmul.default, _MODES[len(right)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import torch
@@ -55,7 +56,7 @@ def _form(part: Iterable[Node], attributes: Mapping[str, object]) -> Hashable:
             return slice, spelled((value.start, value.stop, value.step))
         if not isinstance(value, Node):
             is_literal = isinstance(value, (*_NUMBERS, str, torch.dtype, torch.device))
-            return (type(value), repr(value)) if is_literal else id(value)
+            return (type(value).__name__, repr(value)) if is_literal else id(value)
         if value not in names:
             names[value] = len(names)
             steps.append(_attribute(value) if value.op == "get_attr" else layout_of(value))
@@ -79,7 +80,7 @@ def _form(part: Iterable[Node], attributes: Mapping[str, object]) -> Hashable:
 def layout_of(node: object) -> Hashable:
     """All that compiling may assume of a value."""
     if not isinstance(value := nodes.traced(node), torch.Tensor):
-        return nodes.size_of(value) if isinstance(value, torch.SymInt) else type(value)
+        return nodes.size_of(value) if isinstance(value, torch.SymInt) else str(type(value))
     sizes = nodes.shape_of(value), nodes.strides_of(value), nodes.offset_of(value)
     return sizes, value.dtype, value.device, value.requires_grad, value.is_conj(), value.is_neg()
 
@@ -102,7 +103,7 @@ def cut(graph: Graph, parts: Sequence[list[Node]], context: Context) -> Graph | 
             context.attributes[name] = private.lazy_graph_module(context.attributes, piece)
         call = caller.call_module(name, tuple(values[node] for node in inputs))
         for position, result in enumerate(results):
-            values[result] = torch.fx.Proxy(call)[position].node
+            values[result] = caller.call_function(operator.getitem, (call, position))
             values[result].meta.update(result.meta)
     if modes.open or modes.has_grad != torch.is_grad_enabled():
         return None

@@ -110,7 +110,7 @@ def test_each_pass_can_be_disabled(name, tmp_path):
     report = check(touches_every_pass, *inputs, kernels=kernels, eager=None, **options)
     ran = {path.stem.partition("_")[2] for path in tmp_path.glob("*/*.txt")}
     parts = {"tidy_views": ["inner_copies"], "head_and_loss": ["head_slices"]}
-    parts["fuse"] = ["many_tensors"]
+    parts["fuse"] = ["many_tensors", "recompute"]
     assert PASSES.keys() - ran == {name, *parts.get(name, [])}
     assert name not in {rewrite.pass_name for rewrite in report.rewrites}
 

@@ -10,6 +10,7 @@ from support import check, compiled, leaf
 
 from torch_ascend_backend import _stages
 from torch_ascend_backend.fx_passes import pipeline
+from torch_ascend_backend.fx_passes.joint import partition
 from torch_ascend_backend.kernels import notices
 from torch_ascend_backend.kernels.reasons import Cause
 
@@ -61,3 +62,8 @@ def test_a_rewrite_that_autograd_cannot_trace(monkeypatch):
 
     monkeypatch.setitem(pipeline.PRE_AUTOGRAD, "wrong", wrong)
     assert "a rewrite before autograd failed" in contained(kernels=2)[1]
+
+
+def test_a_budget_whose_planner_raises(monkeypatch):
+    monkeypatch.setattr(partition._Planner, "best", broken)
+    assert "partitioning failed" in contained(kernels=2, activation_memory=2**20)[1]

@@ -184,11 +184,11 @@ def _attention(first: Node, second: Node, steps: _Steps) -> Attention | None:
     scores, mixed = _labelled(first), _labelled(second)
     if not (scores and mixed) or steps.keep_prob <= 0:
         return None
-    *outer, rows, columns = scores.pop()[1]
+    *outer, rows, columns = list(scores.pop()[1])
     scores.sort(key=lambda own: rows not in own[1])
     query, key = (_operand(*own, [*outer, length]) for own, length in zip(scores, (rows, columns)))
     (weights, labels), values = sorted(mixed[:2], key=lambda own: own[0] is not steps.nodes[0])
-    *outer, rows, columns = labels
+    *outer, rows, columns = list(labels)
     value, result = _operand(*values, [*outer, columns]), _operand(*mixed[2], [*outer, rows])
     if not (query and key and value and result) or value.node is weights:
         return None
