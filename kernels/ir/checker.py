@@ -36,8 +36,8 @@ def violations(kernel: Kernel) -> list[str]:
         found.append("two arguments have one name")
     if any(buffer.dtype not in ITEM_BYTES for buffer in kernel.buffers):
         found.append("a buffer has an unknown type")
-    if not kernel.stages:
-        found.append("it has no stage")
+    if not all(kernel.stages):  # With no stage at all, its results are empty.
+        found.append("a stage has no nest")
     for stage in kernel.stages:
         for nest in stage:
             found += _NestCheck(kernel, nest).violations()
