@@ -114,7 +114,7 @@ import safetensors.torch
 model = torch.nn.Linear(2, 2)
 state = model.state_dict()
 library = {"__name__": "library"}
-exec("def save_pretrained(self): open('run/config.json', 'w')", library)
+exec("def save_pretrained(self): import os; os.mkdir('run/step-2')", library)
 for save in (
     lambda: torch.save(state, "run/model.pt"),
     lambda: torch.save(state, f="run/new"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -31,6 +32,9 @@ class LoadedProgram:
                     value.data.to(value.device) if isinstance(value, Constant) else value
                 )
         exec(compile(program.source, f"<ascend {program.phase} graph>", "exec"), namespace)
+        if "torch.ops.npu." in program.source:
+            # torch_npu's fused operators say this of their own results, to no user's benefit.
+            warnings.filterwarnings("ignore", "Cannot create tensor with internal format")
         by_target: dict[Target, list[KernelPlan]] = defaultdict(list)
         for plan in program.kernels:
             by_target[plan.target].append(plan)

@@ -25,7 +25,7 @@ _SAVERS = ("save_pretrained", "save_model", "save_state", "save_checkpoint", "_s
 _KEEP_CACHES = re.compile(
     r"torch_ascend_backend\.(_|kernels)|torch\._(inductor|functorch)|huggingface_hub|modelscope"
 )
-_EVENTS = frozenset({"open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"})
+_EVENTS = frozenset({"open", "os.mkdir", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"})
 _STARTED = time.time()
 
 
@@ -92,7 +92,7 @@ class Guard:
             return file.read(8).startswith(_MAGIC)
 
     def _stop_a_saver(self, path: str) -> None:
-        """These write several files, so they must be stopped at the first."""
+        """These write several files. Even their empty folder would be taken for a checkpoint."""
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if frame.f_code.co_name in _SAVERS and frame.f_globals["__name__"] != "__main__":
                 owner = frame.f_locals.get("self")  # A tokenizer or a configuration may be saved.
@@ -100,7 +100,7 @@ class Guard:
                     self._refuse(path)
 
     def _refuse(self, path: str) -> NoReturn:
-        self.stop(f"the script was stopped before it could change {path}, as this is no real run")
+        self.stop(f"the script was stopped before it could save or remove {path}")
 
 
 def _is_cache() -> bool:
