@@ -58,8 +58,12 @@ def verdict(report: Report) -> str:
     return "Compiled." if report.kernels else "Compiled, with nothing to fuse."
 
 
-def rows(report: Report) -> list[Row]:
-    """One for each cause and line, so that like layers share theirs."""
+def rows(report: Report, least: float = 0.0) -> list[Row]:
+    """One for each cause and line, so that like layers share theirs.
+
+    Operators that are merely unfused need `least` of the bytes that eager operators move.
+    """
+    total = sum(op.bytes for op in report.eager_ops)
     groups: dict[tuple[str, str | None], list[EagerOp]] = defaultdict(list)
     for op in report.eager_ops:
         if op.reason.cause in _REMEDIES:
@@ -71,7 +75,8 @@ def rows(report: Report) -> list[Row]:
         cause, moved = ops[0].reason.cause, sum(op.bytes for op in ops)
         what = tally(op.op for op in ops) + (f" ({size_text(moved)})" if moved else "")
         rank = order.index(cause) if cause in order else len(order), -moved
-        ranked.append((rank, Row(what, ops[0].line, ops[0].reason, _REMEDIES[cause])))
+        if cause in order or moved >= least * total:
+            ranked.append((rank, Row(what, ops[0].line, ops[0].reason, _REMEDIES[cause])))
     named = {own.line for own in report.uncompiled}
     for own in report.graph_breaks:
         if own.line not in named and (own.line or not named):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import types
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from .._codegen.program import KernelPlan, Program
 from .._options import Options
 from ..kernels import progress
+from ..kernels.ascend.launch import rival_of
+from ..kernels.ascend.target import NpuTarget
 from ..kernels.notices import log, report_fault, warn_once
 from ..kernels.reasons import Cause, Reason
 from ..kernels.target import BuildError, Launcher
@@ -18,7 +21,7 @@ from . import npu_device, reproduction, tuning, verification
 from .reference import Function
 from .support import is_plain, obstacle_to_kernels
 
-_ORIGINAL = "the original operators"
+_ORIGINAL, _RIVAL = "the original operators", "the kernel with other tiles"
 # One input may always be empty, as a cache's first piece is, so checking has to stop some time.
 _PARTLY_EMPTY_CALLS = 8
 # By fingerprint and way, what was wrong or None: one check, and one warning, serve every layer.
@@ -144,38 +147,50 @@ class KernelSite:
 
     def _tune(self, args: Sequence[object]) -> None:
         def others() -> dict[str, Function]:
-            vendor = self._working_vendor(args)
-            return {_ORIGINAL: self._original} | ({str(self.plan.vendor): vendor} if vendor else {})
+            found = {name: self._working(name, args) for name in (self.plan.vendor, _RIVAL) if name}
+            return {_ORIGINAL: self._original} | {name: way for name, way in found.items() if way}
 
         times = tuning.timings(self._launch, others, self._fingerprint, self.plan, args)
         if not times:
             self.choice = "not tuned, since a copy of what it updates would take too much memory"
             return
         best, way = min(times, key=times.__getitem__), None
-        if best == self.plan.vendor and not (way := self._working_vendor(args)):
+        while best in (self.plan.vendor, _RIVAL) and not (way := self._working(best, args)):
             del times[best]  # It worked when these times were saved.
             best = min(times, key=times.__getitem__)
         unit = npu_device.time_unit()
         listed = ", ".join(f"{name} {time:.1f} {unit}" for name, time in times.items())
         self.choice = f"tuning chose {best} ({listed})"
-        if best != tuning.KERNEL:
+        if way and best == _RIVAL:
+            self._launch = way
+        elif best != tuning.KERNEL:
             self._settle_on(way or self._original, because=Cause.TUNED.because(self.choice))
 
-    def _working_vendor(self, args: Sequence[object]) -> Function | None:
-        """A vendor operator is no more trusted than a kernel: CANN releases differ."""
-        if not self.plan.vendor:
+    @functools.cached_property
+    def _rival(self) -> Function | None:
+        """The same launch, of the kernel tiled another way."""
+        target = self.plan.target
+        kernel = rival_of(self.plan.kernel, target.chip) if isinstance(target, NpuTarget) else None
+        if not kernel or isinstance(launcher := target.load([kernel])[0], BuildError):
             return None
-        vendor = self._namespace[f"original_{self.plan.number}_vendor"]
-        if (key := (self._fingerprint, self.plan.vendor)) not in _verdicts:
+        names = {**self._namespace, f"run_{self.plan.number}": launcher}
+        return types.FunctionType(self._launch.__code__, names)
+
+    def _working(self, name: str, args: Sequence[object]) -> Function | None:
+        """Another way is no more trusted than the kernel: CANN releases differ."""
+        vendor = self._namespace.get(f"original_{self.plan.number}_vendor")
+        if not (way := self._rival if name == _RIVAL else vendor):
+            return None
+        if (key := (self._fingerprint, name)) not in _verdicts:
             try:
                 _verdicts[key] = verification.fault_in(
-                    vendor, self._original, self.plan, args, may_round_less=True
+                    way, self._original, self.plan, args, may_round_less=way is vendor
                 )
             except verification.KernelRaised as raised:
                 _verdicts[key] = repr(raised.__cause__)
         if fault := _verdicts[key]:
-            log.info("%s is not used for %s: %s", self.plan.vendor, self.plan.kernel.name, fault)
-        return None if fault else vendor
+            log.info("%s is not used for %s: %s", name, self.plan.kernel.name, fault)
+        return None if fault else way
 
     def _replace_kernel_that_raised(
         self, error: Exception, args: Sequence[object]

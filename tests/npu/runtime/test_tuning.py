@@ -1,5 +1,6 @@
 """Tuning, and the vendor operators that it weighs and that serve when Triton is missing."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -165,3 +166,29 @@ def test_an_unknown_chip_gets_one_notice_and_plain_operators():
             report = check(fn, npu_leaf(8, 64), npu_leaf(64), kernels=0, eager=None, strict=False)
     assert len(notices) == 1 and "Ascend910B is not a supported chip" in notices[0]
     assert "rsqrt" in eager_ops(report)
+
+
+@simulated_only
+@pytest.mark.parametrize("rival_us", [0.5, 50])
+def test_a_close_second_tiling_is_timed_too(rival_us, empty_cache, monkeypatch):
+    load, ran = NpuTarget.load, []
+
+    def load_either(target, kernels):  # The simulator refuses a rival, which it cannot time.
+        def noted(launch, is_rival):
+            return lambda *args: (ran.append(is_rival), launch(*args))
+
+        plain = load(target, [dataclasses.replace(own, is_rival=False) for own in kernels])
+        return [noted(launch, own.is_rival) for launch, own in zip(plain, kernels)]
+
+    def microseconds(call, *_):
+        ran.clear()
+        call()
+        return {(): 99, (False,): 1, (True,): rival_us}[tuple(ran)]
+
+    monkeypatch.setattr(NpuTarget, "load", load_either)
+    monkeypatch.setattr(npu_device, "microseconds", microseconds)
+    x, fn = on_npu(2, 16_384), compiled(lambda x: (x * 2).softmax(-1))
+    fn(x)
+    ran.clear()
+    torch.testing.assert_close(fn(x), (x * 2).softmax(-1))
+    assert ran == [rival_us < 1]

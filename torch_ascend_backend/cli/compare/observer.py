@@ -128,7 +128,7 @@ class Observer:
             traceback.print_exception(error)
             run.error = traceback.format_exception_only(error)[-1].strip()
         self._recording.runs = self._last_runs
-        for row in screen.rows(report_of(self._recording)):
+        for row in screen.rows(report_of(self._recording), least=0.01):
             is_ours = "Observer._observe" in row.what + row.cause or "noting_the_loss" in row.what
             place = f" at {text.short_line(row.line)}" if row.line else ""
             run.uncompiled += [] if is_ours else [f"{row.what}{place}: {row.cause}; {row.remedy}"]

@@ -35,7 +35,9 @@ def _figures(run: Run, other: Run, is_simulated: bool) -> dict[str, float]:
             found["seconds"] = statistics.median(step.seconds for step in steps)
         if run.device_bytes and (per_batch := run.peak_bytes - run.resident_bytes) > 0:
             room = _USABLE * run.device_bytes - run.resident_bytes
-            found["batch_room"] = round(max(room, 0) / per_batch, 2)
+            found["batch_room"] = round(
+                min(max(room, 0) / per_batch, math.inf if run.fits else 0.9), 2
+            )
     return found
 
 
@@ -122,6 +124,8 @@ def _remarks(eager: Run, compiled: Run, is_simulated: bool) -> Iterator[str]:
     if compiled.steps and not any(step.is_steady for step in compiled.steps):
         yield "Every step set up or compiled something, and the figures include that work."
     for way, run in (("eager", eager), ("compiled", compiled)):
+        if is_simulated and not run.fits and run.peak_bytes < run.device_bytes:
+            yield f"The {way} run fails below the chip's size, since its free memory is in pieces."
         if is_simulated and run.fits and run.peak_bytes > _USABLE * run.device_bytes:
             yield f"The {way} run only just fits, and on a real chip CANN keeps about 5%."
 
