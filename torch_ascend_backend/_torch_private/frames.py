@@ -17,6 +17,8 @@ import torch
 import torch._dynamo
 from torch._dynamo import convert_frame, exc
 
+from ..kernels.notices import log
+
 TORCH_FOLDER = torch.__path__[0] + "/"
 _CHECKPOINT_CALL = re.compile(r"checkpoint\w*\(")
 
@@ -49,12 +51,14 @@ def follow(
     """For the frames that are compiled for `backend`. Other backends' are left alone."""
     underway, breaks, start = contextlib.ExitStack(), torch._dynamo.utils.graph_break_reasons, 0
 
+    @_contained()
     def begin(*_: object) -> None:
         nonlocal start
         start = len(breaks)
         if attempt := _current(backend):
             underway.enter_context(during(attempt.code))
 
+    @_contained()
     def end(*_: object) -> None:
         error = sys.exc_info()[1]
         underway.close()
@@ -67,17 +71,29 @@ def follow(
 
     def logged(record: logging.LogRecord) -> bool:
         is_limit = str(record.msg).startswith("torch._dynamo hit config.")
-        if is_limit and (attempt := _current(backend)):
-            last = record.getMessage().partition("last reason: ")[2].partition("\n")[0]
-            guard = (last.partition(": ")[2] or last).partition("  #")[0].strip()
-            attempt.failure, attempt.is_at_limit = Ending(guard, None), True
-            after(attempt)
+        with _contained():
+            if is_limit and (attempt := _current(backend)):
+                last = record.getMessage().partition("last reason: ")[2].partition("\n")[0]
+                guard = (last.partition(": ")[2] or last).partition("  #")[0].strip()
+                attempt.failure, attempt.is_at_limit = Ending(guard, None), True
+                after(attempt)
         return True
 
     handler = torch._dynamo.callback_handler
     handler.start_callbacks = _Lasting(begin, handler.start_callbacks)
     handler.end_callbacks = _Lasting(end, handler.end_callbacks)
     convert_frame.log.addFilter(logged)
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    """Looking at a user's objects may raise, which is no reason for compiling to fail."""
+    try:
+        yield
+    except Warning:
+        raise
+    except Exception:
+        log.info("what Dynamo did with a frame could not be followed", exc_info=True)
 
 
 class _Lasting(list[Callable[..., None]]):

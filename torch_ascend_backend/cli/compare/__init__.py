@@ -32,22 +32,20 @@ def compare(
     if save_to and not save_to.parent.is_dir():
         raise CompareError(f"there is no folder {save_to.parent} for the JSON file")
     has_npu = importlib.util.find_spec("torch_npu") and any(Path("/dev").glob("davinci[0-9]*"))
-    environment, count, eager = dict(os.environ), steps or MEASURED_STEPS, None
     is_simulated = bool(soc or (not has_npu and installation.is_set_up()))
     if is_simulated:
-        simulated = session.environment(soc or session.soc(), no_values=True)
-        first = _run("eager", program, steps or SIMULATED_STEPS, simulated)
-        is_simulated = first.device != "cpu" or (bool(soc) and not first.steps)
-        if is_simulated:
-            environment, count, eager = simulated, steps or SIMULATED_STEPS, first
-        elif session.is_simulated():
-            raise CompareError("the script uses no NPU: compare it outside `simulate`")
-        else:
-            print("The script uses no NPU, so it is measured on the CPU.", file=sys.stderr)
-    eager = eager or _run("eager", program, count, environment)
-    if eager.error and "npu" in eager.error.lower() and not (is_simulated or has_npu):
-        installation.require_set_up()
+        environment = session.environment(soc or session.soc(), no_values=True)
+        eager = _run("eager", program, count := steps or SIMULATED_STEPS, environment)
+    if not is_simulated or (eager.device == "cpu" and not session.is_simulated()):
+        native = _run("eager", program, steps or MEASURED_STEPS, os.environ)
+        if has_npu or "npu" not in (native.error or "").lower():
+            eager, is_simulated = native, False
+            environment, count = dict(os.environ), steps or MEASURED_STEPS
+        else:  # It wants an NPU after all, so what stopped the simulated run is the news.
+            installation.require_set_up()
     _require_steps(eager, "in eager")
+    if is_simulated and eager.device == "cpu":
+        raise CompareError("the script uses no NPU, so there is nothing to simulate")
     compiled = _run("compiled", program, count, environment)
     _require_steps(compiled, "only when compiled")
     if compiled.fits and not compiled.reached_backend:
@@ -73,7 +71,8 @@ def _require_steps(run: Run, when: str) -> None:
 
 
 def _run(way: str, program: Sequence[str], steps: int, environment: Mapping[str, str]) -> Run:
-    print(f"Running {steps} steps, {way}...", file=sys.stderr, flush=True)
+    where = "simulated" if capacity.VARIABLE in environment else "for real"
+    print(f"Running {steps} steps, {way}, {where}...", file=sys.stderr, flush=True)
     run = _observed(way, program, steps, environment)
     if run.fits or capacity.VARIABLE not in environment:
         return run

@@ -35,9 +35,8 @@ def _figures(run: Run, other: Run, is_simulated: bool) -> dict[str, float]:
             found["seconds"] = statistics.median(step.seconds for step in steps)
         if run.device_bytes and (per_batch := run.peak_bytes - run.resident_bytes) > 0:
             room = _USABLE * run.device_bytes - run.resident_bytes
-            found["batch_room"] = round(
-                min(max(room, 0) / per_batch, math.inf if run.fits else 0.9), 2
-            )
+            most = math.inf if run.fits else 0.9
+            found["batch_room"] = round(min(max(room, 0) / per_batch, most), 2)
     return found
 
 

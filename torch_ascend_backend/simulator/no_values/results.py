@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from torch import Tensor
@@ -39,7 +40,8 @@ def fill(
     if views := [host_view(result) for result in results if not values.is_unset(result)]:
         # A dropout mask is read only together with the unset tensor that it masks.
         wanted = [view for view in views if view.is_floating_point() or values.can_steer(view)]
-        graphs.submit(lambda: [values.make_up(view.detach()) for view in wanted])
+        for view in wanted:
+            graphs.submit(functools.partial(values.make_up, view.detach()))
     return outputs
 
 

@@ -62,7 +62,8 @@ class Guard:
             print(f"ascend-backend: not saved, as this is no real run: {path}", file=sys.stderr)
             return None
 
-        if real := getattr(owner, name, None):
+        if hasattr(owner, name):
+            real = getattr(owner, name)
             setattr(owner, name, save)
 
     def _examine(self, event: str, args: tuple[object, ...]) -> None:
