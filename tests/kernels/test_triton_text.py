@@ -72,7 +72,7 @@ def test_a_column_sum_keeps_one_partial_result_for_each_core():
     assert_expected_inline(
         A2.source(column_reduction("sum", F, 4000, 1024, 48)),
         """\
-# Launched as sum_of_columns[(48,)](..., BLOCK0=17, BLOCK1=1024)
+# Launched as sum_of_columns[(48,)](..., BLOCK0=14, BLOCK1=1024)
 # Launched as sum_of_columns_finish[(16,)](..., BLOCK0=64, BLOCK1=64)
 import triton
 import triton.language as tl
@@ -82,7 +82,7 @@ import triton.language as tl
 def sum_of_columns(in0, out0, partial0, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr):
     i1 = tl.arange(0, BLOCK1)
     total0 = tl.full((BLOCK1,), 0.0, tl.float32)
-    for tile in range(tl.program_id(0), 236, tl.num_programs(0)):
+    for tile in range(tl.program_id(0), 286, tl.num_programs(0)):
         start0 = tile * BLOCK0
         i0 = start0 + tl.arange(0, BLOCK0)
         inside0 = i0 < 4000

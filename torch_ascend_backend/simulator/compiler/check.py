@@ -32,7 +32,7 @@ class Row:
     """One entry of `--json`. A figure is None where the last IR cannot be followed."""
 
     name: str
-    sizes: list[float]
+    sizes: list[int]
     tile: Mapping[str, int | float | bool]
     operand_bytes: int
     compiles: bool
@@ -58,7 +58,8 @@ def launch_of(
 ) -> Launch:
     request = Request(name, source, dict(signature), dict(constants), session.soc())
     # Only integers steer a kernel. A learning rate must not make each step a new row.
-    numbers = [x if isinstance(x, int) else {float: 1.0}.get(type(x)) for x in arguments]
+    plain = (1.0 if isinstance(x, float) else x for x in arguments)
+    numbers = [x if isinstance(x, int | float) else None for x in plain]
     return Launch(request, grid, numbers, operand_bytes, table)
 
 
@@ -87,7 +88,7 @@ def examine(launch: Launch) -> Row:
 
     request, chip = launch.request, find_chip(launch.request.soc)
     [verdict] = compile_kernels([request])
-    sizes: list[float] = [x for x in launch.arguments if isinstance(x, int)]
+    sizes = [int(x) for x in launch.arguments if isinstance(x, int)]
     row = Row(
         *(request.name, sizes, request.constants, launch.operand_bytes),
         *(verdict.compiled, verdict.message, verdict.ub_bytes),
@@ -116,8 +117,10 @@ def report(launches: Sequence[Launch], json_file: Path | None = None) -> int:
         )
         return 1
     header = ("kernel", "tile", "compiles", "buffer bytes", "double buffering", "scalar loop")
-    header += ("operand MB", "moved", "vector cycles", "cores", "bound by")
-    lines = [header, *(_line(row, own.request.soc) for row, own in zip(rows, launches))]
+    lines: list[tuple[str, ...]] = [
+        (*header, "operand MB", "moved", "vector cycles", "cores", "bound by")
+    ]
+    lines += [_line(row, own.request.soc) for row, own in zip(rows, launches)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     print()
     for line in lines:
