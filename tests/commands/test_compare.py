@@ -55,7 +55,7 @@ def compare(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 @needs_setup
 def test_a_job_that_fits_only_when_compiled(compare):
-    data, text = compare(TRAINING, "npu", "32768", "65536", flags=["--soc", "Ascend910B4"])
+    data, text = compare(TRAINING, "npu", "24576", "65536", flags=["--soc", "Ascend910B4"])
     eager, compiled = data["eager"], data["compiled"]
     assert data["simulated"] and (eager["fits"], compiled["fits"]) == (False, True)
     assert compiled["peak_bytes"] < 32 * 2**30 < eager["peak_bytes"]
