@@ -9,12 +9,36 @@ from collections.abc import Callable, Hashable
 import torch
 import torch._dynamo
 from torch._dynamo import trace_rules
+from torch._dynamo.comptime import comptime
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils.hooks import RemovableHandle
+
+_were_allowed: list[bool] = []
+
+
+def _unchecked_on_older_torch(function: Callable[..., object], *args: object) -> object:
+    """torch 2.7 has the switch only on its tracer, which `comptime` reaches while tracing."""
+    comptime(_allow_side_effects)
+    result = function(*args)
+    comptime(_restore_side_effects)
+    return result
+
+
+def _allow_side_effects(_: object) -> None:
+    tracer = vars(InstructionTranslator.current_tx().output.current_tracer)
+    _were_allowed.append(tracer["allow_side_effects_under_checkpoint"])
+    tracer["allow_side_effects_under_checkpoint"] = True
+
+
+def _restore_side_effects(_: object) -> None:
+    tracer = vars(InstructionTranslator.current_tx().output.current_tracer)
+    tracer["allow_side_effects_under_checkpoint"] = _were_allowed.pop()
+
 
 _unchecked: Callable[..., object] = getattr(
     torch._dynamo.utils,
     "_disable_side_effect_safety_checks_for_current_subtracer",
-    lambda function, *args: function(*args),  # torch 2.7 has no way.
+    _unchecked_on_older_torch,
 )
 _UNMARKED: dict[str, types.FunctionType] = {}
 
