@@ -30,7 +30,8 @@ class Pointer(NamedTuple):
     @classmethod
     def into(cls, address: int, size: int, at: int) -> Pointer:
         """To byte `at` of the `size` bytes that lie at `address` in this process."""
-        return cls(numpy.frombuffer((ctypes.c_char * size).from_address(address), "u1"), at)
+        storage = memoryview((ctypes.c_char * size).from_address(address))
+        return cls(numpy.frombuffer(storage, "u1"), at)
 
 
 Argument = Pointer | Number | None
@@ -177,7 +178,7 @@ def _reinterpreted(statement: Statement) -> Action:
 
 
 def _subview(statement: Statement) -> Action:
-    lists, wanted, kept = statement.lists, statement.memref[0], []
+    lists, wanted, kept = statement.lists, statement.memref[0], list[int]()
     for axis, size in enumerate(lists[1]):  # The result may lack some extents of 1.
         if wanted[len(kept) :][:1] == ["?" if size[0] == "%" else size]:
             kept.append(axis)
