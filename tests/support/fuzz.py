@@ -56,6 +56,8 @@ def _failures(program, device, **backend):
         except Exception:
             return found | {f"exception in call {number}": traceback.format_exc(limit=-6)}
         plain = replace(call, saved=None)  # Some of eager's own gradients trust saved strides.
+        if call.gradient == "zero tensor":  # Times NaN it gives 0 in eager: a known difference.
+            plain = replace(plain, gradient="zeros")
         want = eager(plain)
         precise = functools.cache(functools.partial(program.observe(types=WIDE_TYPES), plain))
         # An NPU's own operators do not keep the CPU's strides, and a disguise changes a gradient's.

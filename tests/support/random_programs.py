@@ -75,6 +75,7 @@ DISGUISES = {
     "contiguous": torch.Tensor.contiguous,
     "spread out": lambda x: x.new_zeros(*x.shape, 2)[..., 1].copy_(x),
     "negative bit": lambda x: torch._neg_view(-x) if x.is_floating_point() else x,
+    "zeros": torch.zeros_like,
     "zero tensor": lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device),
 }
 
