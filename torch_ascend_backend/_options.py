@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ._torch_private.basics import OpOverload, OpOverloadPacket
 from .fx_passes.pipeline import PASSES
 
 _VERIFY = ("first", "always", "off")
@@ -85,7 +86,7 @@ def _operator_name(operator: Any) -> str:
                 found = getattr(found, part)
         except (AttributeError, RuntimeError):
             continue
-        if isinstance(found, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(found, OpOverload | OpOverloadPacket):
             return str(found)
     raise ValueError(
         f"ascend backend: unknown operator {operator!r} in cpu_ops; valid ones are those of "
@@ -94,5 +95,5 @@ def _operator_name(operator: Any) -> str:
 
 
 def _is_function(operator: Any) -> bool:
-    is_operator = isinstance(operator, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_operator = isinstance(operator, OpOverload | OpOverloadPacket)
     return callable(operator) and not is_operator

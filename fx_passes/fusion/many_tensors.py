@@ -17,9 +17,9 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.utils._pytree import tree_map_only
 
 from ... import _torch_private as private
+from ..._torch_private.basics import tree_map_only
 from ..._torch_private.stand_ins import StandIns
 from ...kernels.ascend.table import NpuTableTarget
 from ...kernels.ascend.target import NpuTarget

@@ -7,9 +7,9 @@ import operator
 from typing import cast
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node, map_arg
 
+from ..._torch_private.basics import OpOverload, OpOverloadPacket
 from ..graph import nodes
 from ..graph.context import Context
 from ..graph.nodes import is_tensor, traced

@@ -17,10 +17,10 @@ from collections.abc import Callable, Sequence
 import torch
 from functorch.compile import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import _torch_private as private
+from ..._torch_private.basics import tree_leaves
 from ...kernels.ir import Size
 from ...kernels.notices import warn_once
 from ..graph import modules, nodes

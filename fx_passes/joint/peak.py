@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from ..._torch_private.basics import tree_leaves
 from ...kernels.ir import ITEM_BYTES, Size
 from ...kernels.ir.sizes import product
 from ...kernels.schedule.build import Scratch

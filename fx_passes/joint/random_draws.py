@@ -10,10 +10,10 @@ import operator
 
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..._torch_private import operators
+from ..._torch_private.basics import tree_leaves
 from ..graph import nodes
 from ..graph.context import Context
 from ..npu import quirks

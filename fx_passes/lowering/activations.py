@@ -7,9 +7,9 @@ import math
 from typing import Any, cast
 
 import torch
-from torch.utils._pytree import tree_map
 
 from ... import _torch_private as private
+from ..._torch_private.basics import OpOverload, tree_map
 from ...kernels.ir import Size, value_type
 from ...kernels.ir import expr as ex
 from ...kernels.ir.expr import Expr, apply, where
@@ -150,7 +150,7 @@ class _Expansion(private.TorchDispatchMode):
         return result
 
 
-def _decomposed(op: torch._ops.OpOverload, call: Call, *args: object, **kwargs: object) -> Expr:
+def _decomposed(op: OpOverload, call: Call, *args: object, **kwargs: object) -> Expr:
     expansion = _Expansion(call)
 
     def stand_in(x: object) -> object:
@@ -167,7 +167,7 @@ def _decomposed(op: torch._ops.OpOverload, call: Call, *args: object, **kwargs: 
         return cast(Expr, expansion.expression(result))
 
 
-def _with_nan(op: torch._ops.OpOverload, at: int, gives: float, call: Call, *args: Expr) -> Expr:
+def _with_nan(op: OpOverload, at: int, gives: float, call: Call, *args: Expr) -> Expr:
     """At NaN, follow eager's vector loops, with which torch's decomposition disagrees."""
     return where(is_nan(args[at]), gives, _decomposed(op, call, *args))
 

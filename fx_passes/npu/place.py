@@ -10,10 +10,9 @@ import functools
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..._torch_private.basics import OpOverload, has_kernel, tree_leaves, tree_map_only
 from ...kernels.reasons import Cause, Reason
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
@@ -72,30 +71,24 @@ def _why_on_cpu(node: Node, cpu_ops: frozenset[str]) -> Reason | None:
         return None
     if _lacks_npu(op):
         return NO_KERNEL
-    return ASKED_FOR if _has_kernel(op, "CPU", _STRUCTURED, *_ANY_DEVICE) else None
+    return ASKED_FOR if has_kernel(op, "CPU", _STRUCTURED, *_ANY_DEVICE) else None
 
 
 def _tensors(node: Node) -> list[Tensor]:
     return [x for x in tree_leaves(nodes.traced(node)) if isinstance(x, Tensor)]
 
 
-def _has_kernel(op: OpOverload, *keys: str) -> bool:
-    name = op.name()
-    is_known = torch._C._dispatch_has_kernel(name)
-    return is_known and any(torch._C._dispatch_has_kernel_for_dispatch_key(name, k) for k in keys)
-
-
 def _lacks_npu(op: OpOverload) -> bool:
-    if _has_kernel(op, "PrivateUse1", "AutogradPrivateUse1", *_ANY_DEVICE):
+    if has_kernel(op, "PrivateUse1", "AutogradPrivateUse1", *_ANY_DEVICE):
         return False
-    if not _has_kernel(op, _STRUCTURED):
-        return _has_kernel(op, "CPU")
+    if not has_kernel(op, _STRUCTURED):
+        return has_kernel(op, "CPU")
     # Such an operator allocates its result on any device, and then calls its `out` form.
     forms = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
     outs = [form for form in forms if any(formal.is_out for formal in form._schema.arguments)]
-    on_npu = any(_has_kernel(form, "PrivateUse1") for form in outs)
+    on_npu = any(has_kernel(form, "PrivateUse1") for form in outs)
     is_copy = torch.Tag.view_copy in op.tags
-    return not on_npu and not is_copy and any(_has_kernel(form, "CPU") for form in outs)
+    return not on_npu and not is_copy and any(has_kernel(form, "CPU") for form in outs)
 
 
 @functools.lru_cache(4096)

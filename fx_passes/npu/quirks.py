@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Graph, Node
 
+from ..._torch_private.basics import OpOverload
 from ...kernels.reasons import Cause
 from ..graph import nodes
 from ..graph.context import EAGER_REASON
@@ -93,7 +93,7 @@ def needs_seed_on_host(node: Node) -> bool:
 
 
 def _given(node: Node, name: str) -> object:
-    assert isinstance(node.target, torch._ops.OpOverload)
+    assert isinstance(node.target, OpOverload)
     formals = enumerate(node.target._schema.arguments)
     return next(
         nodes.argument(node, n, name, f.default_value) for n, f in formals if f.name == name

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..._torch_private.basics import OpOverload
 from ...kernels.ascend.chips import find_chip
 from ...kernels.reasons import Cause
 from ..graph import nodes

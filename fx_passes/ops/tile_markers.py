@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch_private.basics import below_autograd
 from .tile_algebra import Sizes, apply_rule
 
 Extents = Sequence[Tensor | None]
@@ -111,7 +112,7 @@ def _define_marker(
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Tensor:
             ctx.arguments = [arg.shape if isinstance(arg, Tensor) else arg for arg in args]
-            with torch._C._AutoDispatchBelowAutograd():
+            with below_autograd():
                 return operator(*args)
 
         @staticmethod

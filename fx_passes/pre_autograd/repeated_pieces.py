@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from ... import _torch_private as private
 from ..._torch_private import layers as marks
+from ..._torch_private.basics import tree_leaves
 from ..graph import modules, nodes
 from ..graph.context import Context
 

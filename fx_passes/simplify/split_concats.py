@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch.fx import Graph, Node
 
+from ..._torch_private.basics import OpOverload
 from ...kernels.reasons import Cause
 from ..graph import nodes
 from ..graph.context import EAGER_REASON, Context
@@ -60,7 +61,7 @@ def _are_alike(pieces: Sequence[Node], whole: Node) -> bool:
     return all((traced(x).dtype, traced(x).dim()) == (traced(whole).dtype, rank) for x in pieces)
 
 
-def _part(whole: Node, join: torch._ops.OpOverload, pieces: Sequence[Node], dim: int) -> Node:
+def _part(whole: Node, join: OpOverload, pieces: Sequence[Node], dim: int) -> Node:
     shape = list(traced(whole).shape)
     shape[dim] = sum(traced(x).shape[dim] if join is aten.cat.default else 1 for x in pieces)
     part = nodes.add_like(whole, join, list(pieces), dim)

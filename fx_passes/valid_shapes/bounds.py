@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ..._torch_private.basics import tree_leaves
 from ..graph import nodes
 from ..graph.context import Context
 from ..graph.nodes import packet_of, shape_of, traced
@@ -25,7 +26,7 @@ def run(graph: Graph, context: Context) -> Graph:
     found = [node for node in graph.nodes if node.target in (ops.tile_infer.default, *_MARKERS)]
     if not found:
         return graph
-    values = torch.utils._pytree.tree_leaves(traced(found[0]))
+    values = tree_leaves(traced(found[0]))
     extents = Extents(graph, context.shapes, values[0].fake_mode.shape_env)
     described: dict[str, None] = {}
     for node in found:

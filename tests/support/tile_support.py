@@ -3,7 +3,7 @@
 import math
 
 import torch
-from support import assert_same, observe
+from support import assert_same, in_float64, observe
 from torch.utils._pytree import tree_leaves
 
 import torch_ascend_backend as ascend
@@ -40,7 +40,7 @@ def assert_agrees(tiled, plain, args, tol=None):
     # An empty box has no one shape: flattening it forgets how wide its rows were.
     for outputs in (got["outputs"], want["outputs"]):
         outputs[:] = [x if x.numel() else x.flatten() for x in outputs]
-    assert_same(got, want, tol)
+    assert_same(got, want, tol, in_float64(plain, args))
 
 
 class Counting:

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
+from .._torch_private.basics import tree_leaves
 from ..fx_passes.fusion.groups import FusedCall
 from ..fx_passes.graph import nodes
 from ..fx_passes.graph.context import EAGER_REASON, Context
@@ -192,7 +193,7 @@ def _does_work_in_eager(node: Node) -> bool:
         return False
     if node.target is operator.getitem or (nodes.is_alias(node) and not nodes.written_by(node)):
         return False
-    results = torch.utils._pytree.tree_leaves(nodes.traced(node))
+    results = tree_leaves(nodes.traced(node))
     value = nodes.traced(node)
     if nodes.is_tensor(node) and value.dtype == torch.float64 and value.is_cpu and not value.dim():
         # On single numbers, this is how Dynamo spells arithmetic on Python's floats.

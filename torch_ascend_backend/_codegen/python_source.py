@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _torch_private as private
+from .._torch_private.basics import OpOverload
 from ..fx_passes.fusion.groups import FusedCall
 from ..fx_passes.graph import nodes
 from ..fx_passes.graph.symbols import exposed_by, symbols_in
@@ -47,7 +48,7 @@ class Namespace:
         return self._devices.setdefault(device, f"device_{len(self._devices)}")
 
     def operator(self, target: object) -> str:
-        if isinstance(target, torch._ops.OpOverload) and all(map(_is_name, str(target).split("."))):
+        if isinstance(target, OpOverload) and all(map(_is_name, str(target).split("."))):
             short = str(target).removeprefix("aten.").removesuffix(".default").replace(".", "_")
             return self._operators.setdefault(target, f"op_{len(self._operators)}_{short}")
         return self.object(target)

@@ -7,9 +7,9 @@ import operator
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
 from .. import _torch_private as private
+from .._torch_private.basics import OpOverload, tree_leaves
 from ..fx_passes.fusion.groups import FusedCall
 from ..fx_passes.graph import nodes
 from ..fx_passes.npu import quirks
@@ -76,7 +76,7 @@ def _obstacle(node: Node) -> str | None:
     if isinstance(node.target, FusedCall):
         inner = (n for n in node.target.original.nodes if nodes.packet_of(n) in _ABSOLUTE_VIEWS)
         return next(filter(None, map(_obstacle, inner)), None)
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return f"{name} runs Python code" if operands or results else None
     if node.target.namespace not in _DEVICE_NAMESPACES:
         return f"{name} may do more than launch kernels, which is all that a replay repeats"

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _torch_private as private
 from .._codegen.program import EagerOp
 from .._runtime import recordings
+from .._torch_private.basics import ignoring_subclasses
 from .._tracing import skipped
 from ..kernels.reasons import Cause
 from .report import GraphBreak, KernelLaunch, Replay, Report
@@ -84,7 +85,7 @@ def _run_backward(result: object) -> None:
             leaves += [step.variable] if hasattr(step, "variable") else []
     if not leaves:
         return
-    with torch._C.DisableTorchFunctionSubclass():
+    with ignoring_subclasses():
         ones = [torch.ones(root.shape, dtype=root.dtype, device=root.device) for root in roots]
         try:
             # Retained, because the inputs may belong to a graph that the caller still needs.

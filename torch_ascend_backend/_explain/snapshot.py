@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_private as private
+from .._torch_private.basics import ignoring_subclasses
 
 _MAX_OBJECTS = 200_000
 
@@ -89,7 +90,7 @@ class Snapshot:
                 continue
             if isinstance(item, Tensor):
                 self._saved.add(id(item))
-                with torch._C.DisableTorchFunctionSubclass():
+                with ignoring_subclasses():
                     self._save_tensor(item)
             elif isinstance(item, torch.Generator):
                 self._undo.callback(item.set_state, item.get_state())
@@ -118,7 +119,7 @@ def _refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:
 
 def _restore(tensor: Tensor, data: Tensor, copy: Tensor, version: int | None) -> None:
     # Whatever its version says: batch norm and `.data` change a tensor without counting.
-    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(version is None):
+    with ignoring_subclasses(), torch.inference_mode(version is None):
         distinct = tuple(slice(None) if stride else slice(1) for stride in data.stride())
         if not torch.equal(data.cpu(), copy):
             data[distinct].copy_(copy[distinct])

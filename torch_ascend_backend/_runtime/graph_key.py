@@ -12,12 +12,18 @@ from pathlib import Path
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from .. import _targets
 from .. import _torch_private as private
 from .._options import Options
 from .._torch_private import assumptions
+from .._torch_private.basics import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    has_storage,
+    tree_leaves,
+)
 from ..fx_passes.graph import modules
 from ..fx_passes.graph.nodes import traced
 from ..kernels import cache
@@ -124,7 +130,7 @@ class _Contents:
         return value
 
     def _add_callable(self, target: object) -> None:
-        if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(target, OpOverload | OpOverloadPacket):
             if str(target).partition(".")[0] not in _KNOWN_OPERATORS:
                 raise _Unknown(f"the operator {target}")
             return
@@ -153,7 +159,7 @@ def _require_known(target: object) -> None:
     elif isinstance(target, types.MethodDescriptorType | types.WrapperDescriptorType):
         origin = target.__objclass__.__module__
     else:
-        origin = "torch" if isinstance(target, torch._ops.HigherOrderOperator) else None
+        origin = "torch" if isinstance(target, HigherOrderOperator) else None
     _require_package(target, origin)
 
 
@@ -168,7 +174,7 @@ def _sharing(inputs: Sequence[object]) -> list[int]:
     return [
         firsts.setdefault(x.untyped_storage()._cdata, position)
         for position, x in enumerate(inputs)
-        if isinstance(x, torch.Tensor) and torch._C._has_storage(x)
+        if isinstance(x, torch.Tensor) and has_storage(x)
     ]
 
 

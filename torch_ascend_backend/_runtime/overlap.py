@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from .._codegen.program import EagerOp
+from .._torch_private.basics import has_storage
 from ..kernels.reasons import Cause
 from . import recordings
 
@@ -45,7 +46,7 @@ def guarded(compiled: _Compiled, captured: GraphModule, mutated: list[int]) -> _
 
 def _overlaps(args: Sequence[object], written: frozenset[int]) -> bool:
     tensors = {n: x for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
-    storages = {n: x.untyped_storage() for n, x in tensors.items() if torch._C._has_storage(x)}
+    storages = {n: x.untyped_storage() for n, x in tensors.items() if has_storage(x)}
     # A storage that cannot be resized borrows its memory, from NumPy for one, and so may share it.
     if len({own._cdata for own in storages.values() if own.resizable()}) == len(storages):
         return False

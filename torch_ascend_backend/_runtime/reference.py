@@ -11,11 +11,10 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import _torch_private as private
 from .._codegen.program import KernelPlan
+from .._torch_private.basics import OpOverload, tree_leaves, tree_map
 from .support import copied, distinct_cells
 
 Function = Callable[..., Sequence[Tensor]]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._codegen.program import EagerOp
 from .._torch_private import empty_on_cpu
+from .._torch_private.basics import has_storage
 from ..kernels.reasons import Cause
 from . import recordings
 from .npu_device import has_private_format
@@ -92,7 +93,7 @@ def with_strides(x: Tensor, shape: Sizes, strides: Sizes) -> Tensor:
 def _is_wrapped(x: Tensor) -> bool:
     if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return True
-    return x.layout != torch.strided or x.is_nested or not torch._C._has_storage(x)
+    return x.layout != torch.strided or x.is_nested or not has_storage(x)
 
 
 def _moves(x: Tensor, strides: Sizes) -> bool:

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
 from torch.fx import Graph
 
+from .._torch_private.basics import (
+    InstructionTranslator,
+    UnsupportedFakeTensorException,
+    graph_break,
+    ignoring_subclasses,
+    skip_code,
+)
 from ..fx_passes.ops.tile_algebra import ValidShapeError
 from ..fx_passes.ops.tile_markers import box_of, cells, ops
 from . import movement, pointwise, reductions
@@ -81,7 +85,7 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     if is_metadata:
         if torch.compiler.is_dynamo_compiling():
             return func(*[_data(unwrap(arg)) for arg in args], **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with ignoring_subclasses():
             return func(*args, **kwargs)
     if name not in _RULES or kwargs.get("out") is not None or kwargs.get("inplace"):
         raise ValidShapeError(_no_rule(name))
@@ -112,7 +116,7 @@ def unwrap(x: Any) -> Any:
     if isinstance(x, Tile):
         if not hasattr(x, "_cells"):
             raise ValidShapeError("iterating over a tile loses its valid shape: use tile.unbind()")
-        with torch._C.DisableTorchFunctionSubclass():
+        with ignoring_subclasses():
             if x.requires_grad and not x._cells.requires_grad and torch.is_grad_enabled():
                 _reconnect(x)
         return Padded(x._cells, x._extents)
@@ -124,7 +128,7 @@ def unwrap(x: Any) -> Any:
 @torch.compiler.disable
 def _reconnect(tile: Tile) -> None:
     """A custom `autograd.Function` gives its history to the tile, after the cells were made."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with ignoring_subclasses():
         tile._cells = mask(tile.as_subclass(Tensor), tile._extents)
 
 
@@ -148,7 +152,7 @@ def wrap(x: Any) -> Any:
     handle = x.data
     if torch.compiler.is_dynamo_compiling():
         if _is_in_custom_function():  # Traced, it would give no gradient to the tile's cells.
-            torch._dynamo.graph_break()
+            graph_break()
         handle = ops.tile_handle.default(x.data)
     tile = handle.as_subclass(Tile)
     tile._cells, tile._extents = x.data, tuple(x.extents)

@@ -19,6 +19,7 @@ from .. import _targets
 from .. import _torch_private as private
 from .._torch_private import dynamo_hooks
 from .._torch_private import optimizer_tracing as tracing
+from .._torch_private.basics import graph_break
 from .._torch_private.optimizer_tracing import ComptimeContext, comptime
 from ..fx_passes.ops import optimizer_steps  # noqa: F401
 
@@ -50,7 +51,7 @@ def _trace_through_schedulers() -> None:
 def _step(self: Optimizer, closure: Callable[[], float] | None = None) -> None:
     comptime(_prepare)
     if closure is not None or not _was_covered() or hasattr(self, "found_inf"):
-        torch._dynamo.graph_break()
+        graph_break()
     # Not `self.param_groups`, for which Dynamo would take every setting as a constant. And before
     # `self.state`: a gradient first reached through one of its keys is guarded by identity.
     groups = self.__dict__["param_groups"]
@@ -84,7 +85,7 @@ def _adam(group: Group, parameters: list[Tensor], state: Mapping[Tensor, Group])
 def _sgd(group: Group, parameters: list[Tensor], state: Mapping[Tensor, Group]) -> None:
     settings = _as_tensors((group["lr"], group["weight_decay"], group["momentum"]))
     if group["dampening"] != 0:
-        torch._dynamo.graph_break()
+        graph_break()
     updated = parameters
     if group["momentum"] != 0:
         updated = [x for p in parameters for x in (p, state[p]["momentum_buffer"])]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .... import _torch_private as private
+from ...._torch_private.basics import tree_leaves, tree_map_only
 from ...._torch_private.fake_calls import calling_on_fakes
 from ...._torch_private.layers import is_fake, was_changed
 from ...graph import match
