@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 
 import torch
 from torch import Tensor
 
 from .._torch_private import operators
-from .._torch_private.python_kernels import while_tracing
+from .._torch_private.python_kernels import OpOverload, device_kernel, while_tracing
 
 aten = torch.ops.aten
 
@@ -21,8 +22,17 @@ def install() -> None:
     theirs = sys.modules.get("torch_npu.op_plugin.meta._meta_registrations")
     if not hasattr(theirs, "_matmul_get_output_size"):
         operators.replace_fake_kernel(aten.matmul_backward.default, _matmul_backward)
+        for op in (aten.to.device, aten.to.dtype_layout, aten.to.other):
+            while_tracing(op, functools.partial(_to, op))
     operators.replace_fake_kernel(torch.ops.npu.npu_geglu.default, _geglu)
     while_tracing(aten.dropout.default, _dropout)
+
+
+def _to(op: OpOverload, *args: object, **kwargs: object) -> object:
+    """Theirs fixes every size. It is kept for float64, of which it makes float32."""
+    if any(getattr(x, "dtype", x) is torch.float64 for x in (*args, *kwargs.values())):
+        return device_kernel(op, *args, **kwargs)
+    return op.decompose(*args, **kwargs)
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:

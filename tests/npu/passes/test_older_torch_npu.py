@@ -28,3 +28,14 @@ def test_gradients_of_a_matmul_that_broadcasts():
     pairs = [(npu_leaf(*a, 4, 5), npu_leaf(*b, 5, 6)) for a, b in batches]
     pairs += [(npu_leaf(5), npu_leaf(5, 6)), (npu_leaf(5), npu_leaf(3, 5, 6))]
     check(lambda pairs: [a.tanh().mul(2) @ b.tanh().mul(2) for a, b in pairs], pairs, eager=None)
+
+
+def test_moving_a_mask_does_not_fix_its_length():
+    def masked(x, mask):
+        return x.masked_fill(mask.to(device=x.device, dtype=torch.bool), 0).exp() + mask.to(x)
+
+    step, start = compiled(masked, dynamic=None, tune=False), graph_count()
+    for length in (5, 9, 33):
+        args = npu_leaf(length, 7), torch.randint(2, (length, 7)).npu()
+        assert_same(observe(step, args), observe(masked, args))
+    assert graph_count() - start == 2
