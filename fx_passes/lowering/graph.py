@@ -185,7 +185,7 @@ class LoweredGraph:
             call.traced[operand] = value
             return operand
 
-        args, kwargs = torch.fx.map_arg((node.args[first is not None :], node.kwargs), convert)
+        args, kwargs = torch.fx.map_arg((node.args[first is not None :], node.kwargs), convert)  # type: ignore[arg-type]
         leading = () if first is None else (first,)
         return rule_for(node.target)(call, *leading, *args, **kwargs)  # type: ignore[misc]
 

@@ -29,7 +29,7 @@ class Functions(Protocol[X]):
 def _adam(
     functions: Functions[X], updated: list[X], read: list[X], settings: list[X], flags: list[bool]
 ) -> list[X]:
-    (parameter, mean, square), largest = updated[:3], updated[3:]
+    parameter, mean, square = updated[:3]
     grad, correction1, root_correction2 = read
     rate, decay, share1, share2, eps = settings  # A share is 1 - beta.
     maximize, decoupled = flags
@@ -40,22 +40,24 @@ def _adam(
         grad = grad + parameter * decay
     mean = mean + (grad - mean) * share1
     square = square * (1.0 - share2) + grad * grad * share2
-    largest = [functions.maximum(own, square) for own in largest]
-    denominator = functions.sqrt([square, *largest][-1]) * (1.0 / root_correction2) + eps
-    return [parameter - mean * (rate / correction1) / denominator, mean, square, *largest]
+    largest = functions.maximum(updated[3], square) if updated[3:] else square
+    denominator = functions.sqrt(largest) * (1.0 / root_correction2) + eps
+    stepped = parameter - mean * (rate / correction1) / denominator
+    return [stepped, mean, square, largest][: len(updated)]
 
 
 def _sgd(
     functions: Functions[X], updated: list[X], read: list[X], settings: list[X], flags: list[bool]
 ) -> list[X]:
-    parameter, velocity, grad = updated[0], updated[1:], read[0]
+    parameter, grad = updated[0], read[0]
     rate, decay, momentum = settings
     maximize, nesterov = flags
     grad = (-grad if maximize else grad) + parameter * decay
-    if velocity:
-        velocity = [velocity[0] * momentum + grad]
-        grad = grad + velocity[0] * momentum if nesterov else velocity[0]
-    return [parameter - grad * rate, *velocity]
+    if len(updated) == 1:
+        return [parameter - grad * rate]
+    velocity = updated[1] * momentum + grad
+    grad = grad + velocity * momentum if nesterov else velocity
+    return [parameter - grad * rate, velocity]
 
 
 def rows_of(items: Sequence[T], rows: int) -> Iterator[list[T]]:

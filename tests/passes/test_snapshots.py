@@ -144,7 +144,7 @@ kernel fused_to_copy_pow_mean_add_rsqrt_mul_0(in0: bfloat16*, in1: bfloat16*, ou
       v0 = in0[1024 * i0 + i1]
       v1 = mul(v0, v0)
       v2 = reduce sum(v1)
-    v3 = div(v2, 1024.0)
+    v3 = mul(v2, 0.0009765625)
     v4 = add(v3, 1e-06)
     v5 = rsqrt(v4)
     v6 = round_bfloat16(v5)
@@ -178,8 +178,8 @@ NEST int nest0(const u16 *restrict in0,
             total_v2 = total_v2 + part0;
         }
         const float v2 = total_v2;
-        const float v3 = (float)1024.0;
-        const float v4 = v2 / v3;
+        const float v3 = (float)0.0009765625;
+        const float v4 = v2 * v3;
         const float v5 = (float)1e-06;
         const float v6 = v4 + v5;
         const float v7 = 1.0f / __builtin_sqrtf(v6);
@@ -200,7 +200,7 @@ NEST int nest0(const u16 *restrict in0,
 
 int run(const u16 *restrict in0, const u16 *restrict in1, u16 *restrict out0, int threads) {
     int fault = 0;
-    SHARE(512, 512 * (0.0 + 23 + 4096 + 6144), nest0(in0, in1, out0, first, last))
+    SHARE(512, 512 * (0.0 + 20 + 4096 + 6144), nest0(in0, in1, out0, first, last))
     return fault;
 }
 """,
@@ -217,19 +217,20 @@ def test_a_norm_in_triton():
 def fused_to_copy_pow_mean_add_rsqrt_mul_0(in0, in1, out0, BLOCK0: tl.constexpr, BLOCK1: tl.constexpr):
     i1 = tl.arange(0, BLOCK1)
     v0 = tl.load(in1 + i1).to(tl.float32)
-    for tile in range(tl.program_id(0), 64, tl.num_programs(0)):
+    for tile in range(tl.program_id(0), 86, tl.num_programs(0)):
         start0 = tile * BLOCK0
         i0 = start0 + tl.arange(0, BLOCK0)
-        v1 = tl.load(in0 + i0[:, None] * 1024 + i1[None, :]).to(tl.float32)
+        inside0 = i0 < 512
+        v1 = tl.load(in0 + i0[:, None] * 1024 + i1[None, :], mask=inside0[:, None], other=0).to(tl.float32)
         v2 = v1 * v1
         v3 = tl.sum(v2, 1)
-        v4 = v3 / 1024.0
+        v4 = v3 * 0.0009765625
         v5 = v4 + 1e-06
         v6 = tl.rsqrt(v5)
-        v7 = v6.to(tl.bfloat16).to(tl.float32)
+        v7 = rounded(v6, tl.bfloat16)
         v8 = v1 * v7[:, None]
         v9 = v8 * v0[None, :]
-        tl.store(out0 + i0[:, None] * 1024 + i1[None, :], v9.to(tl.bfloat16))""",
+        tl.store(out0 + i0[:, None] * 1024 + i1[None, :], v9.to(tl.bfloat16), mask=inside0[:, None])""",
     )
 
 

@@ -40,7 +40,8 @@ def test_types_that_no_kernel_takes_stay_in_one_call():
 def test_on_an_npu_only_a_chain_is_split():
     npu = {"target": NpuTarget(find_chip("Ascend910B1")), "must_pay": True}
     assert len(kernels_of(chain, tensors(), tensors(), **npu)) == 1  # Its three share a launch.
-    assert not kernels_of(lambda xs: [x + 1 for x in torch._foreach_neg(xs)], tensors(), **npu)
+    [lone] = kernels_of(lambda xs: [x + 1 for x in torch._foreach_neg(xs)], tensors(), **npu)
+    assert lone.name == "fused_add_0"  # The `neg` stays one launch of torch_npu's.
 
 
 @pytest.mark.parametrize(

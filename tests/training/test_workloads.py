@@ -13,9 +13,9 @@ KERNELS = {
     "rotary": 2,
     "cross_entropy": 2,
     "small_chain": 1,
-    "gpt2": 68,
-    "llama": 72,
-    "bert": 74,
+    "gpt2": 56,
+    "llama": 62,
+    "bert": 71,
 }
 ARITHMETIC_WORDS = ("softmax", "norm", "nll_loss")
 REDUCTIONS = ("sum", "mean", "amax", "max", "any", "all", "cumsum")
@@ -33,14 +33,14 @@ def is_arithmetic(name):
 
 
 def arithmetic_run_one_by_one(step):
-    """How many elementwise, reduction, softmax and normalisation operators a profile shows."""
+    """The elementwise, reduction, softmax and normalisation operators that a profile shows."""
     with profile() as recorded:
         step()
 
     def counts(event):
         return event is not None and event.name.startswith("aten::") and is_arithmetic(event.name)
 
-    return sum(counts(event) and not counts(event.cpu_parent) for event in recorded.events())
+    return [own.name for own in recorded.events() if counts(own) and not counts(own.cpu_parent)]
 
 
 def run(workload, **options):
@@ -72,6 +72,9 @@ def test_models_give_eagers_loss_and_gradients(build):
     assert all(kernel.ends_because for kernel in report.kernels)
     left = arithmetic_run_one_by_one(lambda: workload.step(function))
     in_eager = arithmetic_run_one_by_one(workload.step)
-    print(f"{build.__name__}: {left} of {in_eager} operators still run one by one")
-    assert in_eager > 50
-    assert left == 0
+    print(f"{build.__name__}: {len(left)} of {len(in_eager)} operators still run one by one")
+    assert len(in_eager) > 50
+    # Autograd adds the two gradients of a tied embedding, which come from different graphs.
+    assert [name.rstrip("_") for name in left] == (
+        [] if build is workloads.llama else ["aten::add"]
+    )

@@ -88,7 +88,7 @@ def examine(launch: Launch) -> Row:
 
     request, chip = launch.request, find_chip(launch.request.soc)
     [verdict] = compile_kernels([request])
-    sizes = [int(x) for x in launch.arguments if isinstance(x, int)]
+    sizes = [int(x or 0) for x in launch.arguments if isinstance(x, int)]
     row = Row(
         *(request.name, sizes, request.constants, launch.operand_bytes),
         *(verdict.compiled, verdict.message, verdict.ub_bytes),
