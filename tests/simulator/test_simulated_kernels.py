@@ -78,4 +78,4 @@ def test_check_gets_every_variant_that_is_launched(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 of 2 kernels compile" in done.stdout
+    assert "3 of 3 kernels compile" in done.stdout

@@ -60,15 +60,16 @@ def test_launches_do_not_grow_with_the_experts_and_nothing_waits():
         torch._dynamo.reset()
         fn, inputs = routed(expert_block(experts, torch.bfloat16), 12, torch.bfloat16)
         step = compiled(fn, verify="off", tune=False)
-        with reporting() as report:
-            results_of(step, inputs)
-        with record_launches() as launches:
-            result = step(*inputs)
-            result.backward(result.detach())
+        for _ in range(2):  # The second is counted.
+            for x in inputs:
+                x.grad = None
+            with reporting() as report, record_launches() as launches:
+                result = step(*inputs)
+                result.backward(result.detach())
         counts.append(len(launches))
         assert not any("grouped_mm" in op for op in eager_ops(report()))
         assert sum("Mm" in name or "Matmul" in name for name in launches) == 6
-    assert counts[0] == counts[1]
+    assert counts == [22, 22]
 
 
 def product(x, weight, ends):

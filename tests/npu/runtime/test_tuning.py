@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from device_support import eager_ops, notices_given, npu_leaf, on_npu, simulated_only
-from support import assert_same, check, compiled, observe, reporting
+from support import assert_same, check, compiled, in_float64, observe, reporting
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend._runtime import npu_device
@@ -97,7 +97,7 @@ def test_vendor_operators_win_when_they_are_fastest(dtype, empty_cache):
     with clock_model(generated_launch_us=30), reporting() as report:
         assert launches_of_a_later_step(fn, *args)[:2] == ["aclnnRmsNorm", "aclnnRmsNormGrad"]
     assert {op.reason.split()[2] for op in report().eager_ops} == set(VENDOR_OPS)
-    assert_same(observe(fn, args), observe(llama_norm, args))
+    assert_same(observe(fn, args), observe(llama_norm, args), precise=in_float64(llama_norm, args))
 
 
 @simulated_only
@@ -136,7 +136,7 @@ def test_vendor_operators_take_mixed_types_and_dynamic_sizes(dynamic, no_triton)
     args = npu_leaf(2, 5, 64, dtype=torch.bfloat16), npu_leaf(64)
     with notices_given(), reporting() as report:
         got = observe(compiled(llama_norm, dynamic, strict=False), args)
-    assert_same(got, observe(llama_norm, args), tol=3e-2)
+    assert_same(got, observe(llama_norm, args), tol=2**-7)  # The vendor skips one rounding.
     assert set(VENDOR_OPS) <= set(eager_ops(report()))
 
 

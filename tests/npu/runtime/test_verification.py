@@ -168,13 +168,9 @@ ROUNDED_DIFFERENTLY = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_rounding_is_not_a_mismatch(dtype, comparisons):
-    def everything(*inputs):
-        return [fn(x) for fn, x in zip(ROUNDED_DIFFERENTLY.values(), inputs)]
-
     with reporting() as report:
-        compiled(everything, tune=False)(
-            *(on_npu(96, 72, dtype=dtype) for _ in ROUNDED_DIFFERENTLY)
-        )
+        for fn in ROUNDED_DIFFERENTLY.values():
+            compiled(fn, tune=False)(on_npu(96, 72, dtype=dtype))
     assert comparisons.call_count >= len(ROUNDED_DIFFERENTLY)
     assert len(report().kernels) >= len(ROUNDED_DIFFERENTLY)  # Strict, so a mismatch would raise.
 

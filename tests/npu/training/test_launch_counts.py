@@ -17,9 +17,9 @@ LAUNCHES = {
     "rotary": 2,
     "cross_entropy": 3,
     "small_chain": 1,
-    "gpt2": 170,
-    "llama": 215,
-    "bert": 205,
+    "gpt2": 110,
+    "llama": 143,
+    "bert": 145,
 }
 
 
