@@ -131,7 +131,9 @@ def test_a_float_computed_from_dynamic_sizes():
 
 @pytest.mark.skipif(not hasattr(aten, "_fused_rms_norm_backward"), reason="lists newer operators")
 def test_the_table_of_operators_is_current():
-    assert operator_table.PAGE.read_text() == operator_table.page(), "run tests/operator_table.py"
+    assert operator_table.PAGE.read_text() == operator_table.page(), (
+        "run tests/support/operator_table.py"
+    )
 
 
 def test_a_norm_and_its_backward_see_the_same_rounded_input():

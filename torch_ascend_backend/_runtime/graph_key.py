@@ -100,7 +100,7 @@ class _Contents:
                 self.add_module(value)
             elif type(value) is torch.Tensor and value.layout == torch.strided:
                 with private.real_tensors():
-                    data = value.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+                    data = value.cpu().flatten().contiguous().view(torch.uint8).tolist()
                 self.parts += [self._layout(value), value.is_neg(), data]
             else:
                 raise _Unknown(f"a {type(value).__name__}")
