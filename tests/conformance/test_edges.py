@@ -159,6 +159,13 @@ def test_each_update_in_place_is_rounded():
     check(fn, torch.randn(64).to(BF16), torch.full((64,), 300, dtype=BF16), tol=0)
 
 
+def test_all_that_leads_to_the_update_of_an_input_is_rounded():
+    def fn(weight, update):
+        weight.copy_((weight * 0.99 + update) * 1.7)
+
+    check(fn, torch.randn(256).to(BF16), torch.randn(256).to(BF16), tol=0)
+
+
 def test_a_sum_that_is_subtracted_from_has_lost_its_low_bits():
     def fn(x, big):
         return (

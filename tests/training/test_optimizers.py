@@ -30,7 +30,7 @@ def in_two_groups(weights):
         slow(lambda weights: AdamW(weights, lr=torch.tensor(0.1))),
         partial(SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
         slow(partial(SGD, lr=0.1, maximize=True)),
-        slow(partial(SGD, lr=0.1, momentum=0.9, nesterov=True)),
+        partial(SGD, lr=0.1, momentum=0.9, nesterov=True),
     ],
 )
 def test_one_kernel_clips_and_steps_every_tensor(make):
