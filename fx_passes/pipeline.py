@@ -46,8 +46,8 @@ PER_GRAPH: Stage = {
     "grouped_matmul": grouped_matmul.run,
     "place": place.run,
     "vendor_ops": vendor_ops.run,
-    "split_concats": split_concats.run,
     "many_tensors": many_tensors.run,
+    "split_concats": split_concats.run,  # After many_tensors, which wants a stack of norms whole.
     "recompute": recompute.run,
     "fuse": fuse.run,
 }

@@ -54,7 +54,7 @@ def stepper(count, **options):
 
 
 @simulated_only
-@pytest.mark.parametrize("count", [5, slow(100)])
+@pytest.mark.parametrize("count", [5, 70])
 def test_launches_do_not_grow_with_the_tensors(count):
     _, step = stepper(count, strict=True)
     step()
