@@ -58,7 +58,7 @@ def test_every_piece_of_a_fine_tuned_model_is_served(stored, dynamic):
         return one_step(model, batch)
 
     batch = padded_batch(16, device="npu")
-    first, graphs = step(), stored["total"]
+    first, graphs = step(), stored["ok"]  # Not the attempts that Dynamo restarted.
     assert_same(step(), first, tol=0)
     assert stored["autograd_cache_hit"] == graphs > 0
 
