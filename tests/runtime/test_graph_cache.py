@@ -104,3 +104,13 @@ def test_a_graph_with_a_users_operator_is_not_stored():
     for _ in range(2):
         check(lambda x: double(x) + 1, torch.randn(3), eager=None)
     assert hits() == 0
+
+
+def test_autograd_gets_the_known_functions_in_one_order(monkeypatch):
+    """A set's order changes with the process, and would change AOTAutograd's own key."""
+    vouch, given = graph_cache.assumptions.vouching_for, []
+    monkeypatch.setattr(
+        graph_cache.assumptions, "vouching_for", lambda names: given.append(names) or vouch(names)
+    )
+    run()
+    assert given and all(names == sorted(names) for names in given)

@@ -105,7 +105,7 @@ def serving(key: Key, load: Loader) -> Iterator[None]:
         try:
             with (
                 private.caching_graphs_in(name),
-                assumptions.vouching_for(key.functions),
+                assumptions.vouching_for(sorted(key.functions)),  # Their order is in its key.
                 assumptions.watching_guards(key.module) as would_lose_a_guard,
             ):
                 yield

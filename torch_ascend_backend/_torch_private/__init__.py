@@ -119,7 +119,7 @@ def copy_graph_marks(original: Graph, copy: Graph, nodes: dict[Node, Node]) -> N
 def copy_module_marks(original: GraphModule, copy: GraphModule) -> None:
     """Carry over what Dynamo has noted on a module for AOTAutograd."""
     copy.meta.update(original.meta)
-    for name in vars(original).keys() - vars(copy).keys():
+    for name in sorted(vars(original).keys() - vars(copy).keys()):
         setattr(copy, name, vars(original)[name])
 
 
