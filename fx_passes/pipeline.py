@@ -1,17 +1,15 @@
 """The passes of each stage, in the order in which they run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator
 
 from torch.fx import Graph
 
 from .fusion import fuse, many_tensors, recompute, unroll_foreach
-from .graph.context import Context
+from .graph import Context
 from .graph.modules import copy_of
 from .head import losses, slices
-from .joint import inner_copies, missing_gradients, weight_gradients
-from .npu import grouped_matmul, place, vendor_ops
+from .joint import missing_gradients
+from .npu import grouped_matmul, matmuls, place, vendor_ops
 from .pre_autograd import adapters, repeated_layers
 from .pre_autograd.attention import called, written_out
 from .simplify import fold_constants, softmax_backward, split_concats, tidy_views, zero_size
@@ -30,8 +28,8 @@ PRE_AUTOGRAD: Stage = {
 # On the forward and the backward together, in ATen, before the partitioner splits them.
 JOINT: Stage = {
     "head_and_loss": losses.run,
-    "weight_gradients": weight_gradients.run,
-    "inner_copies": inner_copies.run,
+    "weight_gradients": matmuls.run,
+    "inner_copies": tidy_views.remove_inner_copies,
 }
 # On each forward and each backward.
 PER_GRAPH: Stage = {

@@ -4,8 +4,6 @@ An entry is its payload followed by a digest of key and payload. A shared librar
 such a trailer, so one format serves code and data. Whatever fails the check counts as absent.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools
@@ -65,7 +63,7 @@ def _digest(key: str, payload: bytes) -> bytes:
 
 
 def _places(kind: str, key: str) -> list[Path]:
-    roots = [cache_root(), *([_temporary()] if _make_temporary.cache_info().currsize else [])]
+    roots = [cache_root(), *([_temporary()] if _temporary.cache_info().currsize else [])]
     return [root / kind / key for root in roots]
 
 
@@ -82,24 +80,24 @@ def _payload(path: Path, key: str) -> bytes | None:
 
 def _replace(path: Path, entry: bytes) -> Path:
     unfinished = _private(path.parent / "partial")
-    _remove_abandoned(unfinished)
-    descriptor, partial = tempfile.mkstemp(dir=unfinished)
+    for other in unfinished.iterdir():  # Clear away what killed processes were writing.
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                other.unlink()
+    return write_whole(path, entry, unfinished)
+
+
+def write_whole(path: Path, content: bytes, through: Path, mode: int = 0o600) -> Path:
+    """By way of a file in the folder `through`, so that nobody sees it half written."""
+    descriptor, partial = tempfile.mkstemp(dir=through)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(entry)
+            file.write(content)
+        os.chmod(partial, mode)
         os.replace(partial, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+        Path(partial).unlink(missing_ok=True)
     return path
-
-
-def _remove_abandoned(unfinished: Path) -> None:
-    """Clear away what killed processes were writing."""
-    for path in unfinished.iterdir():
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                path.unlink()
 
 
 def _private(folder: Path) -> Path:
@@ -145,22 +143,17 @@ def _temporary_because(error: Exception) -> Path:
         "only. Set TORCH_ASCEND_CACHE_DIR to a folder that only you can write to.",
         topic="cache folder",
     )
-    return _temporary()
-
-
-def _temporary() -> Path:
     with _temporary_lock:  # Kernels are built on several threads, which must all get one folder.
-        return _make_temporary()
+        return _temporary()
 
 
 @functools.cache
-def _make_temporary() -> Path:
+def _temporary() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="torch-ascend-backend-"), os.getpid()
 
     @atexit.register
     def remove() -> None:
-        # A forked child runs these handlers too, while its parent still needs the folder.
-        if os.getpid() == owner:
+        if os.getpid() == owner:  # A forked child runs these handlers too.
             shutil.rmtree(folder, ignore_errors=True)
 
     return Path(folder)

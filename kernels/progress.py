@@ -1,7 +1,5 @@
 """One line on a terminal that says what a long first step is busy with."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

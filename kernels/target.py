@@ -1,11 +1,9 @@
 """What the fuser and the runtime need to know of a device."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from .ir import Kernel
 
@@ -15,6 +13,9 @@ Launcher = Callable[..., None]
 
 class BuildError(RuntimeError):
     """A kernel could not be turned into code that runs."""
+
+
+Loaded = Launcher | BuildError
 
 
 def emitter_fault(error: Exception) -> BuildError:
@@ -31,21 +32,13 @@ def emitter_fault(error: Exception) -> BuildError:
 class Target(Protocol):
     """Plain data that can be pickled, and whose `repr` tells it from every other target."""
 
-    @property
-    def name(self) -> str:
-        """The language of its kernels: "c" or "triton"."""
+    name: ClassVar[str]  # The language of its kernels: "c" or "triton".
+    launch_bytes: ClassVar[int]  # The memory traffic that takes as long as one launch.
+    stages_are_launches: ClassVar[bool]  # Whether a kernel's second stage costs a second launch.
 
     @property
     def cores(self) -> int:
         """How many parallel pieces of work it takes to keep the device busy."""
-
-    @property
-    def launch_bytes(self) -> int:
-        """The memory traffic that takes as long as one launch."""
-
-    @property
-    def stages_are_launches(self) -> bool:
-        """Whether a kernel's second stage costs a second launch."""
 
     def workers(self, rows: int) -> int:
         """How many partial results to keep when accumulating over about `rows` points."""
@@ -59,5 +52,5 @@ class Target(Protocol):
     def source(self, kernel: Kernel) -> str:
         """The kernel's text, for people to read."""
 
-    def load(self, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
+    def load(self, kernels: Sequence[Kernel]) -> list[Loaded]:
         """Build the kernels, or take them from the cache. A launcher may raise BuildError too."""

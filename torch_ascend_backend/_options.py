@@ -1,34 +1,22 @@
-"""The options of `torch.compile(..., backend="ascend")`."""
+"""Checks the options of `torch.compile(..., backend="ascend")`."""
 
-from __future__ import annotations
-
+import contextlib
 import dataclasses
 import math
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from ._torch_private.basics import OpOverload, OpOverloadPacket
+from ._torch_private import OpOverload, OpOverloadPacket
+from .fx_passes.graph.context import Options
 from .fx_passes.pipeline import PASSES
 
 _VERIFY = ("first", "always", "off")
 # Inductor's modes are accepted, so that changing the backend is the only edit.
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
-
-
-@dataclass(frozen=True)
-class Options:
-    disable: tuple[str, ...] = ()
-    verify: str | None = None  # By device: "first" on an NPU, "off" on the CPU.
-    tune: bool = True
-    strict: bool = False
-    cpu_ops: tuple[str, ...] = ()  # As "aten.sort", or "aten.sort.stable" for one overload.
-    replay: bool = False
-    dump_dir: str | None = None
-    activation_memory: int | str | None = None  # Bytes, or "auto".
 
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
@@ -60,13 +48,13 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
     return Options(**given)
 
 
-def _require_among(what: str, value: Any, valid: Collection[Any]) -> None:
+def _require_among(what: str, value: object, valid: Collection[object]) -> None:
     if value not in valid:
         choices = ", ".join(map(repr, valid))
         raise ValueError(f"ascend backend: unknown {what} {value!r}; valid ones are {choices}")
 
 
-def _listed(option: str, value: Any) -> list[Any]:
+def _listed(option: str, value: object) -> list[object]:
     if isinstance(value, list | tuple | set | frozenset):
         return sorted(value, key=str)
     if value is None or isinstance(value, str) or callable(value):
@@ -74,26 +62,15 @@ def _listed(option: str, value: Any) -> list[Any]:
     raise ValueError(f"ascend backend: {option} must be a list of names, not {value!r}")
 
 
-def _operator_name(operator: Any) -> str:
-    text = getattr(operator, "__name__", operator) if _is_function(operator) else operator
-    parts = (
-        str(text).removeprefix("torch.ops.").removeprefix("torch.").replace("::", ".").split(".")
-    )
-    for candidate in (parts, ["aten", *parts]):
-        try:
-            found = torch.ops
-            for part in candidate:
-                found = getattr(found, part)
-        except (AttributeError, RuntimeError):
-            continue
-        if isinstance(found, OpOverload | OpOverloadPacket):
-            return str(found)
+def _operator_name(operator: object) -> str:
+    is_function = callable(operator) and not isinstance(operator, OpOverload | OpOverloadPacket)
+    text = str(getattr(operator, "__name__", operator) if is_function else operator)
+    name = text.removeprefix("torch.ops.").removeprefix("torch.").replace("::", ".")
+    for candidate in (name, f"aten.{name}"):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            if isinstance(found := attrgetter(candidate)(torch.ops), OpOverload | OpOverloadPacket):
+                return str(found)
     raise ValueError(
         f"ascend backend: unknown operator {operator!r} in cpu_ops; valid ones are those of "
         "torch.ops, named as 'sort', 'aten.sort' or 'aten.sort.stable'"
     )
-
-
-def _is_function(operator: Any) -> bool:
-    is_operator = isinstance(operator, OpOverload | OpOverloadPacket)
-    return callable(operator) and not is_operator

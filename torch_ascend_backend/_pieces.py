@@ -1,31 +1,22 @@
 """Compiles each distinct piece of a graph that `repeated_layers` has cut, once."""
 
-from __future__ import annotations
-
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from ._codegen.program import Compiled
 from ._torch_private import layers
 from .fx_passes.graph import nodes
-from .fx_passes.pre_autograd.repeated_pieces import layout_of
-
-Compiled = Callable[..., Sequence[object]]
+from .fx_passes.pre_autograd.repeated_layers import compiled_form
 
 
 class SeamError(Exception):
     """A piece changes one of its inputs, which an earlier piece may have saved."""
 
 
-def is_cut(module: GraphModule) -> bool:
-    return any(str(node.target) == "piece_0" for node in module.graph.find_nodes(op="call_module"))
-
-
-def compile_pieces(
-    caller: GraphModule, compile_one: Callable[[GraphModule, list[object]], Compiled]
-) -> Compiled:
+def compile_pieces(caller: GraphModule, compile_one: Callable[..., Compiled]) -> Compiled:
     """No guard covers a seam, so a piece is compiled for what running those before it gives."""
     calls = _calls_of(caller)
     graph, copies = Graph(), dict[Node, Node]()
@@ -36,7 +27,6 @@ def compile_pieces(
                 key, inputs = calls[node]
                 if key not in compiled:
                     piece = caller.get_submodule(node.target)
-                    assert isinstance(piece, GraphModule)
                     compiled[key] = compile_one(piece, [*map(layers.fresh_fake, inputs)])
                     setattr(caller, f"compiled_{len(compiled) - 1}", compiled[key])
                 function = graph.get_attr(f"compiled_{list(compiled).index(key)}")
@@ -62,7 +52,7 @@ def _calls_of(caller: GraphModule) -> dict[Node, tuple[Hashable, list[object]]]:
             values[node] = results[calls[node.args[0]][0]][node.args[1]]
         elif node.op == "call_module":
             inputs = [values[arg] for arg in node.args]
-            key = (node.target, *map(layout_of, inputs))
+            key = (node.target, *map(compiled_form, inputs))
             calls[node] = key, inputs
             if key not in results:
                 results[key] = _results_of(getattr(caller, node.target), inputs)
@@ -72,9 +62,9 @@ def _calls_of(caller: GraphModule) -> dict[Node, tuple[Hashable, list[object]]]:
 def _results_of(piece: GraphModule, inputs: list[object]) -> tuple[object, ...]:
     # Not leaves, which autograd would refuse to change in place.
     fresh = [_as_result(layers.fresh_fake(x)) for x in inputs]
-    before = [*map(layout_of, fresh)]
+    before = [*map(compiled_form, fresh)]
     results = layers.run_on_fakes(piece, fresh)
-    if any(map(layers.was_changed, fresh)) or [*map(layout_of, fresh)] != before:
+    if any(map(layers.was_changed, fresh)) or [*map(compiled_form, fresh)] != before:
         raise SeamError
     return results
 

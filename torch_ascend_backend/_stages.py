@@ -1,36 +1,31 @@
 """Runs the passes of each stage on one captured graph, and contains their faults."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import Graph, GraphModule
 
 from . import _targets
-from . import _torch_private as private
 from ._codegen.dump import Dump
 from ._codegen.generate import generate
 from ._codegen.program import EagerOp, Program
-from ._options import Options
-from ._torch_private import layers
+from ._torch_private import layers, shapes_of
 from .fx_passes import pipeline
 from .fx_passes.graph import modules
-from .fx_passes.graph.context import EAGER_REASON, Context, Rewrite
-from .fx_passes.joint import random_draws
-from .fx_passes.joint.partition import partition
+from .fx_passes.graph.context import EAGER_REASON, Context, Options, Rewrite
+from .fx_passes.joint.partition import Halves, partition
 from .fx_passes.ops.tile_algebra import ValidShapeError
-from .kernels.notices import report_fault
-from .kernels.reasons import Reason
+from .fx_passes.pipeline import Stage
+from .kernels.notices import Reason, report_fault
 
 
 def before_autograd(captured: GraphModule, options: Options) -> tuple[GraphModule, list[Rewrite]]:
     """What autograd is to trace. `captured` is left as it was, to serve as the fallback."""
     context = _context_of(captured, "pre_autograd", options)
     context.attributes = modules.with_own_graphs(context.attributes)
-    graph = _run(pipeline.PRE_AUTOGRAD, captured, context, options)
+    graph = _run(pipeline.PRE_AUTOGRAD, captured, context)
     if graph is None or not context.rewrites:
         return captured, []
     module = modules.rebuilt(captured, graph, context.attributes)
@@ -41,26 +36,21 @@ def before_autograd(captured: GraphModule, options: Options) -> tuple[GraphModul
 
 
 def split(
-    options: Options,
-    rewrites: list[Rewrite],
-    joint: GraphModule,
-    inputs: Sequence[object],
-    **settings: object,
-) -> tuple[GraphModule, GraphModule]:
+    options: Options, rewrites: list[Rewrite], joint: GraphModule, inputs: Any, **settings: object
+) -> Halves:
     """The forward and the backward. What the joint passes did is added to `rewrites`."""
     context = _context_of(joint, "joint", options)
-    graph = _run(pipeline.JOINT, joint, context, options)
+    graph = _run(pipeline.JOINT, joint, context)
 
     def finish(half: GraphModule, phase: str) -> Graph:
-        own = _context_of(half, phase, options)
-        return _run(pipeline.PER_GRAPH, half, own, replace(options, dump_dir=None)) or half.graph
+        own = _context_of(half, phase, replace(options, dump_dir=None))
+        return _run(pipeline.PER_GRAPH, half, own) or half.graph
 
-    def halves_of(graph: Graph | None, context: Context) -> tuple[GraphModule, GraphModule]:
+    def halves_of(graph: Graph | None, context: Context) -> Halves:
         context.pass_name = "partition"
-        # Not among the passes, since nothing may leave it out.
-        graph = random_draws.run(modules.copy_of(joint.graph) if graph is None else graph, context)
+        graph = modules.copy_of(joint.graph) if graph is None else graph
         module = modules.rebuilt(joint, graph, context.attributes)
-        return partition(module, inputs, context, finish, **settings)
+        return partition(module, context, finish, inputs, **settings)
 
     try:
         halves = halves_of(graph, context)
@@ -78,11 +68,11 @@ def compile_graph(module: GraphModule, phase: str, options: Options) -> Program:
     context = _context_of(module, phase, options)
     dump = Dump(options.dump_dir, phase)
     try:
-        program = generate(_passes(pipeline.PER_GRAPH, module, context, options, dump), context)
+        program = generate(_passes(pipeline.PER_GRAPH, module, context, dump), context)
     except Exception as error:
         if not is_ours_to_contain(error, options):
             raise
-        reason = report_fault(error, _place(context), f"this {phase} graph runs in eager")
+        reason = report_fault(error, context.place, f"this {phase} graph runs in eager")
         program = _in_eager(module, phase, reason, options)
     dump.program(program)
     return program
@@ -93,10 +83,6 @@ def is_ours_to_contain(error: Exception, options: Options) -> bool:
     theirs = ValidShapeError, Warning, layers.RestartAnalysis
     is_dump = options.dump_dir and isinstance(error, OSError)
     return not (options.strict or is_dump or isinstance(error, theirs))
-
-
-def _place(context: Context) -> str:
-    return f"the {context.pass_name} pass" if context.pass_name else "code generation"
 
 
 def _in_eager(module: GraphModule, phase: str, reason: Reason, options: Options) -> Program:
@@ -112,38 +98,25 @@ def _in_eager(module: GraphModule, phase: str, reason: Reason, options: Options)
 
 
 def _context_of(module: GraphModule, phase: str, options: Options) -> Context:
-    return Context(
-        phase,
-        private.shapes_of(module),
-        functools.cache(functools.partial(_targets.target_for, strict=options.strict)),
-        modules.attributes_of(module),
-        strict=options.strict,
-        cpu_ops=frozenset(options.cpu_ops),
-        activation_memory=options.activation_memory,
-        replay=options.replay,
-        # A budget is shared out over one graph, and a replay serves one set of addresses.
-        may_split=options.activation_memory is None and not options.replay,
-    )
+    targets = functools.cache(functools.partial(_targets.target_for, strict=options.strict))
+    return Context(phase, shapes_of(module), targets, modules.attributes_of(module), options)
 
 
-def _run(
-    stage: pipeline.Stage, module: GraphModule, context: Context, options: Options
-) -> Graph | None:
+def _run(stage: Stage, module: GraphModule, context: Context) -> Graph | None:
     """None after a fault: the stage is then left out."""
+    options = context.options
     try:
-        return _passes(stage, module, context, options, Dump(options.dump_dir, context.phase))
+        return _passes(stage, module, context, Dump(options.dump_dir, context.phase))
     except Exception as error:
         if not is_ours_to_contain(error, options):
             raise
-        report_fault(error, _place(context), "the graph is compiled without that stage")
+        report_fault(error, context.place, "the graph is compiled without that stage")
         context.rewrites.clear()
         return None
 
 
-def _passes(
-    stage: pipeline.Stage, module: GraphModule, context: Context, options: Options, dump: Dump
-) -> Graph:
-    for name, graph in pipeline.run_passes(module.graph, context, options.disable, stage):
+def _passes(stage: Stage, module: GraphModule, context: Context, dump: Dump) -> Graph:
+    for name, graph in pipeline.run_passes(module.graph, context, context.options.disable, stage):
         dump.graph(name, graph)
     context.pass_name = ""
     return graph

@@ -5,24 +5,21 @@ of its results; so an open group depends only on what has been scheduled, and no
 cycle. Two groups merge if one kernel can be built for both and the cost model finds it no slower.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
-from ...kernels.reasons import Cause, Reason
+from ...kernels.notices import Cause, Reason
 from ...kernels.schedule.build import Built
-from ..graph import nodes
-from ..graph.context import EAGER_REASON, Context
+from ..graph import EAGER_REASON, Context, nodes
 from ..lowering import rules
-from ..lowering.graph import LoweredGraph, Unit
+from ..lowering.graph import Unit
 from ..npu import quirks
 from . import gain
-from .groups import MAX_UNITS, Dataflow, FusedCall, Group, declined
-from .outline import outline
+from .groups import MAX_UNITS, Dataflow, Group, written_by
+from .outline import Reasons, outline
 
 _LOOK_AHEAD = 160  # Nodes.
 _FEW_PRODUCERS = 3
@@ -34,14 +31,13 @@ _MOST_TOGETHER = 4
 
 def run(graph: Graph, context: Context) -> Graph:
     quirks.keep_out_of_kernels(graph)
-    lowered = LoweredGraph(graph, context)
-    fuser = _Fuser(graph, Dataflow(graph, lowered, context.shapes, context.strict), context)
-    return outline(fuser.schedule(), lowered, fuser.reasons)
+    fuser = _Fuser(graph, Dataflow(graph, context))
+    return outline(fuser.schedule(), fuser.flow.lowered, fuser.reasons)
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, flow: Dataflow, context: Context) -> None:
-        self.flow, self.context = flow, context
+    def __init__(self, graph: Graph, flow: Dataflow) -> None:
+        self.flow = flow
         self.nodes = [node for node in graph.nodes if node not in flow.lowered.free]
         self.units = dict(flow.lowered.units)
         self.alone = {unit: Group([unit], flow) for unit in self.units.values()}
@@ -49,7 +45,7 @@ class _Fuser:
         self.grown: list[Unit] = []  # Since the last eager operator.
         self.done: set[Node] = set()
         self.order: list[Node | Group] = []
-        self.reasons: dict[Unit, list[str]] = defaultdict(list)  # Why a kernel ends there.
+        self.reasons: Reasons = defaultdict(list)
         self.cursor = 0
         for unit, group in self.alone.items():
             if reason := self._stays_eager(unit, group):
@@ -77,7 +73,7 @@ class _Fuser:
         if isinstance(alone.kernel, str):
             # A target may accept it with its producer, as when that shows an int64 to be small.
             has_producer = any(read in self.units for read in unit.reads)
-            return None if has_producer else declined(alone.kernel)
+            return None if has_producer else Cause.DECLINED.because(alone.kernel)
         return gain.why_not_started(alone.kernel)
 
     def _must_follow(self, unit: Unit) -> list[Node]:
@@ -90,9 +86,11 @@ class _Fuser:
 
     def _run_in_eager(self, node: Node) -> None:
         while groups := self._open_groups(self.flow.lowered.reads(node)):
-            self._close(self._with_others(*groups))
-        updates_table = isinstance(node.target, FusedCall) and node.target.updated
-        while self.open and (node.op == "output" or nodes.written_by(node) or updates_table):
+            group, *others = groups  # Those that one operator waits for can as well be one launch.
+            for other in others[: _MOST_TOGETHER * gain.counts_launches(group.units[0].target)]:
+                group = self._try_to_add(group, other.units)
+            self._close(group)
+        while self.open and (node.op == "output" or written_by(node)):
             self._close(next(iter(self.open.values())))
         watched, self.grown = self.grown, []
         for group in dict.fromkeys(filter(None, map(self.open.get, watched))):
@@ -109,13 +107,6 @@ class _Fuser:
         self.order.append(node)
         self.done.add(node)
 
-    def _with_others(self, group: Group, *others: Group) -> Group:
-        """Groups that one eager operator waits for can as well be one launch."""
-        if gain.counts_launches(group.units[0].target):
-            for other in others[:_MOST_TOGETHER]:
-                group = self._try_to_add(group, other.units)
-        return group
-
     def _place(self, unit: Unit) -> None:
         group, producers = self.alone[unit], self._open_groups(self._must_follow(unit))
         if len(producers) == 1 and self._is_plain_epilogue(unit, producers[0]):
@@ -126,8 +117,7 @@ class _Fuser:
             group, producers = whole, []
         refused = []
         for producer in sorted(producers, key=lambda p: -self.flow.bytes_of(p.results)):
-            merged = self._merge(group, producer, allowance=self._hope(producer))
-            if isinstance(merged, Group):
+            if isinstance(merged := self._merge(group, producer, hope=self._hope(producer)), Group):
                 group = merged
             else:
                 refused.append(producer)
@@ -160,9 +150,9 @@ class _Fuser:
         shared = (result for result in producer.results if len(readers[result]) > 1)
         return self.flow.bytes_of(x for x in shared if all(r in self.units for r in readers[x]))
 
-    def _merge(self, *groups: Group, allowance: int = 0) -> Group | str:
+    def _merge(self, *groups: Group, hope: int = 0) -> Group | str:
         merged = Group([unit for group in groups for unit in group.units], self.flow)
-        return gain.why_not_merged(merged, groups, allowance) or merged
+        return gain.why_not_merged(merged, groups, hope) or merged
 
     def _close(self, group: Group, look_ahead: bool = True) -> None:
         if look_ahead:
@@ -183,7 +173,8 @@ class _Fuser:
     def _take_ready_work(self, group: Group) -> Group:
         """Add later operators that could run now and that share a tensor or a launch with it."""
         ready = self._ready_units()
-        for sibling in self._open_groups(r for x in group.inputs for r in self._readers_near(x)):
+        readers = (self.flow.readers[x] for x in group.inputs if nodes.is_tensor(x))
+        for sibling in self._open_groups(r for rs in readers if len(rs) < _LOOK_AHEAD for r in rs):
             if not set(sibling.units) & set(group.units) and self._is_finished(sibling.units, {}):
                 group = self._try_to_add(group, sibling.units)
         for unit in ready:
@@ -196,10 +187,6 @@ class _Fuser:
             if shares or (is_near and gain.is_worth_an_early_start(unit, self.flow)):
                 group = self._try_to_add(group, extra)
         return group
-
-    def _readers_near(self, tensor: Node) -> list[Node]:
-        readers = self.flow.readers[tensor]
-        return readers if nodes.is_tensor(tensor) and len(readers) < _LOOK_AHEAD else []
 
     def _try_to_add(self, group: Group, extra: Iterable[Unit]) -> Group:
         merged = self._merge(group, Group(extra, self.flow))

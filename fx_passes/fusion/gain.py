@@ -1,25 +1,19 @@
 """Whether a fusion pays. Every such decision is made here."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
-import torch
-from torch.fx import Node
-
-from ...kernels.reasons import Cause, Reason
+from ...kernels.notices import Cause, Reason
 from ...kernels.schedule.build import Built
 from ...kernels.target import Target
 from ..graph import nodes
+from ..graph.nodes import is_contiguous
 from ..lowering.graph import Unit
-from .groups import Dataflow, Group, declined
-
-aten = torch.ops.aten
+from .groups import Dataflow, Group
 
 FEWEST_ROWS = 4  # From this many tensors on, the same work on each is worth a table.
 
 _EARLY_LAUNCHES = 32  # Results that take longer to write than this many launches can wait.
-_SEVERAL_LAUNCHES = (aten.slice_backward, aten.select_backward)
+_SEVERAL_LAUNCHES = ("aten.slice_backward", "aten.select_backward", "ascend.")  # In eager.
 
 
 def counts_launches(target: Target) -> bool:
@@ -45,33 +39,24 @@ def is_worth_an_early_start(unit: Unit, flow: Dataflow) -> bool:
 
 def why_not_started(alone: Built) -> Reason | None:
     """Of one operator, before it can draw others into its kernel."""
-    if alone.is_serial:
-        return Cause.NO_GAIN.because(
-            "its kernel would run on one core, so torch's own operator is faster"
-        )
-    return None
+    why = "its kernel would run on one core, so torch's own operator is faster"
+    return Cause.NO_GAIN.because(why) if alone.is_serial else None
 
 
 def why_no_kernel(group: Group) -> Reason | None:
     """Of a finished group, against its operators in eager."""
     if isinstance(built := group.kernel, str):
-        return declined(built)
-    if not counts_launches(group.units[0].target):
+        return Cause.DECLINED.because(built)
+    # torch_npu gives contiguous results, so any other would have to be copied.
+    if not counts_launches(group.units[0].target) or not all(map(is_contiguous, group.results)):
         return None
-    if not all(nodes.is_contiguous(result) for result in group.results):
-        return None  # torch_npu gives contiguous results, which would then have to be copied.
-    if any(_is_several_launches(unit.node) for unit in group.units):
+    if any(nodes.op_name(unit.node).startswith(_SEVERAL_LAUNCHES) for unit in group.units):
         return None
     moved = sum(group.flow.bytes_of([*unit.reads, *unit.outputs]) for unit in group.units)
-    if len(built.kernel.stages) < len(group.units) or (
-        len(built.kernel.stages) == len(group.units) > 1 and built.traffic < moved
-    ):
+    launches, operators = len(built.kernel.stages), len(group.units)
+    if launches < operators or (launches == operators > 1 and built.traffic < moved):
         return None
     return Cause.NO_GAIN.because("a kernel would save neither launches nor memory traffic")
-
-
-def _is_several_launches(node: Node) -> bool:
-    return nodes.packet_of(node) in _SEVERAL_LAUNCHES or nodes.op_name(node).startswith("ascend.")
 
 
 def split_pays(target: Target, is_chained: bool, norms: int) -> bool:

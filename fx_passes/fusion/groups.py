@@ -1,7 +1,5 @@
 """A group of units, and the one kernel that computes it."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,30 +8,25 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, Node
 
-from ...kernels.ir.sizes import Shapes, product
 from ...kernels.notices import report_fault
-from ...kernels.reasons import Cause, Reason
 from ...kernels.schedule.affine import Unfusable
 from ...kernels.schedule.build import Built, Scratch, build_kernel
 from ...kernels.target import Target
-from ..graph.nodes import is_tensor, shape_of, storage_root, traced
+from ..graph import Context, nodes
+from ..graph.nodes import argument, storage_root
 from ..lowering.graph import LoweredGraph, Unit
 
 MAX_UNITS = 96
 
 
-def declined(why: str) -> Reason:
-    return why if isinstance(why, Reason) else Cause.DECLINED.because(why)
-
-
 class Dataflow:
     """Who reads each tensor, looking through free nodes."""
 
-    def __init__(
-        self, graph: Graph, lowered: LoweredGraph, shapes: Shapes, strict: bool = False
-    ) -> None:
-        self.lowered, self.shapes, self.strict = lowered, shapes, strict
-        self.position = {node: number for number, node in enumerate(graph.nodes)}
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.lowered = lowered = LoweredGraph(graph, context)
+        self.shapes, self.strict = context.shapes, context.options.strict
+        self.position = nodes.positions_in(graph)
+        self.bytes_of = functools.partial(nodes.bytes_of, shapes=context.shapes)
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.storage_readers: dict[Node, list[Node]] = defaultdict(list)
         for node in graph.nodes:
@@ -43,19 +36,13 @@ class Dataflow:
                     self.readers[read].append(node)
                     self.storage_readers[storage_root(read)].append(node)
 
-    def bytes_of(self, tensors: Iterable[Node]) -> int:
-        return sum(
-            self.shapes.hint(product(shape_of(node))) * traced(node).element_size()
-            for node in tensors
-            if is_tensor(node)
-        )
-
 
 class Group:
     def __init__(self, units: Iterable[Unit], flow: Dataflow) -> None:
         self.units = sorted(units, key=lambda unit: flow.position[unit.node])
         self.flow = flow
-        self.computed = {node for unit in self.units for node in unit.outputs if not unit.updates}
+        fresh = (node for unit in self.units for node in unit.outputs if not unit.updates)
+        self.computed = dict.fromkeys(fresh)
 
     @functools.cached_property
     def inputs(self) -> list[Node]:
@@ -66,12 +53,7 @@ class Group:
     def results(self) -> list[Node]:
         """The new tensors that something outside the group reads."""
         inside = {unit.node for unit in self.units}
-        return [
-            node
-            for unit in self.units
-            for node in unit.outputs
-            if not unit.updates and not inside.issuperset(self.flow.readers[node])
-        ]
+        return [node for node in self.computed if not inside.issuperset(self.flow.readers[node])]
 
     @functools.cached_property
     def kernel(self) -> Built | str:
@@ -84,13 +66,8 @@ class Group:
         updated = {unit.updates for unit in self.units}
         if any(storage_root(read) in updated and read not in updated for read in self.inputs):
             return "an input that is updated in place is also read through another view"
-        stored = set(self.results)
-        outputs = [
-            output
-            for unit in self.units
-            for node, output in unit.outputs.items()
-            if unit.updates or node in stored
-        ]
+        inner = self.computed.keys() - self.results
+        outputs = [own for u in self.units for node, own in u.outputs.items() if node not in inner]
         try:
             built = build_kernel(outputs, self.computed, first.target, self.flow.shapes)
         except Unfusable as reason:
@@ -128,6 +105,17 @@ class FusedCall:
 
     def __post_init__(self) -> None:
         self.__name__ = self.built.kernel.name  # FX names the node after it.
+        self.inputs = self.original.find_nodes(op="placeholder")
+        self.results = self.original.output_node().all_input_nodes
 
     def __call__(self, *_: object, **__: object) -> object:
         raise NotImplementedError("a fused node runs only as part of a generated function")
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that an operator or a kernel changes in place."""
+    if not isinstance(call := node.target, FusedCall):
+        return nodes.written_by(node)
+    if call.table:
+        return node.all_input_nodes if call.updated else []
+    return [argument(node, call.inputs.index(inner)) for inner in call.updated]

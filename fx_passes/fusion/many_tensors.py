@@ -5,37 +5,31 @@ updates of those inputs or in a norm. Rows that differ only in shape form a *tab
 made once, for vectors of any length.
 """
 
-from __future__ import annotations
-
 import dataclasses
-import functools
 import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ... import _torch_private as private
-from ..._torch_private.basics import tree_map_only
-from ..._torch_private.stand_ins import StandIns
+from ..._torch_private import shapes_of, tree_map_only
+from ..._torch_private.layers import stand_ins
 from ...kernels.ascend.table import NpuTableTarget
 from ...kernels.ascend.target import NpuTarget
 from ...kernels.ir.sizes import is_dense
 from ...kernels.schedule.build import Built, Scratch
-from ..graph import nodes
-from ..graph.context import EAGER_REASON, Context
-from ..graph.nodes import is_tensor, shape_of, storage_root, traced
-from ..lowering import optimizer_steps, rules
-from ..lowering.graph import LoweredGraph
+from ..graph import EAGER_REASON, Context, nodes
+from ..graph.builder import Builder
+from ..graph.nodes import add_valued, aten, is_tensor, shape_of, storage_root, traced
+from ..lowering import rules
+from ..ops.optimizer_steps import FORMULAS
 from .gain import FEWEST_ROWS
 from .groups import MAX_UNITS, Dataflow, FusedCall, Group, Table
 from .outline import fused_call
-from .unroll_foreach import replace_all
-
-aten = torch.ops.aten
 
 _OWN_READERS = 4  # A number that more operators read is taken to be shared by rows.
 
@@ -52,7 +46,7 @@ class _Row:
     @property
     def is_step(self) -> bool:
         """Even a few of an optimizer's rows are a table, so that all its steps run alike."""
-        return any(node.target in optimizer_steps.FORMULAS for node in self.operators)
+        return any(node.target in FORMULAS for node in self.operators)
 
     def signature(self) -> Hashable:
         numbers = {node: f"%{n}" for n, node in enumerate([*self.inputs, *self.operators])}
@@ -68,8 +62,7 @@ def run(graph: Graph, context: Context) -> Graph:
     norms = graph.find_nodes(op="call_function", target=aten.linalg_vector_norm.default)
     if len(norms) >= FEWEST_ROWS:
         _gather_norms(graph, [node for node in norms if not traced(node).dim()], context)
-    updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    if updates:
+    if updates := graph.find_nodes(op="call_function", target=aten.copy_.default):
         _gather_updates(graph, updates, context)
     return graph
 
@@ -82,13 +75,13 @@ def _cone(end: Node) -> tuple[set[Node], dict[Node, bool]] | None:
     model = end.all_input_nodes[0]
     if not is_tensor(model) or not traced(model).is_floating_point() or not _is_packed(model):
         return None
-    layout, inner, inputs, pending = _layout(model), {end}, {}, [end]
+    layout, inner, inputs, pending = nodes.layout_of(model), {end}, {}, [end]
     dtype = traced(model).dtype
     while pending:
         for node in pending.pop().all_input_nodes:
             value = traced(node)
             tensors = list(node.users) if isinstance(value, list) else [node]
-            is_flat = all(is_tensor(own) and _layout(own) == layout for own in tensors)
+            is_flat = all(is_tensor(own) and nodes.layout_of(own) == layout for own in tensors)
             if is_flat and not layout[0]:  # Settings have the shape of a row of one number.
                 is_flat = len(node.users) <= _OWN_READERS and traced(tensors[0]).dtype == dtype
             if is_flat and node.op == "placeholder":
@@ -105,26 +98,19 @@ def _cone(end: Node) -> tuple[set[Node], dict[Node, bool]] | None:
     return inner, inputs
 
 
-def _layout(node: Node) -> tuple[object, ...]:
-    shape = shape_of(node)
-    steps = [step for size, step in zip(shape, nodes.strides_of(node)) if size != 1]
-    return shape, steps, traced(node).device
-
-
 def _is_packed(node: Node) -> bool:
     """Whether its elements fill a run of memory, in any order."""
-    strides = nodes.strides_of(node)
-    if nodes.is_contiguous(node) or not all(isinstance(step, int) for step in strides):
-        return nodes.is_contiguous(node)
-    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-    return is_dense([shape_of(node)[dim] for dim in order], [strides[dim] for dim in order])
+    dims = list(zip(nodes.strides_of(node), shape_of(node)))
+    if all(isinstance(step, int) for step, _ in dims):
+        dims.sort(key=lambda dim: -dim[0])
+    return is_dense([size for _, size in dims], [step for step, _ in dims])
 
 
 def _is_elementwise(node: Node) -> bool:
     if node.target is operator.getitem:
-        return node.all_input_nodes[0].target in optimizer_steps.FORMULAS
+        return node.all_input_nodes[0].target in FORMULAS
     is_listed = rules.is_listed(node.target, rules.ELEMENTWISE) and not nodes.written_by(node)
-    return (is_listed or node.target in optimizer_steps.FORMULAS) and EAGER_REASON not in node.meta
+    return (is_listed or node.target in FORMULAS) and EAGER_REASON not in node.meta
 
 
 def _row(inner: Iterable[Node], inputs: dict[Node, bool], position: dict[Node, int]) -> _Row:
@@ -140,22 +126,13 @@ def _alike(rows: Iterable[_Row]) -> list[list[_Row]]:
     return [own for own in tables.values() if len(own) >= FEWEST_ROWS or own[0].is_step]
 
 
-def _positions(graph: Graph) -> dict[Node, int]:
-    return {node: number for number, node in enumerate(graph.nodes)}
-
-
-def _remove(graph: Graph, rows: list[_Row]) -> None:
-    for node in (node for row in reversed(rows) for node in reversed(row.operators)):
-        if not node.users and not node._erased:
-            graph.erase_node(node)
-
-
 # Updates
 
 
 def _gather_updates(graph: Graph, updates: list[Node], context: Context) -> None:
     """Every table runs just before the first update, so all else must have read by then."""
-    position, written = _positions(graph), {storage_root(n.all_input_nodes[0]) for n in updates}
+    position = nodes.positions_in(graph)
+    written = {storage_root(update.all_input_nodes[0]) for update in updates}
     first, owner = min(map(position.__getitem__, updates)), dict[Node, int]()
     cones: dict[int, tuple[set[Node], dict[Node, bool]]] = {}
     for number, update in enumerate(updates):
@@ -179,15 +156,18 @@ def _gather_updates(graph: Graph, updates: list[Node], context: Context) -> None
     tables = _alike(filter(is_independent, rows))
     start = min(updates, key=position.__getitem__)
     done = [row for table in tables if _add_call(start, table, context) for row in table]
-    replace_all({update: update.all_input_nodes[0] for row in done for update in row.updates})
-    _remove(graph, done)
+    replaced = {update: update.all_input_nodes[0] for row in done for update in row.updates}
+    nodes.replace_all(replaced)
+    for update in replaced:
+        graph.erase_node(update)
+    nodes.remove_unused(graph, [node for row in done for node in row.operators])
 
 
 # Norms
 
 
 def _gather_norms(graph: Graph, norms: list[Node], context: Context) -> None:
-    position = _positions(graph)
+    position = nodes.positions_in(graph)
     rows = (_row(*cone, position) for node in norms if node.users and (cone := _cone(node)))
     items: dict[Node, Node] = {}
     done: list[_Row] = []
@@ -196,12 +176,12 @@ def _gather_norms(graph: Graph, norms: list[Node], context: Context) -> None:
         start = min({user for end in ends for user in end.users}, key=position.__getitem__)
         is_ready = all(position[x] < position[start] for row in table for x in row.inputs)
         if is_ready and (call := _add_call(start, table, context)):
-            vector = _add(start, traced(call)[0], operator.getitem, call, 0)
+            vector = add_valued(norms_of := traced(call)[0], start, operator.getitem, call, 0)
             for index, end in enumerate(ends):
-                items[end] = _add(start, traced(vector)[index], aten.select.int, vector, 0, index)
+                items[end] = add_valued(norms_of[index], start, aten.select.int, vector, 0, index)
             done += table
-    replace_all(items)
-    _remove(graph, done)
+    nodes.replace_all(items)
+    nodes.remove_unused(graph, [node for row in done for node in row.operators])
     selections = set(items.values())
     for user in {user: None for item in items.values() for user in item.users}:
         if user.target is aten.stack.default:
@@ -214,7 +194,7 @@ def _stack_vectors(stack: Node, selections: set[Node]) -> None:
     def vector_of(item: Node) -> Node:
         return item.all_input_nodes[0] if item in selections else item
 
-    items: list[Node] = list(stack.args[0])  # type: ignore[arg-type]
+    items: list[Node] = list(nodes.argument(stack, 0))
     if all(user.target is aten.linalg_vector_norm.default for user in stack.users):
         items.sort(key=lambda item: vector_of(item).name)  # A norm does not mind the order.
     pieces = []
@@ -223,14 +203,8 @@ def _stack_vectors(stack: Node, selections: set[Node]) -> None:
         if own[0] in selections and [x.args[2] for x in own] == list(range(len(traced(vector)))):
             pieces.append(vector)
         else:
-            pieces += [_add(stack, traced(x)[None], aten.unsqueeze.default, x, 0) for x in own]
+            pieces += [Builder(stack)(aten.unsqueeze.default, x, 0) for x in own]
     nodes.replace(stack, nodes.add_like(stack, aten.cat.default, pieces))
-
-
-def _add(before: Node, value: object, target: object, *args: object) -> Node:
-    node = nodes.add_like(before, target, *args)  # type: ignore[arg-type]
-    node.meta["val"] = value
-    return node
 
 
 # The kernel
@@ -245,7 +219,7 @@ def _add_call(before: Node, rows: list[_Row], context: Context) -> Node | None:
     columns = [list(every[n]) if len(set(every[n])) > 1 else [every[n][0]] for n in order]
     end = rows[0].operators[-1]
     value = None if rows[0].updates else (traced(end).new_empty(len(rows)),)
-    node = _add(before, value, call, *(column[0] for column in columns))
+    node = add_valued(value, before, call, *(column[0] for column in columns))
     node.kwargs = {"columns": columns}
     context.record(f"{call.built.kernel.name} does the same for each of {len(rows)} tensors")
     return node
@@ -254,25 +228,21 @@ def _add_call(before: Node, rows: list[_Row], context: Context) -> Node | None:
 def _kernel_for(row: _Row, context: Context) -> tuple[FusedCall, list[int]] | None:
     """The kernel, and which of the row's inputs it takes."""
     template, inputs = _template(row)
-    shapes = private.shapes_of(GraphModule({}, template))
-    lowered = LoweredGraph(template, dataclasses.replace(context, shapes=shapes))
-    if any(node not in lowered.units for node in template.nodes if node.op == "call_function"):
+    shapes = shapes_of(GraphModule({}, template))
+    flow = Dataflow(template, dataclasses.replace(context, shapes=shapes))
+    units = flow.lowered.units
+    if any(node not in units for node in template.nodes if node.op == "call_function"):
         return None
-    group = Group(
-        dict.fromkeys(lowered.units.values()), Dataflow(template, lowered, shapes, context.strict)
-    )
+    group = Group(dict.fromkeys(units.values()), flow)
     if not isinstance(group.kernel, Built) or len(group.kernel.sizes) != 1:
         return None
     call = fused_call(group, f"each_{len(context.rewrites)}")
-    placeholders: list[Hashable] = [*call.original.find_nodes(op="placeholder")]
+    positions: dict[Hashable, int] = {node: number for number, node in enumerate(call.inputs)}
     built, order = call.built, [inputs.index(node) for node in group.inputs]
-    if any(own.dtype != "float32" for own in built.kernel.scalars):
+    has_floats = all(own.dtype == "float32" for own in built.kernel.scalars)
+    has_bools = any(own.dtype == "bool" for own in built.kernel.buffers)
+    if has_bools or not has_floats or not set(built.scalars) <= positions.keys():
         return None
-    if any(own.dtype == "bool" for own in built.kernel.buffers):
-        return None
-    if not set(built.scalars) <= set(placeholders):
-        return None
-    positions = {node: number for number, node in enumerate(placeholders)}
     call.table = Table(
         flat=[n for n, index in enumerate(order) if list(row.inputs.values())[index]],
         buffers=[key if isinstance(key, Scratch) else positions.get(key) for key in built.buffers],
@@ -287,7 +257,7 @@ def _kernel_for(row: _Row, context: Context) -> tuple[FusedCall, list[int]] | No
 
 def _template(row: _Row) -> tuple[Graph, list[Node]]:
     """The row as a graph of its own over vectors, and that graph's inputs."""
-    template, stand_ins, copies = Graph(), StandIns(), dict[Node, Node]()
+    template, like, copies = Graph(), stand_ins(), dict[Node, Node]()
     for node in (*row.inputs, *row.operators):
         if node in row.inputs:
             copy, is_flat = template.placeholder(node.name), row.inputs[node]
@@ -296,8 +266,7 @@ def _template(row: _Row) -> tuple[Graph, list[Node]]:
         if node.target is aten.linalg_vector_norm.default and node not in row.inputs:
             copy.args, is_flat = copy.args[:2], False
             copy.kwargs = {name: x for name, x in copy.kwargs.items() if name == "dtype"}
-        like = functools.partial(stand_ins.like, is_flat=is_flat)
-        copy.meta["val"] = tree_map_only(torch.Tensor, like, traced(node))
+        copy.meta["val"] = tree_map_only(torch.Tensor, partial(like, is_flat), traced(node))
         copies[node] = copy
     template.output([] if row.updates else [copies[row.operators[-1]]])
     return template, [copies[node] for node in row.inputs]

@@ -1,22 +1,20 @@
 """Writes a schedule out as a graph in which each group that pays is one node."""
 
-from __future__ import annotations
-
-import dataclasses
 import itertools
 import operator
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from ...kernels.reasons import Cause
+from ...kernels.notices import Cause
 from ...kernels.schedule.build import Built
-from ..graph import nodes
-from ..graph.context import EAGER_REASON
+from ..graph import EAGER_REASON, nodes
 from ..lowering.graph import LoweredGraph, Unit
 from . import gain
 from .groups import FusedCall, Group
 
+Reasons = dict[Unit, list[str]]  # Why a kernel ends there.
 _NAME_LENGTH = 30  # Ascend keeps only the end of a long name.
 
 
@@ -27,28 +25,23 @@ class _Copier:
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
 
+    def copy_units(self, units: Iterable[Unit]) -> None:
+        for node in (node for unit in units for node in (unit.node, *unit.outputs)):
+            self.copy(node)
+
     def copy(self, node: Node) -> Node:
         pending = [node]
-        while pending:
-            if missing := [arg for arg in pending[-1].all_input_nodes if arg not in self.copies]:
-                pending += missing if pending[-1] not in self.copies else []
-            if (ready := pending[-1]) in self.copies:
+        while pending:  # Not by recursion, since a chain of views may be long.
+            if (last := pending[-1]) in self.copies:
                 pending.pop()
-            elif not missing:
-                self.copies[ready] = self.graph.node_copy(ready, self.copies.__getitem__)
+            elif missing := [arg for arg in last.all_input_nodes if arg not in self.copies]:
+                pending += missing
+            else:
+                self.copies[last] = self.graph.node_copy(last, self.copies.__getitem__)
         return self.copies[node]
 
-    def copy_units(self, units: Iterable[Unit]) -> None:
-        for unit in units:
-            for node in (unit.node, *unit.outputs):
-                self.copy(node)
 
-
-def outline(
-    order: list[Node | Group],
-    lowered: LoweredGraph,
-    reasons: dict[Unit, list[str]],
-) -> Graph:
+def outline(order: list[Node | Group], lowered: LoweredGraph, reasons: Reasons) -> Graph:
     main, count = _Copier(), 0
     for step in order:
         if isinstance(step, Node):
@@ -62,18 +55,14 @@ def outline(
             call.ends_because = _boundaries(step, lowered, reasons)
             fused = main.graph.call_function(call, tuple(map(main.copy, step.inputs)))
             for position, result in enumerate(step.results):
-                main.copies[result] = main.graph.create_node(
-                    "call_function", operator.getitem, (fused, position), name=result.name
-                )
-                main.copies[result].meta["val"] = nodes.traced(result)
-            for unit in step.units:
-                if unit.updates:
-                    main.copies[unit.node] = main.copies[unit.updates]
+                taking = "call_function", operator.getitem, (fused, position)
+                item = main.graph.create_node(*taking, name=result.name)
+                item.meta["val"], main.copies[result] = nodes.traced(result), item
+            main.copies |= {u.node: main.copies[u.updates] for u in step.units if u.updates}
             count += 1
+    fill = Cause.BOOKKEEPING.because("it only fills a tensor for eager to use")
     for node in lowered.free & main.copies.keys():
-        main.copies[node].meta.setdefault(
-            EAGER_REASON, Cause.BOOKKEEPING.because("it only fills a tensor for eager to use")
-        )
+        main.copies[node].meta.setdefault(EAGER_REASON, fill)
     return main.graph
 
 
@@ -92,27 +81,17 @@ def fused_call(group: Group, number: int | str) -> FusedCall:
     words = dict.fromkeys(nodes.op_name(u.node).rpartition(".")[2].strip("_") for u in group.units)
     first, *longer = itertools.accumulate(words, "{}_{}".format)
     name = [first, *(name for name in longer if len(name) <= _NAME_LENGTH)][-1]
-    lines = dict.fromkeys(nodes.source_line(unit.node) for unit in group.units)
-    kernel = dataclasses.replace(
-        built.kernel, name=f"fused_{name}_{number}", comments=tuple(line for line in lines if line)
-    )
-    built = dataclasses.replace(
-        built,
-        kernel=kernel,
-        buffers=list(map(renamed, built.buffers)),
-        scalars=list(map(renamed, built.scalars)),
-    )
+    lines = dict.fromkeys(filter(None, (nodes.source_line(unit.node) for unit in group.units)))
+    kernel = replace(built.kernel, name=f"fused_{name}_{number}", comments=tuple(lines))
+    buffers, scalars = (list(map(renamed, keys)) for keys in (built.buffers, built.scalars))
+    built = replace(built, kernel=kernel, buffers=buffers, scalars=scalars)
     inner.graph.output(tuple(inner.copies[result] for result in group.results))
-    return FusedCall(
-        inner.graph,
-        built,
-        group.units[0].target,
-        operators=[inner.copies[unit.node] for unit in group.units],
-        updated=[inner.copies[unit.updates] for unit in group.units if unit.updates],
-    )
+    operators = [inner.copies[unit.node] for unit in group.units]
+    updated = [inner.copies[unit.updates] for unit in group.units if unit.updates]
+    return FusedCall(inner.graph, built, group.units[0].target, operators, updated)
 
 
-def _boundaries(group: Group, lowered: LoweredGraph, reasons: dict[Unit, list[str]]) -> list[str]:
+def _boundaries(group: Group, lowered: LoweredGraph, reasons: Reasons) -> list[str]:
     """Why each of the group's results is stored, instead of being used in the same kernel."""
     found = [reason for unit in group.units for reason in reasons.get(unit, ())]
     explained, inside = bool(found), {unit.node for unit in group.units}

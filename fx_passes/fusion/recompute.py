@@ -5,15 +5,11 @@ matmul. If it is only a cast or an activation of something that is stored anyway
 had better start from that.
 """
 
-from __future__ import annotations
-
 import operator
 
 from torch.fx import Graph, Node
 
-from ...kernels.ir.sizes import product
-from ..graph import nodes
-from ..graph.context import EAGER_REASON, Context
+from ..graph import EAGER_REASON, Context, nodes
 from ..graph.nodes import is_tensor, storage_root, traced
 from ..lowering import rules
 
@@ -33,12 +29,8 @@ def run(graph: Graph, context: Context) -> Graph:
                 copies[key] = graph.node_copy(node, operands.__getitem__)
         return copies[key]
 
-    plans = [
-        (reader, value, redone)
-        for reader in graph.nodes
-        for value in reader.all_input_nodes
-        if (redone := planner.to_redo(value, reader))
-    ]
+    reads = ((reader, value) for reader in graph.nodes for value in reader.all_input_nodes)
+    plans = [(reader, x, redone) for reader, x in reads if (redone := planner.to_redo(x, reader))]
     for reader, value, redone in plans:
         reader.replace_input_with(value, again(value, redone, reader))
     nodes.remove_unused(graph, [value for _, value, _ in plans])
@@ -56,7 +48,7 @@ def _is_fusible(node: Node) -> bool:
 class _Planner:
     def __init__(self, graph: Graph, context: Context) -> None:
         self._context = context
-        self._written = {storage_root(x) for node in graph.nodes for x in nodes.written_by(node)}
+        self._written = nodes.written_in(graph)
         self.period: dict[Node, int] = {}  # How many eager operators come before each node.
         count = 0
         for node in graph.nodes:
@@ -76,20 +68,16 @@ class _Planner:
             rules.is_listed(node.target, rules.ELEMENTWISE)
             and nodes.is_pure(node)
             and _is_fusible(node)
-            and node not in self._written
-            and not any(storage_root(x) in self._written for x in node.all_input_nodes)
-            and not isinstance(self._context.target_for(traced(node).device), str)
-            and all(
-                traced(x).device == traced(node).device
-                for x in filter(is_tensor, node.all_input_nodes)
-            )
+            and self._written.isdisjoint([node, *map(storage_root, node.all_input_nodes)])
+            and self._context.has_kernels(device := traced(node).device)
+            and all(traced(x).device == device for x in node.all_input_nodes if is_tensor(x))
         )
 
     def _best(self, node: Node, reader: Node, depth: int) -> tuple[int, set[Node]]:
         """The fewest bytes that it takes to have `node` at `reader`, and what is then redone."""
         if not is_tensor(node):
             return 0, set()
-        size = self._context.shapes.hint(product(nodes.shape_of(node))) * traced(node).itemsize
+        size = nodes.bytes_of([node], self._context.shapes)
         is_kept = depth < _DEPTH and any(self.period[x] >= self.period[reader] for x in node.users)
         is_stored = is_kept or not all(map(_is_fusible, (storage_root(node), *node.users)))
         best = size * (1 if is_stored else 2), set[Node]()

@@ -1,23 +1,17 @@
 """Splits each `_foreach_*` operator into one operator a tensor, so that an optimizer step fuses."""
 
-from __future__ import annotations
-
 import functools
 import operator
-from typing import cast
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
-from ..._torch_private.basics import OpOverload, OpOverloadPacket
-from ..graph import nodes
-from ..graph.context import Context
-from ..graph.nodes import is_tensor, traced
-from ..lowering import optimizer_steps, rules  # noqa: F401
+from ..._torch_private import OpOverload, OpOverloadPacket
+from ..graph import Context, nodes
+from ..graph.nodes import add_valued, argument, aten, is_tensor, traced
+from ..lowering import rules
 from ..ops.optimizer_steps import FORMULAS, rows_of
 from . import gain
-
-aten = torch.ops.aten
 
 _PREFIX = "aten._foreach_"
 _RENAMED = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
@@ -40,46 +34,26 @@ def run(graph: Graph, context: Context) -> Graph:
         for item, (target, args, kwargs) in plans.get(node, {}).items():
             if target in _INNER and len({traced(x).device for x in args}) > 1:
                 # Dynamo's optimizers pass numbers on the CPU, which torch_npu refuses here.
-                inner = _add_for(item, node, _INNER[target], *args[1:])
-                target, args, kwargs = (
-                    aten.add.Tensor,
-                    [args[0], inner],
-                    {"alpha": kwargs.get("value", 1)},
-                )
-            singles[item] = _add_for(item, node, target, *args, **kwargs)
+                inner = add_valued(traced(item), node, _INNER[target], *args[1:])
+                target, args = aten.add.Tensor, [args[0], inner]
+                kwargs = {"alpha": kwargs.get("value", 1)}
+            singles[item] = add_valued(traced(item), node, target, *args, **kwargs)
     for node in split:
         node.args = ()
-    replace_all(singles)
+    nodes.replace_all(singles)
     for node in (*singles, *split):
         graph.erase_node(node)
     return graph
 
 
-def _add_for(item: Node, before: Node, target: OpOverload, *args: object, **kwargs: object) -> Node:
-    node = nodes.add_like(before, target, *args, **kwargs)
-    node.meta["val"] = traced(item)
-    return node
-
-
-def replace_all(replacements: dict[Node, Node]) -> None:
-    """Visits each user once. One at a time, a user of a long list would take quadratic time."""
-    for user in {user: None for node in replacements for user in node.users}:
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: replacements.get(x, x))
-
-
 def _by_parameter(node: Node) -> dict[Node, Node]:
     """A step for each row, and from it what stands for each of the node's results."""
-    updated, read, settings, rows, flags = cast(
-        tuple[list[Node], list[Node], list[Node], int, list[bool]], node.args
-    )
+    updated, read, settings, rows, flags = (argument(node, n) for n in range(5))
     items = []
     for own, others, values in zip(*(rows_of(x, rows) for x in (updated, read, traced(node)))):
-        step = nodes.add_like(node, node.target, own, others, settings, 1, flags)  # type: ignore[arg-type]
-        step.meta["val"] = values
-        for position, value in enumerate(values):
-            items.append(nodes.add_like(node, operator.getitem, step, position))
-            items[-1].meta["val"] = value
-    return {item: items[cast(int, item.args[1])] for item in node.users}
+        step = add_valued(values, node, node.target, own, others, settings, 1, flags)
+        items += [add_valued(x, node, operator.getitem, step, n) for n, x in enumerate(values)]
+    return {item: items[argument(item, 1)] for item in node.users}
 
 
 def _plan(node: Node) -> _Plan:
@@ -93,7 +67,7 @@ def _plan(node: Node) -> _Plan:
     for item in node.users:
         if item.target is not operator.getitem or not is_tensor(item) or packet is None:
             return {}
-        position = cast(int, item.args[1])
+        position = argument(item, 1)
         args = [arg[position] if isinstance(arg, list | tuple) else arg for arg in node.args]
         kwargs = dict(node.kwargs)
         if name in ("addcmul", "addcdiv") and len(args) == 4:
@@ -128,8 +102,7 @@ def _kind(arg: object) -> str:
 
 
 def _pays(node: Node, plans: dict[Node, _Plan], context: Context) -> bool:
-    target = context.target_for(traced(next(iter(node.users))).device)
-    if isinstance(target, str):
+    if isinstance(target := context.target_for(traced(next(iter(node.users))).device), str):
         return False
     producers = [x.all_input_nodes[0] for x in node.all_input_nodes if x.target is operator.getitem]
     neighbours = [*producers, *(reader for item in node.users for reader in item.users)]

@@ -1,21 +1,18 @@
 """Adds ATen nodes to a graph, and works out their traced values."""
 
-from __future__ import annotations
-
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
-from ..._torch_private.fake_calls import calling_on_fakes
+from ..._torch_private.layers import calling_on_fakes
 from . import nodes
-from .nodes import is_tensor, traced
-
-aten = torch.ops.aten
+from .nodes import aten, is_tensor, traced
 
 Sizes = Sequence[int | torch.SymInt]
-_INHERITED = ("stack_trace", "partitioner_tag", "nn_module_stack")
+_INHERITED = ("partitioner_tag", "nn_module_stack")
 
 
 class Builder:
@@ -26,20 +23,21 @@ class Builder:
         near = (*operands, model, *model.all_input_nodes)
         self._fake = next(traced(node) for node in near if is_tensor(node))
 
-    def __call__(self, target: Callable[..., object], *args: object, **kwargs: object) -> Node:
+    def __call__(self, target: Any, *args: object, **kwargs: object) -> Node:
         with calling_on_fakes(self._fake):
             value = target(*map_arg(args, traced), **map_arg(kwargs, traced))  # type: ignore[type-var]
-        with self.model.graph.inserting_before(self.model):
-            node = self.model.graph.call_function(target, args, kwargs)  # type: ignore[arg-type]
-        node.meta = {key: self.model.meta[key] for key in _INHERITED if key in self.model.meta}
-        node.meta["val"] = value
+        node = nodes.add_valued(value, self.model, target, *args, **kwargs)
+        node.meta |= {key: self.model.meta[key] for key in _INHERITED if key in self.model.meta}
         return node
 
     def item(self, several: Node, position: int) -> Node:
         return self(operator.getitem, several, position)
 
     def sizes(self, shape: Sizes) -> list[Node | int]:
-        return [nodes.add_size(self.model, size) for size in shape]
+        return nodes.add_sizes(self.model, shape)
+
+    def extent(self, x: Node, dim: int) -> Node | int:
+        return nodes.add_size(self.model, traced(x).shape[dim])
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         return x if traced(x).dtype == dtype else self(aten._to_copy.default, x, dtype=dtype)
@@ -68,13 +66,12 @@ class Builder:
             return x
         ends = self.sizes([size - own for size, own in zip(shape, traced(x).shape)])
         pads = [pad for end in reversed(ends) for pad in (0, end)]
-        node = nodes.add_like(self.model, aten.constant_pad_nd.default, x, pads)
-        node.meta["val"] = self.empty_value(x, shape)  # Its fake kernel goes by the pads' signs.
-        return node
+        value = self.empty_value(x, shape)  # Its fake kernel goes by the pads' signs.
+        return nodes.add_valued(value, self.model, aten.constant_pad_nd.default, x, pads)
 
-    def empty_value(self, like: Node, shape: Sizes) -> object:
+    def empty_value(self, like: Node, shape: Sizes, dtype: torch.dtype | None = None) -> object:
         with calling_on_fakes(self._fake):
-            return traced(like).new_empty(shape)
+            return traced(like).new_empty(shape, dtype=dtype)
 
     def replace(self, old: Node, new: Node) -> None:
         nodes.replace(old, self.like(old, new))

@@ -1,20 +1,39 @@
 """What a pass is given besides the graph, and where it records its decisions."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ..._torch_private import real_tensors
 from ...kernels.ir.sizes import Shapes
+from ...kernels.notices import Cause
 from ...kernels.target import Target
 
 # Set in `node.meta`, to the Reason why it runs in eager. Setting it keeps a node out of kernels.
 EAGER_REASON = "ascend_eager_reason"
+
+
+def leave_in_eager(node: Node, why: str, cause: Cause = Cause.BOOKKEEPING) -> Node:
+    node.meta[EAGER_REASON] = cause.because(why)
+    return node
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `torch.compile(..., backend="ascend")`, once they have been checked."""
+
+    disable: tuple[str, ...] = ()
+    verify: str | None = None  # By device: "first" on an NPU, "off" on the CPU.
+    tune: bool = True
+    strict: bool = False
+    cpu_ops: tuple[str, ...] = ()  # As "aten.sort", or "aten.sort.stable" for one overload.
+    replay: bool = False
+    dump_dir: str | None = None
+    activation_memory: int | str | None = None  # Bytes, or "auto".
 
 
 @dataclass(frozen=True)
@@ -35,19 +54,21 @@ class Constant:
         data, memory = self.data, self.data.untyped_storage()
         raw = ctypes.string_at(memory.data_ptr(), memory.nbytes())
         layout = tuple(data.shape), data.stride(), data.storage_offset()
-        return _constant_from, (raw, data.dtype, layout, self.device)
+        return _constant_from, (raw, data.dtype, self.device, *layout)
 
 
-def _constant_from(
-    raw: bytes,
-    dtype: torch.dtype,
-    layout: tuple[tuple[int, ...], tuple[int, ...], int],
-    device: torch.device,
-) -> Constant:
+def _constant_from(raw: bytes, dtype: torch.dtype, device: torch.device, *layout: Any) -> Constant:
     with real_tensors():
         flat = torch.empty(len(raw) // dtype.itemsize, dtype=dtype, device="cpu")
         ctypes.memmove(flat.data_ptr(), raw, len(raw))
         return Constant(flat.as_strided(*layout), device)
+
+
+def loaded(objects: dict[str, Any]) -> dict[str, Any]:
+    """With each constant as a tensor on its device."""
+    with real_tensors():
+        constants = ((name, x) for name, x in objects.items() if isinstance(x, Constant))
+        return objects | {name: x.data.to(x.device) for name, x in constants}
 
 
 @dataclass
@@ -56,13 +77,16 @@ class Context:
     shapes: Shapes
     target_for: Callable[[torch.device], Target | str]  # A string says why there is none.
     attributes: dict[str, Any]  # What `get_attr` nodes name.
-    strict: bool = False
-    cpu_ops: frozenset[str] = frozenset()
-    activation_memory: int | str | None = None  # Bytes, or "auto".
-    replay: bool = False  # Whether the graph is to be captured, and so cannot wait for a value.
-    may_split: bool = False  # Whether the graph may be compiled as several.
+    options: Options = field(default_factory=Options)
     rewrites: list[Rewrite] = field(default_factory=list)
     pass_name: str = ""
 
     def record(self, description: str) -> None:
         self.rewrites.append(Rewrite(self.pass_name, description))
+
+    def has_kernels(self, device: torch.device) -> bool:
+        return not isinstance(self.target_for(device), str)
+
+    @property
+    def place(self) -> str:
+        return f"the {self.pass_name} pass" if self.pass_name else "code generation"

@@ -25,7 +25,9 @@ from torch.fx import Node
 from .nodes import argument, is_tensor, packet_of, shape_of, size_of, traced
 
 Found = Mapping[str, Any]  # What each name is bound to: a node, or a literal argument.
+Ways = Iterator[Found]
 NodeTest = Callable[[Node], bool]
+_Pair = tuple[object, object]  # A pattern, and the value that it is to match.
 
 _SYNONYMS = {
     "add": "iadd",
@@ -40,9 +42,7 @@ _SYNONYMS = {
     "expand": "expand_as broadcast_to",
 }
 _KINDS = {name: kind for kind, names in _SYNONYMS.items() for name in names.split()}
-_AUGMENTED = re.compile(
-    r"setitem|i(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|x?or|[lr]shift)"
-)
+_AUGMENTED = re.compile(r"setitem|i(add|sub|(mat)?mul|(true|floor)div|mod|pow|and|x?or|[lr]shift)")
 _TORCH_MODULES = ("torch", "_operator")
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or")
 # These change what the operator means, so a pattern must ask for them.
@@ -75,9 +75,7 @@ def is_in_place(node: Node) -> bool:
     name = getattr(packet_of(node) or node.target, "__name__", str(node.target))
     if node.target is getattr(operator, name, None):
         return bool(_AUGMENTED.fullmatch(name))
-    is_method = name.endswith("_") and (
-        not name.endswith("__") or name.startswith(("__i", "__set"))
-    )
+    is_method = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
     return is_method or bool(node.kwargs.get("inplace")) or node.kwargs.get("out") is not None
 
 
@@ -114,11 +112,7 @@ def is_same_values(node: Node) -> bool:
     return is_like and shape_of(node) == shape_of(node.args[0])
 
 
-def any_of(*tests: NodeTest) -> NodeTest:
-    return lambda node: any(test(node) for test in tests)
-
-
-def nothing(node: Node) -> bool:
+def _never(node: Node) -> bool:
     return False
 
 
@@ -165,7 +159,7 @@ class Op:
     """A node of one of these kinds. A plain value in place of a pattern must equal the argument.
 
     Operands are the leading positional arguments. Others are given as `name=(position, pattern)`,
-    and are None when absent.
+    and are None when absent. A list of patterns matches if any of them does.
     """
 
     def __init__(
@@ -180,19 +174,11 @@ class Op:
         self.operands, self.name, self.where, self.arguments = operands, name, where, arguments
 
 
-class Either:
-    def __init__(self, *choices: object) -> None:
-        self.choices = choices
-
-
-def matches(
-    pattern: object, value: object, through: NodeTest = nothing, found: Found | None = None
-) -> Iterator[Found]:
+def matches(pattern: object, value: object, through: NodeTest = _never, /, **found: Any) -> Ways:
     """Every way in which `value` matches, each extending the names already `found`."""
-    found = found or {}
-    if isinstance(pattern, Either):
-        for choice in pattern.choices:
-            yield from matches(choice, value, through, found)
+    if isinstance(pattern, list):
+        for choice in pattern:
+            yield from matches(choice, value, through, **found)
     elif isinstance(pattern, Op):
         for node in sources(value, through):
             yield from _operator_matches(pattern, node, through, found)
@@ -208,13 +194,11 @@ def matches(
                 yield {**found, pattern.name: candidate}
 
 
-def match(
-    pattern: object, value: object, through: NodeTest = nothing, found: Found | None = None
-) -> Found | None:
-    return next(matches(pattern, value, through, found), None)
+def match(pattern: object, value: object, through: NodeTest = _never, **found: Any) -> Found | None:
+    return next(matches(pattern, value, through, **found), None)
 
 
-def _operator_matches(pattern: Op, node: Node, through: NodeTest, found: Found) -> Iterator[Found]:
+def _operator_matches(pattern: Op, node: Node, through: NodeTest, found: Found) -> Ways:
     if kind(node) not in pattern.kinds or len(node.args) < len(pattern.operands):
         return
     if _is_modified(node, pattern.arguments) or not pattern.where(node):
@@ -236,13 +220,10 @@ def _is_modified(node: Node, asked: Collection[str] = ()) -> bool:
     return any(value not in (None, 1) for name, value in given.items() if name not in asked)
 
 
-def _all_match(
-    pairs: Sequence[tuple[object, object]], through: NodeTest, found: Found
-) -> Iterator[Found]:
+def _all_match(pairs: Sequence[_Pair], through: NodeTest, found: Found) -> Ways:
     if not pairs:
         yield found
-        return
-    for more in matches(*pairs[0], through, found):
+    for more in matches(*pairs[0], through, **found) if pairs else ():
         yield from _all_match(pairs[1:], through, more)
 
 
@@ -280,7 +261,7 @@ def is_scaling(node: object) -> bool:
     return isinstance(node, Node) and kind(node) in ("mul", "div") and not _is_modified(node)
 
 
-def product_of(root: object, is_whole: NodeTest = nothing, through: NodeTest = nothing) -> Product:
+def product_of(root: object, is_whole: NodeTest = _never, through: NodeTest = _never) -> Product:
     """`root` as factors and divisors. Divisors, and nodes that are `is_whole`, are not opened."""
     product, pending = Product(), [(root, 1)]
     for _ in range(_MOST_STEPS):
@@ -304,15 +285,8 @@ def product_of(root: object, is_whole: NodeTest = nothing, through: NodeTest = n
     return Product(Counter([root]))
 
 
-def terms_of(root: Node) -> list[Any]:
-    """`root` as a sum. A partial sum that something else reads stays one term."""
-    terms: list[object] = []
-    pending: list[object] = [root]
-    while pending:
-        term = pending.pop()
-        is_sum = isinstance(term, Node) and kind(term) == "add" and not _is_modified(term)
-        if isinstance(term, Node) and is_sum and (term is root or len(term.users) == 1):
-            pending += term.args[:2]
-        else:
-            terms.append(term)
-    return terms
+def terms_of(term: Any, is_root: bool = True) -> list[Any]:
+    """`term` as a sum. A partial sum that something else reads stays one term."""
+    if kind(term) == "add" and not _is_modified(term) and (is_root or len(term.users) == 1):
+        return [own for part in term.args[1::-1] for own in terms_of(part, is_root=False)]
+    return [term]

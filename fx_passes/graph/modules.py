@@ -1,9 +1,7 @@
 """Graphs inside graphs, such as the body of a checkpoint, and copies that a pass may change."""
 
-from __future__ import annotations
-
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -14,14 +12,6 @@ def attributes_of(module: GraphModule) -> dict[str, object]:
     """What the module's `get_attr` and `call_module` nodes name."""
     named = (n.target for n in module.graph.nodes if n.op in ("get_attr", "call_module"))
     return {name: operator.attrgetter(name)(module) for name in named}
-
-
-def graphs_in(graph: Graph, attributes: Mapping[str, object]) -> Iterator[Graph]:
-    """Each graph nested in `graph`, innermost first, and then `graph` itself."""
-    for value in attributes.values():
-        if isinstance(value, GraphModule):
-            yield from graphs_in(value.graph, attributes_of(value))
-    yield graph
 
 
 def copy_of(original: Graph) -> Graph:

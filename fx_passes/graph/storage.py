@@ -1,27 +1,19 @@
 """What can tell two tensors of equal values apart: their storage, and their place in it."""
 
-from __future__ import annotations
-
 import operator
 
 from torch.fx import Node
 
 from . import nodes
 
-_ADDRESSING = (
-    *("aten.as_strided", "aten.set", "aten.resize", "aten.is_set_to"),
-    *("aten.sym_storage_offset", "aten._reshape_alias"),
-)
+_ADDRESSING = ("as_strided", "set", "resize", "is_set_to", "sym_storage_offset", "_reshape_alias")
 _TRANSPARENT = ("aten", "prims", "ascend", "npu")
 # Their result has the strides and the offset of their first operand, in a copy of all its storage.
-_SCATTERS = (
-    *("aten.slice_scatter", "aten.select_scatter", "aten.diagonal_scatter"),
-    *("aten.as_strided_scatter", "aten.copy"),
-)
+_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter", "copy")
 
 
 def is_scatter(node: Node) -> bool:
-    return nodes.op_name(node) in _SCATTERS
+    return nodes.op_name(node).partition("aten.")[2] in _SCATTERS
 
 
 def views_of(tensor: Node) -> list[Node]:
@@ -36,7 +28,7 @@ def views_of(tensor: Node) -> list[Node]:
 def is_addressed(tensor: Node) -> bool:
     """Whether something reads its storage by position, instead of its cells by index."""
     users = (user for view in views_of(tensor) for user in view.users)
-    return any(nodes.op_name(user).startswith(_ADDRESSING) for user in users)
+    return any(nodes.op_name(user).partition("aten.")[2].startswith(_ADDRESSING) for user in users)
 
 
 def may_be_replaced_by_source(copy: Node) -> bool:

@@ -1,7 +1,5 @@
 """Where the generated function finds the value of each symbolic size."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import sympy

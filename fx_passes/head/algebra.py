@@ -9,19 +9,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..graph.builder import Builder
+from ..graph import Builder
 from ..graph.match import is_cast, is_same_values, is_scaling, kind
-from ..graph.nodes import is_tensor, packet_of, traced
+from ..graph.nodes import aten, is_tensor, packet_of, traced
 from ..ops.class_scores import CENTRED, MOMENTS, PICK, PLACE
 from .region import MOVES, keeps_an_input, operand_axes, resized, shape
 
-aten = torch.ops.aten
 FLOAT = torch.float32
 _MOST_TERMS = 32
+_INVERSES: dict[object, Any] = {aten.mul.Tensor: aten.div.Tensor, aten.div.Tensor: aten.mul.Tensor}
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class _Term:
         return _Term(self.factors + other.factors, self.scalings + other.scalings)
 
 
+Nodes = list[Node]
+_Factors = list[Node | Softmax]
 _MINUS = _Term((), ((aten.mul.Tensor, -1),))
 
 
@@ -72,9 +75,8 @@ class Algebra:
         if (scores, axis) not in self._of_scores:
             moments = build(MOMENTS, scores, axis)
             peak, total, tilt = (build.item(moments, n) for n in range(3))
-            self._of_scores[scores, axis] = Softmax(
-                scores, peak, build(aten.log.default, total), build(aten.div.Tensor, tilt, total)
-            )
+            log_total, mean = build(aten.log.default, total), build(aten.div.Tensor, tilt, total)
+            self._of_scores[scores, axis] = Softmax(scores, peak, log_total, mean)
         return self._of_scores[scores, axis]
 
     def values(self, build: Builder, softmax: Softmax) -> Node:
@@ -105,8 +107,7 @@ class Algebra:
         if is_move:
             rows = (found.peak, found.log_total, found.mean)
             peak, log_total, mean = (resized(build, x, axis, {inner: r}, 0, 1) for r in rows)
-            width = build.sizes(traced(x).shape[axis : axis + 1])[0]
-            scores = resized(build, x, axis, {inner: found.scores}, 0, width)  # type: ignore[arg-type]
+            scores = resized(build, x, axis, {inner: found.scores}, 0, build.extent(x, axis))
             self._meanings[x] = Softmax(scores, peak, log_total, mean, found.is_log)
         return self._meanings.get(x, found)
 
@@ -130,9 +131,7 @@ class Algebra:
         elif is_scaling(x) and kind(x) == "mul":
             found = [a * b for b in terms(x.args[1]) for a in terms(x.args[0])]
         elif is_scaling(x) and len(divisor := terms(x.args[1])) == 1 and not divisor[0].factors:
-            swap: dict[object, Callable[..., object]]
-            swap = {aten.mul.Tensor: aten.div.Tensor, aten.div.Tensor: aten.mul.Tensor}
-            inverse = _Term((), tuple((swap[op], by) for op, by in divisor[0].scalings))
+            inverse = _Term((), tuple((_INVERSES[op], by) for op, by in divisor[0].scalings))
             found = [term * inverse for term in terms(x.args[0])]
         return found if found and len(found) <= _MOST_TERMS else [_Term((x,))]
 
@@ -162,9 +161,7 @@ class Algebra:
         known = [own for own in sums if own is not None]
         return _combined(build, x, axis, terms, known) if len(known) == len(sums) else None
 
-    def _sum_of(
-        self, build: Builder, factors: list[Node | Softmax], like: Node, axis: int
-    ) -> list[Node] | None:
+    def _sum_of(self, build: Builder, factors: _Factors, like: Node, axis: int) -> Nodes | None:
         """The factors of the sum of a product."""
         others = [x for x in factors if isinstance(x, Node)]
         softmaxes = sorted((x for x in factors if isinstance(x, Softmax)), key=lambda x: x.is_log)
@@ -179,7 +176,7 @@ class Algebra:
             return None
         if first.is_log and len(softmaxes) == 1:  # Label smoothing, or soft targets.
             weight = self._plain_sum(build, others, like, axis)
-            total = _summed(build, _product(build, [first.scores, *others]), axis)
+            total = _summed(build, folded(build, aten.mul.Tensor, [first.scores, *others]), axis)
             for shift in (first.peak, first.log_total):
                 total = build(aten.sub.Tensor, total, build(aten.mul.Tensor, shift, weight))
             return [total]
@@ -195,9 +192,8 @@ class Algebra:
 
     def _plain_sum(self, build: Builder, factors: list[Node], like: Node, axis: int) -> Node:
         if not factors:
-            (classes,) = build.sizes(traced(like).shape[axis : axis + 1])
-            return _filled(build, like, classes)
-        x = _product(build, factors) if len(factors) > 1 else factors[0]
+            return _filled(build, like, build.extent(like, axis))
+        x = folded(build, aten.mul.Tensor, factors) if len(factors) > 1 else factors[0]
         axis += len(shape(x)) - len(shape(like))
         if packet_of(x) in MOVES and (operands := operand_axes(x, axis)):
             sums = {inner: self.sum(build, inner, own) for inner, own in operands.items()}
@@ -213,18 +209,15 @@ def _summed(build: Builder, x: Node, axis: int) -> Node:
     return build(aten.sum.dim_IntList, build.cast(x, FLOAT), [axis], True)
 
 
-def _product(build: Builder, factors: list[Node]) -> Node:
-    wide = (build.cast(x, FLOAT) for x in factors)
-    return functools.reduce(functools.partial(build, aten.mul.Tensor), wide)
+def folded(build: Builder, op: Callable[..., object], operands: list[Node]) -> Node:
+    return functools.reduce(functools.partial(build, op), (build.cast(x, FLOAT) for x in operands))
 
 
-def _combined(
-    build: Builder, x: Node, axis: int, terms: list[_Term], values: list[list[Node]]
-) -> Node:
+def _combined(build: Builder, x: Node, axis: int, terms: list[_Term], values: list[Nodes]) -> Node:
     """The sum of the terms, with these values in place of their factors."""
     parts = []
     for term, factors in zip(terms, values):
-        part = _product(build, factors or [_filled(build, x, 1)])
+        part = folded(build, aten.mul.Tensor, factors or [_filled(build, x, 1)])
         for op, by in term.scalings:
             is_device_tensor = isinstance(by, Node) and shape(by)
             part = build(op, part, build.cast(by, FLOAT) if is_device_tensor else by)  # type: ignore[arg-type]

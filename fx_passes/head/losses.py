@@ -4,39 +4,32 @@ Cross-entropy, a token's log-probability and an entropy all become picks and sum
 Their gradients become pointwise in the scores, which the backward is told to compute again.
 """
 
-from __future__ import annotations
-
-import math
-import operator
-
 import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graph import nodes
-from ..graph.builder import Builder, retrace_after
-from ..graph.context import Context
+from ...kernels.ir import expr as ex
+from ..graph import Builder, Context, nodes
 from ..graph.match import is_cast, kind, source
-from ..graph.nodes import argument, is_tensor, packet_of, traced
+from ..graph.nodes import argument, aten, is_tensor, packet_of, traced
+from ..npu import matmuls
 from ..ops.class_scores import CENTRED, COUNTED, MOMENTS, PICK, PLACE
 from . import region
-from .algebra import FLOAT, Algebra, Softmax, narrow_shape, plain
+from .algebra import FLOAT, Algebra, Nodes, Softmax, narrow_shape, plain
 from .region import NLL, NLL_GRADIENTS, SOFTMAX_GRADIENTS, SOFTMAXES, SUMS, Region, shape
-
-aten = torch.ops.aten
 
 _MANY_CLASSES = 512
 _NONE, _MEAN = 0, 1  # ATen's codes for `reduction`.
 _TYPES = (FLOAT, torch.float16, torch.bfloat16)
 _SEEDS = (*SOFTMAXES, aten.logsumexp.default)
+_RELABELS = ("reshape", "detach", "copy")
 _SIZE_QUERIES = (aten.sym_size, aten.sym_numel)
 
 
 def run(graph: Graph, context: Context) -> Graph:
     if not any(node.target in _SEEDS for node in graph.nodes):
         return graph
-    backward = _needing_tangents(graph)
-    rewriter = _Rewriter(graph)
+    backward, rewriter = _needing_tangents(graph), _Rewriter(graph)
     for node in graph.nodes:
         if node not in backward and (axis := _class_axis(node, backward, context)) is not None:
             rewriter.softmaxes[node] = axis
@@ -52,8 +45,7 @@ def run(graph: Graph, context: Context) -> Graph:
 
 
 def _needing_tangents(graph: Graph) -> set[Node]:
-    tangents = (n for n in graph.find_nodes(op="placeholder") if n.name.startswith("tangents"))
-    return region.descendants(tangents) - {graph.output_node()}
+    return region.descendants(nodes.tangents_of(graph)) - {graph.output_node()}
 
 
 def _class_axis(node: Node, backward: set[Node], context: Context) -> int | None:
@@ -63,12 +55,10 @@ def _class_axis(node: Node, backward: set[Node], context: Context) -> int | None
     scores, dims = node.all_input_nodes[0], region.reduced_dims(node)
     if len(dims) != 1 or len(shape(scores)) < 2 or 0 in shape(scores):
         return None
-    if traced(scores).dtype not in _TYPES:
+    # Without kernels, torch's fused operators are better than ours.
+    value, is_many = traced(scores), context.shapes.hint(shape(scores)[dims[0]]) >= _MANY_CLASSES
+    if not (is_many and value.dtype in _TYPES and context.has_kernels(value.device)):
         return None
-    if context.shapes.hint(shape(scores)[dims[0]]) < _MANY_CLASSES:
-        return None
-    if isinstance(context.target_for(traced(scores).device), str):
-        return None  # Without kernels, torch's fused operators are better than ours.
     if node.target not in SOFTMAXES:
         around = Region()
         around.grow(scores, dims[0])
@@ -125,12 +115,8 @@ def _indexes_rows(node: Node, axis: int) -> bool:
 def _wrapped(build: Builder, node: Node, x: Node) -> Node:
     """The labels among such indices. A negative one counts from the end."""
     label = build(aten.unsqueeze.default, argument(node, 1, "indices")[1], 1)
-    from_end = build(aten.add.Tensor, label, _classes(build, x, 1))
+    from_end = build(aten.add.Tensor, label, build.extent(x, 1))
     return build(aten.where.self, build(aten.lt.Scalar, label, 0), from_end, label)
-
-
-def _is_by_row(total: Node, x: Node, axis: int) -> bool:
-    return shape(total) == tuple(1 if dim == axis else n for dim, n in enumerate(shape(x)))
 
 
 class _Rewriter:
@@ -162,15 +148,15 @@ class _Rewriter:
             return
         build = Builder(node)
         if packet_of(node) in _SIZE_QUERIES:  # Asking must not force a tensor into memory.
-            size = nodes.add_size(node, traced(node))
-            if isinstance(size, Node):
+            if isinstance(size := nodes.add_size(node, traced(node)), Node):
                 nodes.replace(node, size)
         elif node in self.softmaxes:
             self._softmax(build, node, self.softmaxes[node])
         elif node.target is aten.matmul.default and _is_product(node) and axis is not None:
-            _flatten_matmul(build, node)
+            matmuls.flatten(node)
         elif node.target is aten.matmul_backward.default and operand_axis is not None:
-            _flatten_matmul_backward(build, node)
+            if len(shape(argument(node, 2))) == 2:
+                matmuls.split_gradient(node)
         elif operand_axis is not None and _picks(node, operand_axis):
             self._pick(build, node, operand_axis)
         elif operand_axis is not None and node.target in SUMS:
@@ -201,11 +187,11 @@ class _Rewriter:
             given = argument(node, 2, "index") if is_gather else _wrapped(build, node, x)
             # `gather` allows fewer labels than rows, so two dynamic lengths are not known to agree.
             label = build.fitted(given, narrow_shape(x, axis))
-            counted = build(COUNTED, label, _classes(build, x, axis), None)
+            counted = build(COUNTED, label, build.extent(x, axis), None)
             picked = build(aten.mul.Tensor, self.algebra.pick(build, x, label, axis), counted)
             return self._replace(node, build.fitted(picked, traced(given).shape))
-        target, weights, ignored = (argument(node, position, "") for position in (1, 2, 4))
-        label, is_ignored, weight = _nll_rows(build, x, target, weights, ignored)
+        target, weights, ignored = (argument(node, position) for position in (1, 2, 4))
+        label, is_ignored, weight = _nll_rows(build, x, ignored, target, weights)
         losses = _weighted(build, self.algebra.pick(build, x, label, axis), is_ignored, weight)
         total = build(aten.sum.default, weight)
         if node.args[3] == _NONE:
@@ -215,20 +201,17 @@ class _Rewriter:
             losses = build(aten.div.Tensor, losses, total) if node.args[3] == _MEAN else losses
         for result in list(node.users):
             self._replace(result, (losses, total)[argument(result, 1, "index")])
-        return None
 
     def _sum(self, build: Builder, node: Node, axis: int) -> None:
         x, dims = node.all_input_nodes[0], region.reduced_dims(node)
-        if axis not in dims or {traced(x).dtype, traced(node).dtype} - set(_TYPES):
-            return
-        if node not in self.derived or not (rows := self.algebra.closed_sum(build, x, axis)):
-            return
-        self._replace(node, build(aten.sum.dim_IntList, rows, dims, True) if dims[1:] else rows)
+        is_known = node in self.derived and {traced(x).dtype, traced(node).dtype} <= set(_TYPES)
+        if is_known and axis in dims and (rows := self.algebra.closed_sum(build, x, axis)):
+            self._replace(node, build(aten.sum.dim_IntList, rows, dims, True) if dims[1:] else rows)
 
     def _wide(self, build: Builder, node: Node, axis: int) -> Node | None:
         """A pointwise form of a tensor with the classes along `axis`, if it needs one."""
         if _is_softmax_gradient(node, axis):
-            grad, y = (build.cast(argument(node, n, ""), FLOAT) for n in (0, 1))
+            grad, y = (build.cast(argument(node, n), FLOAT) for n in (0, 1))
             if node.target is aten._softmax_backward_data.default:
                 pull = self.algebra.sum(build, build(aten.mul.Tensor, grad, y), axis)
                 return build(aten.mul.Tensor, y, build(aten.sub.Tensor, grad, pull))
@@ -237,45 +220,29 @@ class _Rewriter:
             return build(aten.sub.Tensor, grad, spread)
         if node.target is aten.sub.Tensor and not node.kwargs and is_tensor(node.args[1]):
             x, total = argument(node, 0, "self"), argument(node, 1, "other")
-            softmax = self.totals.get(source(total, _keeps_values))
-            if (
-                softmax
-                and is_tensor(x)
-                and plain(x) is softmax.scores
-                and _is_by_row(total, x, axis)
-            ):
+            softmax = self.totals.get(source(total, lambda n: is_cast(n) or kind(n) in _RELABELS))
+            is_own = softmax and is_tensor(x) and plain(x) is softmax.scores
+            if softmax and is_own and shape(total) == ex.resized(shape(x), axis, 1):
                 return self.algebra.values(build, softmax)
-        if found := _one_hot(build, node, axis):
-            return build(PLACE, *found, axis, 0, _classes(build, node, axis))
-        return None
+        found = _one_hot(build, node, axis)
+        return found and build(PLACE, *found, axis, 0, build.extent(node, axis))
 
 
 def _is_softmax_gradient(node: Node, axis: int) -> bool:
     return node.target in SOFTMAX_GRADIENTS and argument(node, 2, "dim") % len(shape(node)) == axis
 
 
-def _keeps_values(node: Node) -> bool:
-    return is_cast(node) or kind(node) in ("reshape", "detach", "copy")
-
-
-def _classes(build: Builder, x: Node, axis: int) -> Node | int:
-    return build.sizes([traced(x).shape[axis]])[0]
-
-
-def _nll_rows(
-    build: Builder, x: Node, target: Node, weights: Node | None, ignored: int
-) -> tuple[Node, Node, Node]:
+def _nll_rows(build: Builder, x: Node, ignored: int, target: Node, weights: Node | None) -> Nodes:
     """For each row: its label, whether that is ignored, and its weight."""
     label = build.cast(build(aten.unsqueeze.default, target, 1), torch.int64)
-    classes = _classes(build, x, 1)
-    weight = build(COUNTED, label, classes, ignored)
+    weight = build(COUNTED, label, build.extent(x, 1), ignored)
     is_ignored = build(aten.eq.Scalar, weight, 0)
     if weights is not None:
         last = build.sizes([traced(x).shape[1] - 1])[0]
         own = build(aten.index.Tensor, weights, [build(aten.clamp.default, label, 0, last)])
         weight = build(aten.mul.Tensor, weight, build.cast(own, FLOAT))
         weight = build(aten.masked_fill.Scalar, weight, is_ignored, 0)
-    return label, is_ignored, weight
+    return [label, is_ignored, weight]
 
 
 def _weighted(build: Builder, x: Node, is_ignored: Node, weight: Node) -> Node:
@@ -285,10 +252,10 @@ def _weighted(build: Builder, x: Node, is_ignored: Node, weight: Node) -> Node:
 
 def _one_hot(build: Builder, node: Node, axis: int) -> tuple[Node, Node] | None:
     """The values and the labels, if `node` is the gradient of a pick."""
-    args = [argument(node, n, "") for n in range(len(node.args))]
+    args = [argument(node, n) for n in range(len(node.args))]
     if node.target in NLL_GRADIENTS and axis == 1 and isinstance(args[5], int):
         grad, x, target, weights, reduction, ignored, total = args
-        label, is_ignored, weight = _nll_rows(build, x, target, weights, ignored)
+        label, is_ignored, weight = _nll_rows(build, x, ignored, target, weights)
         grad = build.cast(grad, FLOAT)
         if reduction == _NONE:
             grad = build(aten.unsqueeze.default, grad, 1)
@@ -312,37 +279,6 @@ def _one_hot(build: Builder, node: Node, axis: int) -> tuple[Node, Node] | None:
     return build.fitted(build.cast(grad, FLOAT), rows), build.fitted(label, rows)
 
 
-def _rows(build: Builder, x: Node) -> Node:
-    value = traced(x)
-    return build.reshape(x, [math.prod(value.shape[:-1]), value.shape[-1]])
-
-
-def _flatten_matmul(build: Builder, node: Node) -> None:
-    """torch_npu keeps a linear layer's `matmul` whole, where the CPU has `mm`."""
-    x, weight = (argument(node, n, "") for n in (0, 1))
-    product = build(aten.mm.default, _rows(build, x), weight)
-    sizes = build.sizes(traced(node).shape)
-    nodes.replace(node, build(aten._unsafe_view.default, product, sizes))
-
-
-def _flatten_matmul_backward(build: Builder, node: Node) -> None:
-    grad, x, weight = (argument(node, n, "") for n in range(3))
-    if len(shape(weight)) != 2 or any(user.target is not operator.getitem for user in node.users):
-        return
-    rows = _rows(build, grad)
-    for result in [user for user in node.users if user.users]:
-        if result.args[1] == 0:
-            build.replace(result, build(aten.mm.default, rows, build(aten.t.default, weight)))
-        elif nodes.is_contiguous(weight) or any(kind(user) != "t" for user in result.users):
-            features = build(aten.t.default, _rows(build, x))
-            build.replace(result, build(aten.mm.default, features, rows))
-        else:  # Laid out as the weight is, each slice of its gradient is contiguous.
-            product = build(aten.mm.default, build(aten.t.default, rows), _rows(build, x))
-            nodes.replace(result, transposed := build(aten.t.default, product))
-            retrace_after(transposed)
-    nodes.remove_unused(node.graph, [*node.users, node])
-
-
 def regions_of(graph: Graph) -> list[Region]:
     """The tensors around each rewritten softmax, if they can be computed at another time."""
     found: list[Region] = []
@@ -352,13 +288,9 @@ def regions_of(graph: Graph) -> list[Region]:
             if not any(scores in own.axes for own in found):
                 found.append(Region())
                 found[-1].grow(scores, axis)
-    written = {nodes.storage_root(x) for node in graph.nodes for x in nodes.written_by(node)}
-
-    def reads_what_changes(around: Region) -> bool:
-        operands = (x for member in around.members for x in member.all_input_nodes)
-        return not written.isdisjoint(map(nodes.storage_root, operands))
-
-    return [around for around in found if not reads_what_changes(around)]
+    changed = nodes.written_in(graph)
+    reads = ({x for member in own.members for x in member.all_input_nodes} for own in found)
+    return [own for own, xs in zip(found, reads) if changed.isdisjoint(map(nodes.storage_root, xs))]
 
 
 def _axis_of(node: Node) -> int | None:
@@ -373,10 +305,9 @@ def _choose_what_is_saved(joint: Graph, context: Context) -> None:
     backward = _needing_tangents(joint)
     returned = set(joint.output_node().all_input_nodes)
     for around in regions_of(joint):
-        forward = (
-            (user, x) for user, x in around.readers() if not backward.intersection([user, x])
-        )
-        whole = around.needed_whole(x for user, x in forward if not region.reduced_dims(user))
+        forward = (pair for pair in around.readers() if backward.isdisjoint(pair))
+        read = (x for user, x in forward if not region.reduced_dims(user))
+        whole = region.ancestors(read, around.members)
         for node in around.members:
             if node in backward or (node in whole and node not in returned):
                 continue

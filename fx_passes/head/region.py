@@ -1,7 +1,6 @@
 """Follows the axis of the classes through the operators that treat each class on its own."""
 
-from __future__ import annotations
-
+import functools
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,14 +11,10 @@ from torch.fx import Node, map_arg
 
 from ...kernels.ir import Size
 from ...kernels.ir.sizes import Shapes, product
-from ..graph import nodes
-from ..graph.builder import Builder
-from ..graph.match import kind
-from ..graph.nodes import argument, packet_of, size_of, traced
+from ..graph import Builder, kind, nodes
+from ..graph.nodes import argument, aten, packet_of, size_of, traced
 from ..lowering import rules
 from ..ops.class_scores import CENTRED, MOMENTS, PICK, PLACE
-
-aten = torch.ops.aten
 
 SOFTMAXES = (aten._softmax.default, aten._log_softmax.default)
 SOFTMAX_GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
@@ -30,24 +25,12 @@ PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 _SQUEEZES = (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, *_SQUEEZES)
-_TAKES_SIZES = (
-    aten.view,
-    aten._unsafe_view,
-    aten.expand,
-    aten.slice_backward,
-    aten.select_backward,
-)
+_TAKES_SIZES = ("view", "_unsafe_view", "expand", "slice_backward", "select_backward")
 # For each operator that works along one dimension, where that is among its arguments.
-_DIM_AT = {aten.slice: 1, aten.select: 1, aten.cat: 1, aten.stack: 1, aten.unbind: 1}
-_DIM_AT |= {
-    aten.split: 2,
-    aten.split_with_sizes: 2,
-    aten.slice_backward: 2,
-    aten.select_backward: 2,
-}
-MOVES = frozenset(
-    [*_DIM_AT, *(op.overloadpacket for op in _RESHAPES), aten.permute, aten.transpose, aten.t]
-)
+_DIM_AT = dict.fromkeys((aten.slice, aten.select, aten.cat, aten.stack, aten.unbind), 1)
+_DIM_AT |= dict.fromkeys((aten.split, aten.split_with_sizes), 2)
+_DIM_AT |= dict.fromkeys((aten.slice_backward, aten.select_backward), 2)
+MOVES = frozenset([*_DIM_AT, *(op.overloadpacket for op in _RESHAPES), *nodes.PERMUTES])
 
 _WORTH_SLICING = 2**25  # Bytes of scores.
 _LIKELY_ROWS = 1024  # When their number is dynamic, the first batch may be far from the largest.
@@ -81,23 +64,14 @@ def operand_axes(node: Node, axis: int) -> dict[Node, int] | None:
         whole, after = shape(first), product(own[axis + 1 :])
         found = (n for n, size in enumerate(whole) if size == own[axis])
         return next(({first: n} for n in found if product(whole[n + 1 :]) == after), None)
-    if packet in (aten.permute, aten.transpose, aten.t):
-        return {first: _order(node)[axis]}
+    if packet in nodes.PERMUTES:
+        return {first: nodes.order_of(node)[axis]}
     if packet in _DIM_AT:
         return _beside(node, axis)
     if not _is_pointwise(node):
         return None
     axes = {x: axis - len(own) + len(shape(x)) for x in node.all_input_nodes if shape(x)}
     return {x: n for x, n in axes.items() if n >= 0 and shape(x)[n] == own[axis]}
-
-
-def _order(node: Node) -> list[int]:
-    order = list(range(len(shape(node))))
-    if packet_of(node) is aten.permute:
-        return [order[dim] for dim in argument(node, 1, "dims")]
-    a, b = argument(node, 1, "dim0", 0), argument(node, 2, "dim1", -1)
-    order[a], order[b] = order[b], order[a]
-    return order
 
 
 def _beside(node: Node, axis: int) -> dict[Node, int] | None:
@@ -118,9 +92,8 @@ def keeps_an_input(node: Node) -> bool:
 
 
 def _is_pointwise(node: Node) -> bool:
-    if keeps_an_input(node):
-        return False
-    if any(tensor_of(x) is not None and not is_like(x, node) for x in node.all_input_nodes[:1]):
+    first = (x for x in node.all_input_nodes[:1] if tensor_of(x) is not None)
+    if keeps_an_input(node) or not all(is_like(x, node) for x in first):
         return False
     is_copy = kind(node) in ("copy", "detach", "expand") or node.target is CENTRED
     return is_copy or rules.is_listed(node.target, rules.ELEMENTWISE)
@@ -134,14 +107,14 @@ def is_like(a: Node, b: Node) -> bool:
 
 
 def resized(
-    build: Builder, node: Node, axis: int, operands: Mapping[Node, Node], start: int, width: int
+    build: Builder, node: Node, axis: int, operands: Mapping[Node, Node], start: int, width: object
 ) -> Node:
     """`node` again, for `width` classes from `start` on, with these operands instead."""
-    args = list(map_arg(node.args, lambda x: operands.get(x, x)))
+    args = list[object](map_arg(node.args, lambda x: operands.get(x, x)))
     kwargs = map_arg(node.kwargs, lambda x: operands.get(x, x))
     if node.target is PLACE:
         args[3:] = start, width
-    elif packet_of(node) in _TAKES_SIZES:
+    elif nodes.op_name(node).removeprefix("aten.") in _TAKES_SIZES:
         sizes = argument(node, 1, "size")
         args[1] = sizes = [*sizes[:axis], width, *sizes[axis + 1 :]]
         if node.target in _RESHAPES:
@@ -163,9 +136,8 @@ def reduced_dims(node: Node) -> list[int]:
 
 def is_head(node: Node, axis: int) -> bool:
     """Whether it is a matmul that gives far more classes than it is given features."""
-    if node.target not in PRODUCTS or axis != 1:
-        return False
-    return _is_far_wider(shape(node)[1], shape(argument(node, len(node.args) - 1, "mat2"))[0])
+    is_product = node.target in PRODUCTS and axis == 1
+    return is_product and _is_far_wider(shape(node)[1], shape(argument(node, -1))[0])
 
 
 def _is_far_wider(classes: Size, features: Size) -> bool:
@@ -198,23 +170,16 @@ class Region:
             self.axes[node] = axis
             if node is not seed and product(shape(node)) == shape(node)[axis]:
                 continue  # A bias, or the classes' weights.
-            operands = operand_axes(node, axis)
-            if operands is not None or is_head(node, axis):
+            if (operands := operand_axes(node, axis)) is not None or is_head(node, axis):
                 self.members[node] = None
             pending += [*(operands or {}).items(), *followers(node, axis)]
 
     def readers(self) -> Iterator[tuple[Node, Node]]:
         """Each node outside that reads one of the tensors, with that tensor."""
-        for node in self.members:
-            yield from ((user, node) for user in node.users if not self._follows(user, node))
-
-    def _follows(self, user: Node, node: Node) -> bool:
-        operands = operand_axes(user, self.axes[user]) if user in self.members else None
-        return (operands or {}).get(node) == self.axes[node]
-
-    def needed_whole(self, read: Iterable[Node]) -> set[Node]:
-        """The members that must exist whole if those in `read` do."""
-        return ancestors(read, self.members)
+        for user, node in ((user, x) for x in self.members for user in x.users):
+            operands = operand_axes(user, self.axes[user]) if user in self.members else None
+            if (operands or {}).get(node) != self.axes[node]:
+                yield user, node
 
 
 def followers(node: Node, axis: int) -> Iterator[tuple[Node, int]]:
@@ -233,22 +198,11 @@ def is_gradient_product(user: Node, node: Node, axis: int) -> bool:
     return _is_far_wider(shape(node)[axis], sizes[2 if user.args[0] is node else 0])
 
 
-def ancestors(start: Iterable[Node], within: Collection[Node] | None = None) -> set[Node]:
-    """`start` and what it is computed from."""
-    found: set[Node] = set()
-    pending = list(start)
-    while pending:
-        if (node := pending.pop()) not in found and (within is None or node in within):
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
+def ancestors(start: Iterable[Node], within: Collection[Node]) -> set[Node]:
+    """Those of `start`, and of what it is computed from, that can be reached `within`."""
+    inside = functools.partial(filter, within.__contains__)
+    return nodes.reached(inside(start), lambda node: inside(node.all_input_nodes))
 
 
 def descendants(start: Iterable[Node]) -> set[Node]:
-    found: set[Node] = set()
-    pending = list(start)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.users
-    return found
+    return nodes.reached(start, lambda node: node.users)

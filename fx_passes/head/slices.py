@@ -4,24 +4,16 @@ The classes are sliced, and not the rows, because their number is fixed: the loo
 length shares one graph, and each slice of the weight's gradient is written once.
 """
 
-from __future__ import annotations
-
-import functools
-
-import torch
 from torch.fx import Graph, Node
 
-from ...kernels.reasons import Cause
-from ..graph import nodes
-from ..graph.builder import Builder
-from ..graph.context import EAGER_REASON, Context
-from ..graph.nodes import argument, traced
+from ..graph import Builder, Context, leave_in_eager, nodes
+from ..graph.nodes import argument, aten, traced
 from ..ops.class_scores import MATMUL_INTO, MOMENTS, PICK
 from . import losses, region
-from .algebra import FLOAT
+from .algebra import FLOAT, folded
 from .region import SUMS, Region, shape
 
-aten = torch.ops.aten
+_Slices = list[tuple[int, int]]  # The first class of each, and how many it has.
 
 _SLICE_BYTES = 2**30
 _FEWEST, _MOST = 4, 16  # A slice costs up to six launches, and has kernels of its own to build.
@@ -38,7 +30,8 @@ def run(graph: Graph, context: Context) -> Graph:
 
 def _slice(graph: Graph, around: Region, context: Context) -> None:
     read = dict.fromkeys(around.readers())
-    whole = around.needed_whole(x for user, x in read if not _is_sink(user, x, around))
+    needed = (x for user, x in read if not _is_sink(user, x, around))
+    whole = region.ancestors(needed, around.members)
     sinks = {user: x for user, x in read if x not in whole}
     heads = [x for x in around.members if x.target in region.PRODUCTS and x not in whole]
     large = [*heads, *(x for user, x in sinks.items() if user.target is aten.mm.default)]
@@ -72,7 +65,7 @@ def _is_sink(user: Node, x: Node, around: Region) -> bool:
 
 def _bring_forward(sinks: list[Node]) -> bool:
     """Put all that the sinks need before the first of them, if that changes nothing else."""
-    position = {node: number for number, node in enumerate(sinks[0].graph.nodes)}
+    position = nodes.positions_in(sinks[0].graph)
     first, last = position[sinks[0]], position[sinks[-1]]
     between = {node: None for node, number in position.items() if first < number <= last}
     needed = region.ancestors(sinks[1:], between) - set(sinks)
@@ -81,15 +74,12 @@ def _bring_forward(sinks: list[Node]) -> bool:
         return False
     if any(written in needed for node in between for written in nodes.written_by(node)):
         return False
-    for node in between:
-        if node in needed:
-            sinks[0].prepend(node)
+    for node in filter(needed.__contains__, between):
+        sinks[0].prepend(node)
     return True
 
 
-def _walk(
-    around: Region, whole: set[Node], sinks: list[Node], slices: list[tuple[int, int]]
-) -> None:
+def _walk(around: Region, whole: set[Node], sinks: list[Node], slices: _Slices) -> None:
     build = Builder(sinks[0])
     sliced = region.ancestors([x for sink in sinks for x in sink.all_input_nodes], around.members)
     members = [node for node in sinks[0].graph.nodes if node in sliced and node not in whole]
@@ -129,14 +119,14 @@ class _Piece:
             return self.computed[x]
         piece = self.build(aten.slice.Tensor, x, axis, self.start, self.start + self.width)
         if x.op == "placeholder":  # A kernel is then given, and checked on, only what it reads.
-            piece.meta[EAGER_REASON] = Cause.BOOKKEEPING.because("it is a slice of the classes")
+            leave_in_eager(piece, "it is a slice of the classes")
         return piece
 
     def compute(self, node: Node) -> None:
         axis = self.around.axes[node]
         axes = region.operand_axes(node, axis)
         if axes is None:  # A head: its weight, and its bias if it has one.
-            axes = {argument(node, len(node.args) - 1, ""): 1}
+            axes = {argument(node, -1): 1}
             bias = argument(node, 0, "self")
             if node.target is aten.addmm.default and shape(bias)[-1:] == shape(node)[-1:]:
                 axes[bias] = len(shape(bias)) - 1
@@ -169,30 +159,25 @@ class _Piece:
         return self.build(aten.empty.memory_format, sizes, dtype=value.dtype, device=value.device)
 
 
-def _total(build: Builder, parts: list[Node]) -> Node:
-    wide = (build.cast(part, FLOAT) for part in parts)
-    return functools.reduce(functools.partial(build, aten.add.Tensor), wide)
-
-
 def _joined(build: Builder, around: Region, sink: Node, parts: list[Node]) -> list[Node]:
     x, axis = _wide_operand(around, sink)
     if sink.target is MOMENTS:
         return _joined_moments(build, parts)
-    if sink.target is not aten.mm.default:
-        is_summed = axis in region.reduced_dims(sink)
-        return [_total(build, parts) if is_summed else build(aten.cat.default, parts, axis)]
-    if _contracts(around, sink):
-        return [_total(build, parts)]
-    return [parts[-1] if sink.args[0] is x else build(aten.cat.default, parts, 1)]
+    is_product = sink.target is aten.mm.default
+    if _contracts(around, sink) if is_product else axis in region.reduced_dims(sink):
+        return [folded(build, aten.add.Tensor, parts)]
+    if is_product and sink.args[0] is x:
+        return parts[-1:]
+    return [build(aten.cat.default, parts, 1 if is_product else axis)]
 
 
 def _joined_moments(build: Builder, parts: list[Node]) -> list[Node]:
     peaks, totals, tilts = ([build.item(part, n) for part in parts] for n in range(3))
-    peak = functools.reduce(functools.partial(build, aten.maximum.default), peaks)
+    peak = folded(build, aten.maximum.default, peaks)
     for n, own in enumerate(peaks):
         gap = build(aten.sub.Tensor, own, peak)  # Not a number if both are infinite.
         gap = build(aten.masked_fill.Scalar, gap, build(aten.eq.Tensor, own, peak), 0)
         weight = build(aten.exp.default, gap)
         tilt = build(aten.add.Tensor, tilts[n], build(aten.mul.Tensor, gap, totals[n]))
         totals[n], tilts[n] = (build(aten.mul.Tensor, x, weight) for x in (totals[n], tilt))
-    return [peak, _total(build, totals), _total(build, tilts)]
+    return [peak, folded(build, aten.add.Tensor, totals), folded(build, aten.add.Tensor, tilts)]

@@ -1,29 +1,20 @@
 """A backward for when some outputs get no gradient, as a model's logits and cache seldom do."""
 
-from __future__ import annotations
-
 import operator
 
-import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ...kernels.ir.sizes import product
-from ..graph import nodes
-from ..graph.builder import Builder
-from ..graph.context import Context
+from ..graph import Builder, Context, modules, nodes
 from ..graph.match import is_cast, kind
-from ..graph.nodes import is_tensor, shape_of, traced
+from ..graph.nodes import aten, is_tensor, shape_of, tangents_of, traced
 from ..graph.symbols import exposed_by, symbols_of
 
-MISSING = "ascend_missing"  # Set in the `meta` of a tangent that will be None.
+_MISSING = "ascend_missing"  # Set in the `meta` of a tangent that will be None.
 # A second backward takes time to compile, which a few zeros do not repay in a large graph.
 _FEW_NODES, _FEW_ELEMENTS = 256, 2**18
 # Zero if all the gradients among their operands are.
 _LINEAR = ("cast", "copy", "reshape", "mul", "neg", "sum", "mm", "bmm", "matmul")
-
-
-def tangents_of(graph: Graph) -> list[Node]:
-    return [n for n in graph.find_nodes(op="placeholder") if n.name.startswith("tangents")]
 
 
 def likely_missing(backward: Graph) -> list[Node]:
@@ -41,18 +32,23 @@ def likely_missing(backward: Graph) -> list[Node]:
     return [] if is_cheap or len(missing) == len(tangents) else missing
 
 
+def marked(backward: GraphModule) -> GraphModule:
+    """A copy in which those are marked as missing."""
+    graph = modules.copy_of(backward.graph)
+    for tangent in likely_missing(graph):
+        tangent.meta[_MISSING] = True
+    return modules.rebuilt(backward, graph, modules.attributes_of(backward))
+
+
 def _is_only_added(x: Node) -> bool:
-    return all(
-        _is_only_added(user) if nodes.is_alias(user) or is_cast(user) else kind(user) == "add"
-        for user in x.users
-    )
+    views = {user for user in x.users if nodes.is_alias(user) or is_cast(user)}
+    return all(_is_only_added(user) if user in views else kind(user) == "add" for user in x.users)
 
 
 def run(graph: Graph, context: Context) -> Graph:
     """Takes the tangents that are marked as missing to be zero, and reads them no more."""
     gradients = set(tangents_of(graph))
-    zeros = {x: None for x in tangents_of(graph) if x.meta.get(MISSING)}
-    if not zeros:
+    if not (zeros := {x: None for x in tangents_of(graph) if x.meta.get(_MISSING)}):
         return graph
     context.record(f"left out the work for {len(zeros)} output(s) with no gradient")
     for node in list(graph.nodes):
@@ -67,20 +63,18 @@ def run(graph: Graph, context: Context) -> Graph:
         for user in list(node.users):  # Just before each, so that it is not held for long.
             value, build = traced(node), Builder(user, node)
             where = {"dtype": value.dtype, "device": value.device}
-            zero = build(torch.ops.aten.full.default, build.sizes(value.shape), 0, **where)
+            zero = build(aten.full.default, build.sizes(value.shape), 0, **where)
             user.replace_input_with(node, build.like(node, zero))
         if node.op == "placeholder":
             node.meta["val"] = None
-        elif not node._erased:
+        else:
             nodes.remove_unused(graph, [node])
     return graph
 
 
 def _stays_zero(node: Node, gradients: set[Node]) -> bool:
-    if not nodes.is_pure(node):
-        return False
-    results = [node] if is_tensor(node) else node.users
-    if not all(is_tensor(x) and (x is node or x.target is operator.getitem) for x in results):
+    is_unpacked = all(is_tensor(x) and x.target is operator.getitem for x in node.users)
+    if not nodes.is_pure(node) or not (is_tensor(node) or is_unpacked):
         return False
     if kind(node) in ("add", "sub"):
         return gradients.issuperset(node.args[:2])
@@ -91,7 +85,7 @@ def _stays_zero(node: Node, gradients: set[Node]) -> bool:
 
 def _other_term(node: Node, zeros: dict[Node, None]) -> Node | None:
     """What a sum comes to, if one of its terms is zero and the other has its type and shape."""
-    if node.target is not torch.ops.aten.add.Tensor or node.kwargs:
+    if node.target is not aten.add.Tensor or node.kwargs:
         return None
     terms = [term for term in node.all_input_nodes if term not in zeros]
     if len(terms) != 1 or len(node.all_input_nodes) != 2 or not is_tensor(terms[0]):

@@ -4,8 +4,6 @@ torch's partitioner saves the fewest bytes from which cheap operators can give t
 decides which *costly* results, such as a matmul's, the backward computes again too.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
 import math
@@ -13,27 +11,26 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from functorch.compile import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ... import _torch_private as private
-from ..._torch_private.basics import tree_leaves
+from ..._torch_private import aot_settings, operators, real_tensors, tree_leaves
 from ...kernels.ir import Size
-from ...kernels.notices import warn_once
-from ..graph import modules, nodes
-from ..graph.context import Context
-from ..graph.match import kind
-from ..graph.nodes import traced
+from ...kernels.notices import memory_text, warn_once
+from ..graph import Context, kind, modules, nodes
+from ..graph.nodes import is_tensor, shape_of, traced
 from ..graph.symbols import symbols_in
 from ..lowering import rules
 from ..npu import quirks
-from . import missing_gradients
+from .missing_gradients import marked
 from .peak import Step
 
 Halves = tuple[GraphModule, GraphModule]
+Split = Callable[..., Halves]
 Finish = Callable[[GraphModule, str], Graph]  # Gives a half as it will run, for a phase.
 
 _SAVE, _RECOMPUTE = CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_RECOMPUTE
@@ -43,39 +40,47 @@ _ROUNDS = 4
 
 
 def partition(
-    joint: GraphModule,
-    inputs: Sequence[object],
-    context: Context,
-    finish: Finish | None = None,
-    **settings: object,
+    joint: GraphModule, context: Context, finish: Finish, inputs: Sequence[object], **settings: Any
 ) -> Halves:
+    has_budget = context.options.activation_memory is not None
+
     def split(module: GraphModule, **config: object) -> Halves:
         # torch 2.7 compares the checkpoint numbers of all that is recomputed, and we give none.
         for node in (node for node in module.graph.nodes if "recompute" in node.meta):
             node.meta.setdefault("ac_graph_id", math.nan)
         # To meet a budget of its own the partitioner would draw a dropout mask again.
-        if context.activation_memory is not None or any(map(quirks.draws, module.graph.nodes)):
+        if has_budget or any(map(quirks.draws, module.graph.nodes)):
             config["activation_memory_budget"] = 1.0
-        with private.aot_settings(**config):
-            return min_cut_rematerialization_partition(module, inputs, **settings)  # type: ignore[arg-type]
+        with aot_settings(**config):
+            return min_cut_rematerialization_partition(module, inputs, **settings)
 
-    if context.activation_memory is None or finish is None:
+    _pin_random_draws(joint.graph, context)
+    if not has_budget:
         return split(joint)
-    returned = settings["num_fwd_outputs"]
-    assert isinstance(returned, int)
-    return _Planner(joint, returned, context, split, finish).best()
+    return _Planner(joint, settings["num_fwd_outputs"], context, split, finish).best()
+
+
+def _pin_random_draws(joint: Graph, context: Context) -> None:
+    """Keeps each random operator to the one draw that eager makes.
+
+    The partitioner takes two like calls for one unless it has the operator on a list, and under a
+    checkpoint it restores the generator only for an operator that is tagged.
+    """
+    for node in filter(quirks.draws, joint.nodes):
+        operators.never_merge(node.target)
+        can_restore = not nodes.is_on_npu(node) or operators.can_draw_again_on_npu()
+        is_redone = node.meta.get("recompute") in (_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
+        if is_redone and not (nodes.is_random(node) and can_restore):
+            for own in (node, *(user for user in node.users if user.target is operator.getitem)):
+                own.meta["recompute"] = _SAVE
+            context.record(f"kept the results of {nodes.op_name(node)}, since it is random")
 
 
 class _Planner:
     """Plan 0 is the usual split with no checkpoint. Plan n recomputes n - 1 costly results."""
 
     def __init__(
-        self,
-        joint: GraphModule,
-        returned: int,
-        context: Context,
-        split: Callable[..., Halves],
-        finish: Finish,
+        self, joint: GraphModule, returned: int, context: Context, split: Split, finish: Finish
     ) -> None:
         self._joint, self._returned, self._context = joint, returned, context
         self._split, self._finish = split, finish
@@ -83,14 +88,12 @@ class _Planner:
         self._costly = _cheapest_first([x for x in self._forward if _is_costly(x)], context)
         self._halves, self._fused = functools.cache(self._make), functools.cache(self._fuse)
         inputs = map(traced, joint.graph.find_nodes(op="placeholder"))
-        in_shapes = symbols_in(
-            n for x in self._forward if nodes.is_tensor(x) for n in nodes.shape_of(x)
-        )
+        in_shapes = symbols_in(n for x in filter(is_tensor, self._forward) for n in shape_of(x))
         sizes = (x for x in inputs if isinstance(x, torch.SymInt) and x.node.has_hint())
         self._sizes = {nodes.size_of(x): x for x in sizes if nodes.size_of(x) in in_shapes}
 
     def best(self) -> Halves:
-        budget = self._context.activation_memory
+        budget = self._context.options.activation_memory
         if not isinstance(budget, int):
             budget = _free_memory(self._joint.graph, self._returned)
         room, error, tried = int(budget * _SLACK), 0, dict[int, int]()
@@ -105,14 +108,15 @@ class _Planner:
         plan = min(fitting) if fitting else min(tried, key=tried.__getitem__)
         if (peak := self._fused(plan).peak(self._measure(1))) > room:
             warn_once(
-                f"activation_memory is {_text(budget)}, but this step needs at least "
-                f"{_text(peak / _SLACK)}. It runs with as little as it can.",
+                f"activation_memory is {memory_text(budget)}, but this step needs at least "
+                f"{memory_text(peak / _SLACK)}. It runs with as little as it can.",
                 topic="activation memory",
             )
         else:
             self._bound_sizes(self._fused(plan), room)
         again = f"{max(plan - 1, 0)} of {len(self._costly)} costly results are computed again"
-        self._context.record(f"{again}, for a peak of {_text(peak)} out of {_text(budget)}")
+        spent = f"{memory_text(peak)} out of {memory_text(budget)}"
+        self._context.record(f"{again}, for a peak of {spent}")
         return self._halves(plan)
 
     def _first_within(self, room: int) -> int:
@@ -123,8 +127,7 @@ class _Planner:
             if plan == last or (plan and self._guess(following) > 1.02 * self._guess(plan)):
                 return plan
             low, plan = plan, following
-        stride = max(1, last // 32)
-        plans = [*range(low + 1, plan, stride), plan]
+        plans = [*range(low + 1, plan, max(1, last // 32)), plan]
         return plans[bisect.bisect_left(plans, True, key=lambda own: self._guess(own) <= room)]
 
     def _guess(self, plan: int) -> int:
@@ -133,11 +136,7 @@ class _Planner:
 
     def _fuse(self, plan: int) -> Step:
         forward, backward = self._halves(plan)
-        graph = modules.copy_of(backward.graph)
-        for tangent in missing_gradients.likely_missing(graph):
-            tangent.meta[missing_gradients.MISSING] = True
-        backward = modules.rebuilt(backward, graph, modules.attributes_of(backward))
-        finished = self._finish(forward, "forward"), self._finish(backward, "backward")
+        finished = self._finish(forward, "forward"), self._finish(marked(backward), "backward")
         return Step(*finished, self._returned, is_fused=True)
 
     def _make(self, plan: int) -> Halves:
@@ -162,19 +161,17 @@ class _Planner:
     def _bound_sizes(self, step: Step, room: int) -> None:
         """Guard the graph against sizes at which it would not fit, so that they get a new plan."""
         growths = [1.02**power for power in range(400)] if self._sizes else [1.0]
-        count = bisect.bisect_left(
-            growths, True, key=lambda own: step.peak(self._measure(own)) > room
-        )
+        count = bisect.bisect_left(growths, True, key=lambda g: step.peak(self._measure(g)) > room)
         for symbol, size in self._sizes.items():
             bool(size <= self._measure(growths[count - 1])(symbol))
 
 
 def _forward_of(joint: Graph, returned: int) -> list[Node]:
-    needed = {x for x in tree_leaves(joint.output_node().args)[:returned] if isinstance(x, Node)}
-    for node in reversed(joint.nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-            needed.update(user for user in node.users if user.target is operator.getitem)
+    def needed_by(node: Node) -> list[Node]:
+        return [*node.all_input_nodes, *(x for x in node.users if x.target is operator.getitem)]
+
+    outputs = tree_leaves(joint.output_node().args)[:returned]
+    needed = nodes.reached((x for x in outputs if isinstance(x, Node)), needed_by)
     return [node for node in joint.nodes if node in needed and node.op == "call_function"]
 
 
@@ -185,8 +182,7 @@ def _is_pinned(node: Node) -> bool:
 
 
 def _is_cheap(node: Node) -> bool:
-    is_size = not any(isinstance(x, torch.Tensor) for x in tree_leaves(traced(node)))
-    return is_size or nodes.is_alias(node) or rules.rule_for(node.target) is not None
+    return not nodes.tensors_of(node) or nodes.is_alias(node) or bool(rules.rule_for(node.target))
 
 
 def _is_costly(node: Node) -> bool:
@@ -207,7 +203,7 @@ def _cheapest_first(costly: list[Node], context: Context) -> list[Node]:
     """By work for each byte. Equals take turns, so that those which are kept lie evenly apart."""
     seen = Counter[float]()
 
-    def rank(node: Node) -> tuple[float, str]:
+    def rank(node: Node) -> tuple[float, int]:
         operands = [nodes.shape_of(x) for x in node.all_input_nodes if nodes.is_tensor(x)]
         depth: Size = 1  # Multiplications for each element of the result.
         if kind(node) in ("mm", "addmm", "bmm", "baddbmm", "matmul", "linear"):
@@ -216,12 +212,10 @@ def _cheapest_first(costly: list[Node], context: Context) -> list[Node]:
             depth = math.prod(operands[1][1:])
         elif "attention" in nodes.op_name(node):
             depth = 2 * max(map(context.shapes.hint, operands[0]))
-        results = [x for x in tree_leaves(traced(node)) if isinstance(x, torch.Tensor)]
-        seen[work := context.shapes.hint(depth) / results[0].itemsize] += 1
-        return work, f"{seen[work]:016b}"[::-1]
+        seen[work := context.shapes.hint(depth) / nodes.tensors_of(node)[0].itemsize] += 1
+        return work, -int(f"{seen[work]:016b}"[::-1], 2)
 
-    ranks = {node: rank(node) for node in costly}
-    return sorted(costly, key=lambda node: (ranks[node][0], -int(ranks[node][1], 2)))
+    return sorted(costly, key=rank)
 
 
 def _free_memory(joint: Graph, returned: int) -> int:
@@ -231,13 +225,9 @@ def _free_memory(joint: Graph, returned: int) -> int:
     state = 2 * sum(n * x.itemsize for x in grads if isinstance(n := x.numel(), int))
     if device := next((x.device for x in grads if not x.is_cpu), None):
         module = torch.get_device_module(device)
-        with private.real_tensors():
+        with real_tensors():
             unused = module.memory_reserved(device) - module.memory_allocated(device)
             free = module.mem_get_info(device)[0] + unused
     else:
         free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return max(0, int(0.9 * free) - state)
-
-
-def _text(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"

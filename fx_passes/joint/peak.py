@@ -1,20 +1,17 @@
 """The most memory that a forward and its backward hold at once, beyond their inputs."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..._torch_private.basics import tree_leaves
+from ..._torch_private import tree_leaves
 from ...kernels.ir import ITEM_BYTES, Size
 from ...kernels.ir.sizes import product
 from ...kernels.schedule.build import Scratch
 from ..graph import nodes
-from ..graph.nodes import storage_root, traced
+from ..graph.nodes import is_alias, shape_of, storage_root, traced
 from ..lowering import rules
 
 _BLOCK = 512  # The NPU's allocator pads each tensor, and rounds it up to this.
@@ -31,8 +28,7 @@ class Step(NamedTuple):
 
         def size(node: Node) -> int:
             """Of a kernel, its partial results."""
-            tensors = (x for x in tree_leaves(traced(node)) if isinstance(x, Tensor))
-            sizes = [measure(product(nodes.shape_of(x))) * x.itemsize for x in tensors]
+            sizes = [measure(product(shape_of(x))) * x.itemsize for x in nodes.tensors_of(node)]
             for key in getattr(getattr(node.target, "built", None), "buffers", ()):
                 if isinstance(key, Scratch):
                     sizes.append(measure(key.elements) * ITEM_BYTES[key.dtype])
@@ -57,10 +53,11 @@ class Step(NamedTuple):
         last_reader: dict[Node, Node] = {}
         for node in graph.nodes:
             read = {own for arg in node.all_input_nodes for own in sources[arg]}
-            if nodes.is_alias(node):
+            readers = [x for own in node.users for x in (own.users if is_alias(own) else [own])]
+            if is_alias(node):
                 sources[node] = sources[node.all_input_nodes[0]]
-            elif not self.is_fused and _stays_in_kernel(node):
-                sources[node] = read
+            elif not self.is_fused and all(rules.rule_for(x.target) for x in (node, *readers)):
+                sources[node] = read  # It stays in a kernel.
             else:
                 sources[node] = {given.get(node, node)}
             last_reader |= dict.fromkeys([*sources[node], *read], node)
@@ -75,8 +72,3 @@ class Step(NamedTuple):
             for arg in (node, *node.all_input_nodes):
                 total -= sum(live.pop(own, 0) for own in sources[arg] if last_reader[own] is node)
         return most
-
-
-def _stays_in_kernel(node: Node) -> bool:
-    readers = [x for user in node.users for x in (user.users if nodes.is_alias(user) else [user])]
-    return all(rules.rule_for(own.target) for own in (node, *readers))

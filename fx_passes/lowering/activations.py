@@ -1,33 +1,18 @@
 """Activations and their gradients: common ones by formula, the rest as torch decomposes them."""
 
-from __future__ import annotations
-
-import functools
 import math
+from functools import partial
 from typing import Any, cast
 
 import torch
 
-from ... import _torch_private as private
-from ..._torch_private.basics import OpOverload, tree_map
-from ...kernels.ir import Size, value_type
-from ...kernels.ir import expr as ex
+from ..._torch_private import OpOverload, TorchDispatchMode, decompositions, real_tensors, tree_map
+from ...kernels.ir import Size, expr as ex, value_type
 from ...kernels.ir.expr import Expr, apply, where
-from .pointwise import discontinuous, elementwise, formula, is_nan
-from .rules import (
-    ELEMENTWISE,
-    EXACT_OPERANDS,
-    Argument,
-    Call,
-    Unsupported,
-    as_value,
-    is_listed,
-    rule,
-    rule_for,
-    type_name,
-)
-
-aten = torch.ops.aten
+from ..graph.nodes import aten
+from . import rules
+from .pointwise import absolute, formula, is_nan
+from .rules import Argument, Call, Unsupported, discontinuous, elementwise, exact, rule, type_name
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -36,29 +21,21 @@ def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + apply("exp", -x))
 
 
-def _silu_backward(grad: Expr, x: Expr) -> Expr:
-    gate = sigmoid(x)
-    return grad * gate * (1 + x * (1 - gate))
-
-
 formula(sigmoid, aten.sigmoid)
 formula(lambda grad, y: grad * (1 - y) * y, aten.sigmoid_backward)
 formula(lambda grad, y: grad * (1 - y * y), aten.tanh_backward)
 formula(lambda x: where(x < 0, 0, x), aten.relu)
 formula(lambda grad, x, limit: where(x <= limit, 0, grad), aten.threshold_backward)
 formula(lambda x: x * sigmoid(x), aten.silu)
-formula(_silu_backward, aten.silu_backward)
+formula(lambda grad, x: grad * (gate := sigmoid(x)) * (1 + x * (1 - gate)), aten.silu_backward)
 
 
 def log_sigmoid(x: Expr) -> Expr:
     return apply("minimum", x, 0) - apply("log1p", apply("exp", -apply("abs", x)))
 
 
-@rule(aten.log_sigmoid_forward.default)
-def _log_sigmoid(call: Call, x: Expr) -> tuple[Expr, Expr]:
-    return log_sigmoid(x), apply("exp", -apply("abs", x))  # Eager's backward reads the second.
-
-
+# Eager's backward reads the second result.
+rule(aten.log_sigmoid_forward.default)(lambda call, x: (log_sigmoid(x), apply("exp", -absolute(x))))
 elementwise(aten.log_sigmoid_backward.default)(lambda call, grad, x, buffer: grad * sigmoid(-x))
 
 
@@ -79,7 +56,7 @@ def _glu_backward(call: Call, grad: Expr, x: Expr, dim: int) -> Expr:
     return ex.concat([grad * gate, (1 - gate) * gate * value * grad], dim % len(x.shape))
 
 
-@rule(aten._prelu_kernel_backward.default, kinds=[EXACT_OPERANDS])
+@exact(aten._prelu_kernel_backward.default)
 def _prelu_backward(call: Call, grad: Expr, x: Expr, weight: Expr) -> tuple[Expr, Expr]:
     return where(x > 0, grad, weight * grad), where(x > 0, 0, x * grad)
 
@@ -95,9 +72,7 @@ def _normal_cdf(x: Expr, approximate: str) -> Expr:
     return 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
-@elementwise(aten.gelu)
-def _gelu(call: Call, x: Expr, approximate: str = "none") -> Expr:
-    return x * _normal_cdf(x, approximate)
+elementwise(aten.gelu)(lambda call, x, approximate="none": x * _normal_cdf(x, approximate))
 
 
 @elementwise(aten.gelu_backward)
@@ -110,7 +85,7 @@ def _gelu_backward(call: Call, grad: Expr, x: Expr, approximate: str = "none") -
     return grad * (cdf + x * density)
 
 
-class _Expansion(private.TorchDispatchMode):
+class _Expansion(TorchDispatchMode):
     """Follows a decomposition as it runs on one-element stand-ins, so that it adds no guard."""
 
     def __init__(self, call: Call) -> None:
@@ -126,11 +101,11 @@ class _Expansion(private.TorchDispatchMode):
     def expression(self, value: object) -> object:
         if isinstance(value, torch.Tensor) and value not in self.expressions:
             # Made from no operand, so it is a constant.
-            constant = as_value(value.item(), value_type(type_name(value.dtype)))
+            constant = rules.as_value(value.item(), value_type(type_name(value.dtype)))
             self.expressions[value], self.call.traced[constant] = constant, value
         return self.expressions[value] if isinstance(value, torch.Tensor) else value
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, _: object, args: Any = (), kwargs: Any = None) -> object:
         result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
@@ -139,9 +114,9 @@ class _Expansion(private.TorchDispatchMode):
         operands, options = tree_map(self.expression, (args, kwargs or {}))
         if op in (aten.expand.default, aten.detach.default, aten.alias.default):
             x = operands[0]
-        elif is_listed(op, ELEMENTWISE) and not op._schema.is_mutable:
+        elif rules.is_listed(op, rules.ELEMENTWISE) and not op._schema.is_mutable:
             self.call.result = result
-            x = rule_for(op)(self.call, *operands, **options)  # type: ignore[misc]
+            x = rules.rule_for(op)(self.call, *operands, **options)  # type: ignore[misc]
             x = ex.cast(x, value_type(type_name(result.dtype)))
         else:
             raise Unsupported(f"it is made of {op.overloadpacket}, which has no lowering")
@@ -160,10 +135,10 @@ def _decomposed(op: OpOverload, call: Call, *args: object, **kwargs: object) -> 
             raise Unsupported("one of its coefficients changes from call to call")
         return x
 
-    with private.real_tensors():
+    with real_tensors():
         args, kwargs = tree_map(stand_in, (args, kwargs))
         with expansion:
-            result = private.decomposition_of(op)(*args, **kwargs)
+            result = decompositions[op](*args, **kwargs)
         return cast(Expr, expansion.expression(result))
 
 
@@ -172,17 +147,13 @@ def _with_nan(op: OpOverload, at: int, gives: float, call: Call, *args: Expr) ->
     return where(is_nan(args[at]), gives, _decomposed(op, call, *args))
 
 
-_SMOOTH = "celu elu hardsigmoid hardswish mish mish_backward softplus logit frac"
-_SMOOTH += " softplus_backward leaky_relu hardtanh softshrink deg2rad rad2deg _prelu_kernel"
-_JUMPING = "hardsigmoid_backward leaky_relu_backward"
-_JUMPING += " threshold hardshrink nan_to_num heaviside isposinf isneginf logit_backward"
+_SMOOTH = """celu elu hardsigmoid hardswish mish mish_backward softplus softplus_backward logit frac
+    leaky_relu hardtanh softshrink deg2rad rad2deg _prelu_kernel"""
+_JUMPING = """hardsigmoid_backward leaky_relu_backward threshold hardshrink nan_to_num heaviside
+    isposinf isneginf logit_backward"""
 for _names, _register in ((_SMOOTH, elementwise), (_JUMPING, discontinuous)):
-    for _op in (getattr(aten, name).default for name in _names.split()):
-        if private.decomposition_of(_op):
-            _register(_op)(functools.partial(_decomposed, _op))
-for _op, _at, _gives, _register in (
-    (aten.elu_backward.default, 5, math.nan, elementwise),
-    (aten.hardswish_backward.default, 1, math.nan, discontinuous),
-    (aten.hardtanh_backward.default, 1, 0.0, discontinuous),
-):
-    _register(_op)(functools.partial(_with_nan, _op, _at, _gives))
+    for _op in {getattr(aten, name).default for name in _names.split()} & decompositions.keys():
+        _register(_op)(partial(_decomposed, _op))
+elementwise(_op := aten.elu_backward.default)(partial(_with_nan, _op, 5, math.nan))
+discontinuous(_op := aten.hardswish_backward.default)(partial(_with_nan, _op, 1, math.nan))
+discontinuous(_op := aten.hardtanh_backward.default)(partial(_with_nan, _op, 1, 0.0))

@@ -1,7 +1,5 @@
 """Lowers the nodes of one graph, each once, into the units that the fuser groups."""
 
-from __future__ import annotations
-
 import dataclasses
 import operator
 import re
@@ -13,28 +11,28 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from ...kernels.ir import expr as ex
-from ...kernels.ir import value_type
+from ...kernels.ir import expr as ex, value_type
 from ...kernels.ir.sizes import product, tidy
-from ...kernels.notices import report_fault
-from ...kernels.reasons import Cause, Reason
+from ...kernels.notices import Cause, Reason, report_fault
 from ...kernels.schedule.indexing import Output
 from ...kernels.target import Target
-from ..graph import nodes, storage
-from ..graph.context import EAGER_REASON, Context
-from ..graph.nodes import is_tensor, offset_of, shape_of, strides_of, traced
+from ..graph import EAGER_REASON, Context, kind, leave_in_eager, nodes, storage
+from ..graph.nodes import aten, is_tensor, offset_of, shape_of, strides_of, traced
 from ..graph.symbols import exposed_by, symbols_in, symbols_of
 from . import rules
 from .rounding import must_round
 from .rules import Call, Unsupported, is_listed, rule_for, type_name
 
-aten = torch.ops.aten
-
+Device = torch.device | None
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _LIBRARY_WORDS = re.compile(
     r"(\b|_)((add|badd|addb|b)?m[mv]|matmul|(bi)?linear|conv(olution|\dd)?|attention|v?dot)(\b|_)"
 )
+
+_LIBRARY = "matmul, convolution and attention stay with the device's own library"
+_RANDOM = "random operators stay in eager, so that a seed gives the same numbers"
+_INDEXED = Cause.INDEXED.because("it indexes by data, which is scalar code in a generated kernel")
 
 
 @dataclass(eq=False)
@@ -77,13 +75,12 @@ class LoweredGraph:
             try:
                 self._lower(node)
             except Unsupported as refusal:
-                node.meta[EAGER_REASON] = refusal.reason
+                node.meta[EAGER_REASON] = Cause.UNSUPPORTED.because(refusal.args[0])
             except Exception as error:
-                if self.context.strict:
+                if self.context.options.strict:
                     raise
-                node.meta[EAGER_REASON] = report_fault(
-                    error, f"lowering {nodes.op_name(node)}", "it runs in eager"
-                )
+                place = f"lowering {nodes.op_name(node)}"
+                node.meta[EAGER_REASON] = report_fault(error, place, "it runs in eager")
         is_eager = node not in self.units and node not in self.free
         if is_eager and (fresh := exposed_by(node).keys() - self._known):
             self._known |= fresh
@@ -134,8 +131,7 @@ class LoweredGraph:
             self._set_view(node, base, lambda: viewed)
 
     def _set_view(self, node: Node, base: Node, viewed: Callable[[], ex.Expr | None]) -> None:
-        source = self._operand(base)
-        if isinstance(source, ex.Source):
+        if isinstance(source := self._operand(base), ex.Source):
             offset = tidy(source.offset + offset_of(node) - offset_of(base))
             self._require_known(symbols_in([offset]))
             layout = {"shape": shape_of(node), "strides": strides_of(node), "offset": offset}
@@ -170,9 +166,7 @@ class LoweredGraph:
         self.units.update(dict.fromkeys([node, *results], unit))
         self._operands.update({result: output.destination for result, output in outputs.items()})
 
-    def _apply_rule(
-        self, node: Node, device: torch.device | None = None, first: ex.Expr | None = None
-    ) -> Any:
+    def _apply_rule(self, node: Node, device: Device = None, first: ex.Expr | None = None) -> Any:
         call = Call(traced(node), self.context.shapes)
 
         def convert(arg: Node) -> rules.Argument:
@@ -192,13 +186,9 @@ class LoweredGraph:
     def _with_plain_ones(self, x: ex.Expr, reader: Node) -> ex.Expr:
         """`x`, with 1 for each size such as `n // 2` that has come to 1, so that it broadcasts."""
         shapes = self.context.shapes
-        result: ex.Shape = ()
-        stretches = is_listed(reader.target, {aten.expand}) or is_listed(
-            reader.target, rules.ELEMENTWISE
-        )
-        if stretches:
-            result = shape_of(reader)[len(shape_of(reader)) - len(x.shape) :]
-        elif sum(map(is_tensor, reader.all_input_nodes)) < 2:
+        stretches = is_listed(reader.target, rules.ELEMENTWISE) or kind(reader) == "expand"
+        result = shape_of(reader)[len(shape_of(reader)) - len(x.shape) :] if stretches else ()
+        if not stretches and sum(map(is_tensor, reader.all_input_nodes)) < 2:
             return x
         for dim, size in enumerate(x.shape):
             if isinstance(size, int) or result[dim : dim + 1] == (size,) or shapes.hint(size) != 1:
@@ -208,7 +198,7 @@ class LoweredGraph:
             x = ex.narrow(x, dim, 0, 1)
         return x
 
-    def _given(self, arg: Node, device: torch.device | None) -> ex.Expr | None:
+    def _given(self, arg: Node, device: Device) -> ex.Expr | None:
         """The operand as a number passed at launch, if that is what it is."""
         value = traced(arg)
         if not isinstance(value, torch.Tensor):
@@ -222,18 +212,15 @@ class LoweredGraph:
             raise Unsupported("it moves data between devices")
         if arg in self.free and not self._leaves[arg]:
             return None  # A constant.
-        floating = value.is_floating_point()
-        kind = "float32" if floating else "bool" if value.dtype == torch.bool else "int64"
-        return self._passed(arg, kind)
+        whole = "bool" if value.dtype == torch.bool else "int64"
+        return self._passed(arg, "float32" if value.is_floating_point() else whole)
 
-    def _passed(self, number: Node, kind: str) -> ex.Expr:
+    def _passed(self, number: Node, dtype: str) -> ex.Expr:
         if number in self.free:  # The launch needs its value, so the host computes it first.
             self.free.remove(number)
             del self._leaves[number]
-            number.meta[EAGER_REASON] = Cause.BOOKKEEPING.because(
-                "a kernel takes its value as an argument"
-            )
-        return ex.Given((), kind, number)
+            leave_in_eager(number, "a kernel takes its value as an argument")
+        return ex.Given((), dtype, number)
 
     def _operand(self, node: Node) -> Any:
         if node not in self._operands:
@@ -255,10 +242,8 @@ class LoweredGraph:
 
 
 def _source(node: Node, computed: ex.Expr | None) -> ex.Source:
-    stored = type_name(traced(node).dtype)
-    return ex.Source(
-        shape_of(node), value_type(stored), node, stored, strides_of(node), 0, computed
-    )
+    stored, shape = type_name(traced(node).dtype), shape_of(node)
+    return ex.Source(shape, value_type(stored), node, stored, strides_of(node), 0, computed)
 
 
 def _fitted(x: ex.Expr, like: torch.Tensor) -> ex.Expr:
@@ -281,15 +266,8 @@ def _is_update(node: Node) -> bool:
 def _why_not_lowered(node: Node) -> Reason:
     name = nodes.op_name(node)
     if _LIBRARY_WORDS.search(name) and "upsample" not in name:
-        return Cause.LIBRARY.because(
-            "matmul, convolution and attention stay with the device's own library"
-        )
+        return Cause.LIBRARY.because(_LIBRARY)
     if nodes.is_random(node):
-        return Cause.RANDOM.because(
-            "random operators stay in eager, so that a seed gives the same numbers"
-        )
-    if any(word in name for word in ("index", "embedding", "gather", "scatter")):
-        return Cause.INDEXED.because(
-            "it indexes by data, which is scalar code in a generated kernel"
-        )
-    return Cause.NO_LOWERING.because("it has no lowering")
+        return Cause.RANDOM.because(_RANDOM)
+    is_indexed = any(word in name for word in ("index", "embedding", "gather", "scatter"))
+    return _INDEXED if is_indexed else Cause.NO_LOWERING.because("it has no lowering")

@@ -1,20 +1,19 @@
 """Losses and their gradients. Picking one class in each row is a comparison, never a gather."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from ...kernels.ir import Size
-from ...kernels.ir import expr as ex
+from ...kernels.ir import Size, expr as ex
 from ...kernels.ir.expr import Expr, apply, reduce, where
+from ..graph.nodes import aten
 from ..ops.class_scores import CENTRED, COUNTED, MOMENTS, PICK, PLACE
 from .activations import log_sigmoid, sigmoid
-from .pointwise import absolute, numeric
-from .rules import EXACT_OPERANDS, Call, Unsupported, as_value, count, dims_of, mean, rule
+from .pointwise import absolute
+from .rules import Call, Unsupported, as_value, count, dims_of, exact, mean, rule
 
-aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # ATen's codes for `reduction`.
 _EXACT_IN_FLOAT32 = 2**24
 Number = float | Size | Expr
@@ -61,9 +60,8 @@ class _Labels:
 
 
 @rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
-def _nll_loss(
-    call: Call, x: Expr, target: Expr, weight: Expr | None, reduction: int, ignore: Number
-) -> tuple[Expr, Expr]:
+def _nll_loss(call: Call, x: Expr, *rest: Any) -> tuple[Expr, Expr]:
+    target, weight, reduction, ignore = rest
     labels = _Labels(x, target, weight, ignore)
     losses = labels.checked(-labels.pick(x) * labels.weight)
     if reduction == _NONE and len(x.shape) > 1:
@@ -73,16 +71,8 @@ def _nll_loss(
 
 
 @rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def _nll_loss_backward(
-    call: Call,
-    grad: Expr,
-    x: Expr,
-    target: Expr,
-    weight: Expr | None,
-    reduction: int,
-    ignore: Number,
-    total_weight: Expr,
-) -> Expr:
+def _nll_loss_backward(call: Call, grad: Expr, x: Expr, *rest: Any) -> Expr:
+    target, weight, reduction, ignore, total_weight = rest
     labels = _Labels(x, target, weight, ignore)
     if reduction == _NONE:
         grad = ex.reshape(grad, labels.counted.shape)
@@ -93,7 +83,7 @@ def _nll_loss_backward(
 # The backward subtracts the forward's maximum from the scores, so both must see them rounded alike.
 
 
-@rule(MOMENTS, kinds=[EXACT_OPERANDS])
+@exact(MOMENTS)
 def _moments(call: Call, scores: Expr, dim: int) -> tuple[Expr, Expr, Expr]:
     peak = reduce("max", scores, [dim])
     centred = scores - peak
@@ -105,19 +95,15 @@ def _moments(call: Call, scores: Expr, dim: int) -> tuple[Expr, Expr, Expr]:
     return peak, total, reduce("sum", weights * scores, [dim]) - peak * total
 
 
-@rule(CENTRED, kinds=[EXACT_OPERANDS])
-def _centred(call: Call, scores: Expr, peak: Expr) -> Expr:
-    return scores - peak
+exact(CENTRED)(lambda call, scores, peak: scores - peak)
 
 
-@rule(PICK, kinds=[EXACT_OPERANDS])
+@exact(PICK)
 def _pick(call: Call, scores: Expr, label: Expr, dim: int, start: int) -> Expr:
     return reduce("sum", where(_is_chosen(scores.shape, label, dim, start), scores, 0), [dim])
 
 
-@rule(PLACE)
-def _place(call: Call, value: Expr, label: Expr, dim: int, start: int, classes: Size) -> Expr:
-    return where(_is_chosen(call.shape, label, dim, start), value, 0)
+rule(PLACE)(lambda call, value, label, *at: where(_is_chosen(call.shape, label, *at[:2]), value, 0))
 
 
 @rule(COUNTED)
@@ -133,76 +119,45 @@ def _reduced(losses: Expr, reduction: int) -> Expr:
     return mean(losses, dims) if reduction == _MEAN else reduce("sum", losses, dims)
 
 
-def _spread(call: Call, grad: Expr, x: Expr, reduction: int) -> Expr:
-    """The gradient of each cell's own loss."""
-    grad = numeric(call, grad)
-    return grad / count(x.shape, dims_of(x, None)) if reduction == _MEAN else grad
-
-
-@rule(aten.mse_loss.default)
-def _mse_loss(call: Call, x: Expr, target: Expr, reduction: int = _MEAN) -> Expr:
-    error = numeric(call, x) - numeric(call, target)
-    return _reduced(error * error, reduction)
-
-
-@rule(aten.mse_loss_backward.default)
-def _mse_loss_backward(call: Call, grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr:
-    return (numeric(call, x) - numeric(call, target)) * (2 * _spread(call, grad, x, reduction))
-
-
-@rule(aten.smooth_l1_loss.default)
-def _smooth_l1(
-    call: Call, x: Expr, target: Expr, reduction: int = _MEAN, beta: Number = 1.0
-) -> Expr:
-    gap, beta = absolute(numeric(call, x) - numeric(call, target)), call.number(beta)
-    return _reduced(where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), reduction)
-
-
-@rule(aten.smooth_l1_loss_backward.default)
-def _smooth_l1_backward(
-    call: Call, grad: Expr, x: Expr, target: Expr, reduction: int, beta: Number
-) -> Expr:
-    error, beta = numeric(call, x) - numeric(call, target), call.number(beta)
+def _smooth_l1(x: Expr, target: Expr, beta: Expr) -> tuple[Expr, Expr]:
+    gap = absolute(error := x - target)
     slope = where(error <= -beta, -1, where(error >= beta, 1, error / beta))
-    return slope * _spread(call, grad, x, reduction)
+    return where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), slope
 
 
-@rule(aten.huber_loss.default)
-def _huber(call: Call, x: Expr, target: Expr, reduction: int = _MEAN, delta: Number = 1.0) -> Expr:
-    gap, delta = absolute(numeric(call, x) - numeric(call, target)), call.number(delta)
-    return _reduced(where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
-
-
-@rule(aten.huber_loss_backward.default)
-def _huber_backward(
-    call: Call, grad: Expr, x: Expr, target: Expr, reduction: int, delta: Number
-) -> Expr:
-    error, delta = numeric(call, x) - numeric(call, target), call.number(delta)
+def _huber(x: Expr, target: Expr, delta: Expr) -> tuple[Expr, Expr]:
+    gap = absolute(error := x - target)
     slope = apply("minimum", apply("maximum", error, -delta), delta)
-    return slope * _spread(call, grad, x, reduction)
+    return where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), slope
 
 
-@rule(aten.soft_margin_loss.default)
-def _soft_margin(call: Call, x: Expr, target: Expr, reduction: int = _MEAN) -> Expr:
-    margin = numeric(call, x) * numeric(call, target)
-    return _reduced(apply("log1p", apply("exp", -margin)), reduction)
+def _soft_margin(x: Expr, target: Expr, _: Expr) -> tuple[Expr, Expr]:
+    return apply("log1p", apply("exp", -(x * target))), -target * sigmoid(-target * x)
 
 
-@rule(aten.soft_margin_loss_backward.default)
-def _soft_margin_backward(call: Call, grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr:
-    target = numeric(call, target)
-    return -target * sigmoid(-target * numeric(call, x)) * _spread(call, grad, x, reduction)
+def _by_cell(name: str, loss_and_slope: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]) -> None:
+    def cells(call: Call, x: Expr, target: Expr, width: Number = 1.0) -> tuple[Expr, Expr]:
+        return loss_and_slope(call.numeric(x), call.numeric(target), call.number(width))
+
+    @rule(getattr(aten, name).default)
+    def forward(call: Call, x: Expr, y: Expr, reduction: int = _MEAN, *width: Number) -> Expr:
+        return _reduced(cells(call, x, y, *width)[0], reduction)
+
+    @rule(getattr(aten, f"{name}_backward").default)
+    def backward(call: Call, grad: Expr, x: Expr, y: Expr, reduction: int, *width: Number) -> Expr:
+        slope, grad = cells(call, x, y, *width)[1], call.numeric(grad)
+        return slope * (grad / count(x.shape, dims_of(x, None)) if reduction == _MEAN else grad)
+
+
+_by_cell("mse_loss", lambda x, target, _: ((error := x - target) * error, 2 * error))
+_by_cell("smooth_l1_loss", _smooth_l1)
+_by_cell("huber_loss", _huber)
+_by_cell("soft_margin_loss", _soft_margin)
 
 
 @rule(aten.binary_cross_entropy_with_logits.default)
-def _binary_cross_entropy_with_logits(
-    call: Call,
-    x: Expr,
-    target: Expr,
-    weight: Expr | None = None,
-    pos_weight: Expr | None = None,
-    reduction: int = _MEAN,
-) -> Expr:
+def _binary_cross_entropy_with_logits(call: Call, x: Expr, target: Expr, *given: Any) -> Expr:
+    weight, pos_weight, reduction = given + (None, None, _MEAN)[len(given) :]
     x, target = call.number(x), call.number(target)
     likelihood = log_sigmoid(x)
     if pos_weight is not None:

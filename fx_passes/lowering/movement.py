@@ -1,24 +1,16 @@
 """Views, generators, and operators that only move data."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
 
 import sympy
-import torch
 
-from ...kernels.ir import Size
-from ...kernels.ir import expr as ex
+from ...kernels.ir import Size, expr as ex
 from ...kernels.ir.expr import Expr
 from ...kernels.ir.sizes import product, tidy
-from ..graph.nodes import shape_of
-from .rules import GENERATORS, VIEWS, Argument, Call, Unsupported, as_value, index_type, rule
-
-aten = torch.ops.aten
-view = functools.partial(rule, kinds=[VIEWS])
-generator = functools.partial(rule, kinds=[GENERATORS])
+from ..graph.nodes import aten, shape_of
+from .rules import Argument, Call, Unsupported, as_value, generator, rule, view
 
 
 def _position(call: Call, index: Size | None, size: Size) -> Size:
@@ -29,6 +21,12 @@ def _position(call: Call, index: Size | None, size: Size) -> Size:
         raise Unsupported("the sign of a dynamic index is not known")
     start = tidy(index + size)
     return start if call.shapes.at_most(0, start) else tidy(sympy.Max(start, 0))
+
+
+def _slice_of(
+    call: Call, x: Expr, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
+) -> tuple[int, Size, Size]:
+    return dim % len(x.shape), _position(call, start, x.shape[dim]), step
 
 
 @view(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
@@ -53,19 +51,16 @@ def _permute(call: Call, x: Expr, order: list[int]) -> Expr:
 @view(aten.transpose.int, aten.t)
 @rule(aten.transpose_copy, aten.t_copy)
 def _transpose(call: Call, x: Expr, first: int = 0, second: int = -1) -> Expr:
-    order = list(range(len(x.shape)))
-    if order:
+    if order := list(range(len(x.shape))):
         order[first], order[second] = order[second], order[first]
     return ex.permute(x, order)
 
 
 @view(aten.slice.Tensor)
 @rule(aten.slice_copy)
-def _slice(
-    call: Call, x: Expr, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
-) -> Expr:
-    dim %= len(x.shape)
-    return ex.narrow(x, dim, _position(call, start, x.shape[dim]), call.shape[dim], step)
+def _slice(call: Call, x: Expr, *where: Size) -> Expr:
+    dim, start, step = _slice_of(call, x, *where)
+    return ex.narrow(x, dim, start, call.shape[dim], step)
 
 
 @view(aten.select.int)
@@ -142,23 +137,13 @@ def placed(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size = 
     end = start + length
     if not call.shapes.at_most(end, size):
         raise Unsupported("a dynamic slice is not known to lie inside its tensor")
-    return ex.concat(
-        [ex.narrow(base, dim, 0, start), x, ex.narrow(base, dim, end, size - end)], dim
-    )
+    before, after = ex.narrow(base, dim, 0, start), ex.narrow(base, dim, end, size - end)
+    return ex.concat([before, x, after], dim)
 
 
 @rule(aten.slice_scatter)
-def _slice_scatter(
-    call: Call,
-    base: Expr,
-    x: Expr,
-    dim: int = 0,
-    start: Size = None,
-    end: Size = None,
-    step: Size = 1,
-) -> Expr:
-    dim %= len(base.shape)
-    return placed(call, base, call.convert(x), dim, _position(call, start, base.shape[dim]), step)
+def _slice_scatter(call: Call, base: Expr, x: Expr, *where: Size) -> Expr:
+    return placed(call, base, call.convert(x), *_slice_of(call, base, *where))
 
 
 @rule(aten.select_scatter)
@@ -223,7 +208,7 @@ def _repeat(call: Call, x: Expr, repeats: list[Size]) -> Expr:
 
 
 def _triangle(keeps: str, call: Call, x: Expr, diagonal: Size = 0) -> Expr:
-    rank, kind = len(x.shape), index_type(sum(x.shape[-2:]) + abs(diagonal))
+    rank, kind = len(x.shape), ex.index_type(sum(x.shape[-2:]) + abs(diagonal))
     above = ex.iota(x.shape, rank - 1, kind) - ex.iota(x.shape, rank - 2, kind)
     return ex.where(ex.apply(keeps, above, as_value(diagonal, kind)), x, 0)
 

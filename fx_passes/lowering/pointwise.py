@@ -1,44 +1,24 @@
 """Arithmetic, comparisons, selections and casts."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from ..._torch_private import operators
 from ...kernels.ir import expr as ex
 from ...kernels.ir.expr import Expr, apply, where
-from .rules import (
-    ELEMENTWISE,
-    EXACT_OPERANDS,
-    Argument,
-    Call,
-    Rule,
-    Unsupported,
-    as_value,
-    rounded,
-    rule,
-)
+from .rules import Argument, Call, Unsupported, as_value, discontinuous, elementwise, rounded
 
 aten, prims = torch.ops.aten, torch.ops.prims
-elementwise = functools.partial(rule, kinds=[ELEMENTWISE])
-discontinuous = functools.partial(rule, kinds=[ELEMENTWISE, EXACT_OPERANDS])
 
 
-def numeric(call: Call, x: Argument, dtype: torch.dtype | None = None) -> Expr:
-    x = call.convert(x, dtype)
-    return ex.cast(x, "int32") if x.dtype == "bool" else x
-
-
-def formula(
-    function: Callable[..., Expr],
-    *operators: object,
-    register: Callable[..., Callable[[Rule], Rule]] = elementwise,
-) -> None:
+def formula(function: Callable[..., Expr], *targets: object, jumps: bool = False) -> None:
     """Lower operators whose arguments are all converted to the result's type."""
-    register(*operators)(lambda call, *xs: function(*[numeric(call, x) for x in xs]))
+    register = discontinuous if jumps else elementwise
+    register(*targets)(lambda call, *xs: function(*map(call.numeric, xs)))
 
 
 def is_nan(x: Expr) -> Expr:
@@ -122,94 +102,73 @@ def _times_log(log: str, x: Expr, y: Expr) -> Expr:
     return where(apply("eq", x, 0) & ~is_nan(y), 0, x * apply(log, y))
 
 
-for _name in ("neg", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
-    formula(functools.partial(apply, _name), getattr(aten, _name))
-for _name in ("maximum", "minimum"):
-    formula(functools.partial(apply, _name), getattr(aten, _name))
+_PRIMITIVES = "neg sqrt rsqrt exp expm1 log log1p tanh erf sin cos maximum minimum"
+for _name in _PRIMITIVES.split():
+    formula(partial(apply, _name), getattr(aten, _name))
 for _name in ("floor", "ceil", "trunc", "round"):
-    formula(
-        functools.partial(_to_whole, _name), getattr(aten, _name).default, register=discontinuous
-    )
+    formula(partial(_to_whole, _name), getattr(aten, _name).default, jumps=True)
 formula(absolute, aten.abs)
 formula(lambda x: 1 / x, aten.reciprocal)
-formula(functools.partial(_logarithm, 2.0), aten.log2)
-formula(functools.partial(_logarithm, 10.0), aten.log10)
+formula(partial(_logarithm, 2.0), aten.log2)
+formula(partial(_logarithm, 10.0), aten.log10)
 formula(lambda x: ex.cast(x > 0, x.dtype) - ex.cast(x < 0, x.dtype), aten.sign, aten.sgn)
 formula(lambda a, b: where((a > b) | is_nan(b), a, b), aten.fmax)
 formula(lambda a, b: where((a < b) | is_nan(b), a, b), aten.fmin)
-formula(functools.partial(apply, "maximum"), aten.clamp_min)
-formula(functools.partial(apply, "minimum"), aten.clamp_max)
-formula(_remainder_toward_zero, aten.fmod, register=discontinuous)
-formula(_remainder, aten.remainder, register=discontinuous)
+formula(partial(apply, "maximum"), aten.clamp_min)
+formula(partial(apply, "minimum"), aten.clamp_max)
+formula(_remainder_toward_zero, aten.fmod, jumps=True)
+formula(_remainder, aten.remainder, jumps=True)
 formula(_exp2, aten.exp2)
 formula(_log_add_exp, aten.logaddexp)
-formula(functools.partial(_times_log, "log"), aten.xlogy)
-formula(functools.partial(_times_log, "log1p"), aten.special_xlog1py)
+formula(partial(_times_log, "log"), aten.xlogy)
+formula(partial(_times_log, "log1p"), aten.special_xlog1py)
 
 
-def _scaled(call: Call, x: Argument, alpha: Argument) -> Expr:
-    x = numeric(call, x)
-    return x if isinstance(alpha, int | float) and alpha == 1 else x * numeric(call, alpha)
+def _sum(op: str, call: Call, a: Argument, b: Argument, alpha: Argument = 1) -> Expr:
+    is_plain, b = isinstance(alpha, int | float) and alpha == 1, call.numeric(b)
+    return apply(op, call.numeric(a), b if is_plain else b * call.numeric(alpha))
 
 
-@elementwise(aten.add.Tensor, aten.add.Scalar)
-def _add(call: Call, a: Argument, b: Argument, alpha: Argument = 1) -> Expr:
-    return numeric(call, a) + _scaled(call, b, alpha)
+def _plus_scaled(op: str, call: Call, x: Expr, a: Expr, b: Expr, value: Argument = 1) -> Expr:
+    return call.numeric(x) + apply(op, call.number(value) * call.numeric(a), call.numeric(b))
 
 
-@elementwise(aten.sub.Tensor, aten.sub.Scalar)
-def _sub(call: Call, a: Argument, b: Argument, alpha: Argument = 1) -> Expr:
-    return numeric(call, a) - _scaled(call, b, alpha)
-
-
-@elementwise(aten.rsub)
-def _rsub(call: Call, a: Argument, b: Argument, alpha: Argument = 1) -> Expr:
-    return _sub(call, b, a, alpha)
+elementwise(aten.add.Tensor, aten.add.Scalar)(partial(_sum, "add"))
+elementwise(aten.sub.Tensor, aten.sub.Scalar)(partial(_sum, "sub"))
+elementwise(aten.rsub)(lambda call, a, b, alpha=1: _sum("sub", call, b, a, alpha))
+elementwise(aten.addcmul)(partial(_plus_scaled, "mul"))
+elementwise(aten.addcdiv)(partial(_plus_scaled, "div"))
 
 
 def _factor(call: Call, x: Argument) -> Expr:
     """Eager multiplies and divides a half tensor by a single number without rounding the number."""
-    return numeric(call, x) if isinstance(x, Expr) and x.shape else call.number(x)
-
-
-@elementwise(aten.mul.Tensor, aten.mul.Scalar)
-def _mul(call: Call, a: Argument, b: Argument) -> Expr:
-    return numeric(call, a) * _factor(call, b)
+    return call.numeric(x) if isinstance(x, Expr) and x.shape else call.number(x)
 
 
 @elementwise(aten.div, aten.true_divide)
 def _div(call: Call, a: Argument, b: Argument, rounding_mode: str | None = None) -> Expr:
     if rounding_mode is None:
-        return numeric(call, a) / _factor(call, b)
+        return call.numeric(a) / _factor(call, b)
     if call.first.dtype in (torch.float16, torch.bfloat16):
         raise Unsupported("eager rounds a quotient of halves in steps that differ by device")
     divide = _floored_quotient if rounding_mode == "floor" else _truncated_quotient
-    return divide(numeric(call, a), numeric(call, b))
+    return divide(call.numeric(a), call.numeric(b))
 
 
-discontinuous(aten.floor_divide)(functools.partial(_div, rounding_mode="floor"))
-
-
-@elementwise(aten.addcmul)
-def _addcmul(call: Call, x: Expr, a: Expr, b: Expr, value: Argument = 1) -> Expr:
-    return numeric(call, x) + call.number(value) * numeric(call, a) * numeric(call, b)
-
-
-@elementwise(aten.addcdiv)
-def _addcdiv(call: Call, x: Expr, a: Expr, b: Expr, value: Argument = 1) -> Expr:
-    return numeric(call, x) + call.number(value) * numeric(call, a) / numeric(call, b)
+elementwise(aten.mul.Tensor, aten.mul.Scalar)(lambda call, a, b: call.numeric(a) * _factor(call, b))
+discontinuous(aten.floor_divide)(partial(_div, rounding_mode="floor"))
 
 
 @elementwise(aten.lerp)
 def _lerp(call: Call, start: Expr, end: Expr, weight: Argument) -> Expr:
-    start, end, weight = numeric(call, start), numeric(call, end), call.number(weight)
+    start, end, weight = call.numeric(start), call.numeric(end), call.number(weight)
     gap = end - start  # From the nearer end, so that weights of 0 and 1 are exact.
     return where(absolute(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
 
 @elementwise(aten.pow)
 def _pow(call: Call, base: Argument, exponent: Argument) -> Expr:
-    x = numeric(call, base)
+    x = call.numeric(base)
     if isinstance(exponent, int | float):
         if exponent in (0, 1, 2, 3, 4):
             factors = [x] * int(exponent) or [as_value(1, x.dtype)]
@@ -220,35 +179,31 @@ def _pow(call: Call, base: Argument, exponent: Argument) -> Expr:
             return 1 / (x if exponent == -1 else x * x)
     if x.dtype != "float32":
         raise Unsupported("only small whole powers of integers are lowered")
-    return apply("pow", x, numeric(call, exponent))
+    return apply("pow", x, call.numeric(exponent))
 
 
 @elementwise(aten.clamp)
 def _clamp(call: Call, x: Expr, min: Argument | None = None, max: Argument | None = None) -> Expr:
-    x = numeric(call, x)
-    x = x if min is None else apply("maximum", x, numeric(call, min))
-    return x if max is None else apply("minimum", x, numeric(call, max))
+    x = call.numeric(x)
+    x = x if min is None else apply("maximum", x, call.numeric(min))
+    return x if max is None else apply("minimum", x, call.numeric(max))
 
 
 def _compare(op: str, call: Call, a: Argument, b: Argument) -> Expr:
     dtype = call.common_type(a, b)
-    return apply(op, numeric(call, a, dtype), numeric(call, b, dtype))
+    return apply(op, call.numeric(a, dtype), call.numeric(b, dtype))
 
 
-def _bitwise(op: str, call: Call, a: Argument, b: Argument) -> Expr:
-    return apply(op, call.convert(a), call.convert(b))
-
-
-def _logical(op: str, call: Call, a: Expr, b: Expr) -> Expr:
-    return apply(op, ex.cast(a, "bool"), ex.cast(b, "bool"))
+def _bitwise(op: str, dtype: torch.dtype | None, call: Call, a: Argument, b: Argument) -> Expr:
+    return apply(op, call.convert(a, dtype), call.convert(b, dtype))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _operator = getattr(aten, _name)
-    discontinuous(_operator.Tensor, _operator.Scalar)(functools.partial(_compare, _name))
+    discontinuous(_operator.Tensor, _operator.Scalar)(partial(_compare, _name))
 for _name in ("and", "or", "xor"):
-    elementwise(getattr(aten, f"bitwise_{_name}"))(functools.partial(_bitwise, _name))
-    discontinuous(getattr(aten, f"logical_{_name}"))(functools.partial(_logical, _name))
+    elementwise(getattr(aten, f"bitwise_{_name}"))(partial(_bitwise, _name, None))
+    discontinuous(getattr(aten, f"logical_{_name}"))(partial(_bitwise, _name, torch.bool))
 discontinuous(aten.logical_not)(lambda call, x: ~ex.cast(x, "bool"))
 elementwise(aten.bitwise_not)(lambda call, x: ~x if x.dtype == "bool" else -1 - x)
 discontinuous(aten.isnan)(lambda call, x: is_nan(ex.cast(x, "float32")))
@@ -260,16 +215,6 @@ def _where(call: Call, condition: Expr, a: Argument, b: Argument) -> Expr:
     return where(ex.cast(condition, "bool"), call.convert(a), call.convert(b))
 
 
-@elementwise(aten.masked_fill)
-def _masked_fill(call: Call, x: Expr, mask: Expr, value: Argument) -> Expr:
-    return _where(call, mask, value, x)
-
-
-@elementwise(aten.clone, aten.lift_fresh_copy)
-def _clone(call: Call, x: Expr, memory_format: object = None) -> Expr:
-    return x
-
-
 @elementwise(aten._to_copy, prims.convert_element_type)
 def _cast(call: Call, x: Argument, *_: object, **options: object) -> Expr:
     if options.get("pin_memory"):
@@ -279,12 +224,18 @@ def _cast(call: Call, x: Argument, *_: object, **options: object) -> Expr:
     return call.convert(x)
 
 
-@elementwise(aten.copy.default, aten.copy_.default, aten.fill.Scalar, aten.fill.Tensor)
-def _copy(call: Call, destination: Expr, source: Argument, non_blocking: bool = False) -> Expr:
-    return _cast(call, source)
-
-
+elementwise(aten.copy.default, aten.copy_.default, aten.fill.Scalar, aten.fill.Tensor)(
+    lambda call, destination, source, non_blocking=False: _cast(call, source)
+)
+elementwise(aten.masked_fill)(lambda call, x, mask, value: _where(call, mask, value, x))
+elementwise(aten.clone, aten.lift_fresh_copy)(lambda call, x, memory_format=None: x)
 elementwise(aten.zero.default)(lambda call, x: call.convert(0))
+
+
+@elementwise(operators.fma)
+def _fma(call: Call, a: Expr, b: Argument, c: Expr) -> Expr:
+    """Dynamo's spelling of `addcmul_`, `addcdiv_` and `add_` with a coefficient."""
+    return call.numeric(a) * _factor(call, b) + call.numeric(c)
 
 
 @elementwise(aten.native_dropout_backward)

@@ -1,85 +1,75 @@
-"""Sums, extremes and softmax."""
+"""Sums, extremes, variance and softmax."""
 
-from __future__ import annotations
-
-import functools
 import math
+from functools import partial
 from typing import Any
 
 import torch
 
-from ...kernels.ir import expr as ex
+from ...kernels.ir import HALF_TYPES, expr as ex
 from ...kernels.ir.expr import Expr, apply, reduce, where
 from ...kernels.ir.ops import identity
 from ...kernels.ir.sizes import product
+from ..graph.nodes import aten
 from ..ops import softmax_grad  # noqa: F401  Registers the operator.
-from .pointwise import absolute, is_nan, numeric
-from .rules import EXACT_OPERANDS, Call, Unsupported, dims_of, index_type, mean, rule
+from .pointwise import absolute, is_nan
+from .rules import Argument, Call, Dims, Unsupported, count, dims_of, exact, mean, rule
 
-aten = torch.ops.aten
-selecting = functools.partial(rule, kinds=[EXACT_OPERANDS])
 # Every rule here keeps its reduced dimensions; the caller reshapes each result as it was traced.
 
 
-def _plain(op: str, call: Call, x: Expr, dim: Any = None, keepdim: bool = False, **_: Any) -> Expr:
-    return reduce(op, numeric(call, x), dims_of(x, dim))
+def _plain(op: str, call: Call, x: Expr, dim: Dims = None, *_: object, **__: object) -> Expr:
+    return reduce(op, call.numeric(x), dims_of(x, dim))
 
 
-def _truth(op: str, call: Call, x: Expr, dim: Any = None, keepdim: bool = False) -> Expr:
+def _truth(op: str, call: Call, x: Expr, dim: Dims = None, keepdim: bool = False) -> Expr:
     return reduce(op, ex.cast(x, "bool"), [] if dim == [] else dims_of(x, dim))
 
 
-rule(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_plain, "sum"))
-rule(aten.prod.default, aten.prod.dim_int)(functools.partial(_plain, "prod"))
-selecting(aten.amax, aten.max.default)(functools.partial(_plain, "max"))
-selecting(aten.amin, aten.min.default)(functools.partial(_plain, "min"))
-selecting(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_truth, "max"))
-selecting(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_truth, "min"))
+rule(aten.sum.default, aten.sum.dim_IntList)(partial(_plain, "sum"))
+rule(aten.prod.default, aten.prod.dim_int)(partial(_plain, "prod"))
+exact(aten.amax, aten.max.default)(partial(_plain, "max"))
+exact(aten.amin, aten.min.default)(partial(_plain, "min"))
+exact(aten.any.default, aten.any.dim, aten.any.dims)(partial(_truth, "max"))
+exact(aten.all.default, aten.all.dim, aten.all.dims)(partial(_truth, "min"))
+
+
+exact(aten.count_nonzero)(lambda call, x, dim=None: _plain("sum", call, ex.cast(x, "bool"), dim))
+exact(aten.aminmax.default)(lambda *args, **kw: [_plain(op, *args, **kw) for op in ("min", "max")])
 
 
 @rule(aten.mean.default, aten.mean.dim)
-def _mean(call: Call, x: Expr, dim: Any = None, keepdim: bool = False, **_: Any) -> Expr:
-    return mean(numeric(call, x), dims_of(x, dim))
+def _mean(call: Call, x: Expr, dim: Dims = None, *_: object, **__: object) -> Expr:
+    return mean(call.numeric(x), dims_of(x, dim))
 
 
 @rule(aten.nansum.default)
-def _nansum(call: Call, x: Expr, dim: Any = None, keepdim: bool = False, **_: Any) -> Expr:
+def _nansum(call: Call, x: Expr, dim: Dims = None, *_: object, **__: object) -> Expr:
     return _plain("sum", call, where(is_nan(x), 0, x) if x.dtype == "float32" else x, dim)
 
 
-@selecting(aten.count_nonzero)
-def _count_nonzero(call: Call, x: Expr, dim: Any = None) -> Expr:
-    return _plain("sum", call, ex.cast(x, "bool"), dim)
-
-
-@selecting(aten.aminmax.default)
-def _aminmax(call: Call, x: Expr, dim: Any = None, keepdim: bool = False) -> list[Expr]:
-    return [_plain(op, call, x, dim) for op in ("min", "max")]
-
-
-def _extreme(op: str, call: Call, x: Expr, dim: Any = None, keepdim: bool = False) -> list[Expr]:
+def _extreme(op: str, call: Call, x: Expr, dim: Dims = None, keepdim: bool = False) -> list[Expr]:
     """The extreme value, and the first place in row-major order that holds it."""
     if dim is None:
         x = ex.reshape(x, [product(x.shape)])
     x = ex.cast(x, "int32") if x.dtype == "bool" else x
-    dims = dims_of(x, dim)
-    if not dims:
+    if not (dims := dims_of(x, dim)):
         return [x, ex.full((), 0, "int64")]
-    best, kind = reduce(op, x, dims), index_type(x.shape[dims[0]])
+    best, kind = reduce(op, x, dims), ex.index_type(x.shape[dims[0]])
     holds = apply("eq", x, best) | is_nan(x)
     places = where(holds, ex.iota(x.shape, dims[0], kind), identity("min", kind))
     return [best, reduce("min", places, dims)]
 
 
-selecting(aten.max.dim)(functools.partial(_extreme, "max"))
-selecting(aten.min.dim)(functools.partial(_extreme, "min"))
-selecting(aten.argmax)(lambda *args, **kwargs: _extreme("max", *args, **kwargs)[1])
-selecting(aten.argmin)(lambda *args, **kwargs: _extreme("min", *args, **kwargs)[1])
+exact(aten.max.dim)(partial(_extreme, "max"))
+exact(aten.min.dim)(partial(_extreme, "min"))
+exact(aten.argmax)(lambda *args, **kwargs: _extreme("max", *args, **kwargs)[1])
+exact(aten.argmin)(lambda *args, **kwargs: _extreme("min", *args, **kwargs)[1])
 
 
-@selecting(aten.linalg_vector_norm, aten.norm.Scalar, aten.norm.ScalarOpt_dim)
-def _norm(call: Call, x: Expr, ord: Any = 2, dim: Any = None, *_: Any, **__: Any) -> Expr:
-    x, dims, ord = numeric(call, x), dims_of(x, dim), 2 if ord is None else ord
+@exact(aten.linalg_vector_norm, aten.norm.Scalar, aten.norm.ScalarOpt_dim)
+def _norm(call: Call, x: Expr, ord: Any = 2, dim: Dims = None, *_: object, **__: object) -> Expr:
+    x, dims, ord = call.numeric(x), dims_of(x, dim), 2 if ord is None else ord
     if ord == 2 and any(x.shape[dim] != 1 for dim in dims):
         return apply("sqrt", reduce("sum", x * x, dims))
     if ord in (1, 2, math.inf, -math.inf):
@@ -88,8 +78,8 @@ def _norm(call: Call, x: Expr, ord: Any = 2, dim: Any = None, *_: Any, **__: Any
 
 
 @rule(aten.logsumexp.default)
-def _logsumexp(call: Call, x: Expr, dim: Any, keepdim: bool = False) -> Expr:
-    x, dims = numeric(call, x), dims_of(x, dim)
+def _logsumexp(call: Call, x: Expr, dim: Dims, keepdim: bool = False) -> Expr:
+    x, dims = call.numeric(x), dims_of(x, dim)
     peak = reduce("max", x, dims)
     peak = where(apply("eq", absolute(peak), math.inf), 0, peak)
     return apply("log", reduce("sum", apply("exp", x - peak), dims)) + peak
@@ -103,8 +93,8 @@ def _softmax(call: Call, x: Expr, dim: int, half_to_float: bool = False) -> Expr
 
 
 @rule(aten._safe_softmax)
-def _safe_softmax(call: Call, x: Expr, dim: int, dtype: Any = None) -> Expr:
-    x = numeric(call, x)
+def _safe_softmax(call: Call, x: Expr, dim: int, dtype: object = None) -> Expr:
+    x = call.numeric(x)
     all_hidden = apply("eq", reduce("max", x, dims_of(x, dim)), -math.inf)
     return where(all_hidden, 0, _softmax(call, x, dim))
 
@@ -117,17 +107,63 @@ def _log_softmax(call: Call, x: Expr, dim: int, half_to_float: bool = False) -> 
 
 
 @rule(aten._softmax_backward_data)
-def _softmax_backward(call: Call, grad: Expr, y: Expr, dim: int, input_dtype: Any = None) -> Expr:
+def _softmax_backward(call: Call, grad: Expr, y: Expr, dim: int, *_: object) -> Expr:
     weighted = grad * y
     return y * (grad - reduce("sum", weighted, dims_of(weighted, dim)))
 
 
 @rule(torch.ops.ascend.softmax_grad_ext)
-def _softmax_grad_ext(call: Call, grad: Expr, y: Expr, scale: Any, dim: int) -> Expr:
+def _softmax_grad_ext(call: Call, grad: Expr, y: Expr, scale: Argument | None, dim: int) -> Expr:
     unscaled = _softmax_backward(call, call.number(grad), call.number(y), dim)
     return unscaled if scale is None else unscaled * call.number(scale)
 
 
+def moments(x: Expr, dims: list[int]) -> tuple[Expr, Expr]:
+    """The biased variance and the mean, in two passes: a difference of squares would cancel."""
+    centre = mean(x, dims)
+    deviation = x - centre
+    if isinstance(x, ex.Source) and x.stored_as in HALF_TYPES:  # Equal halves add up exactly.
+        return mean(deviation * deviation, dims), centre
+    variance, error = _corrected(deviation, dims)
+    return variance, centre + error
+
+
+def _corrected(deviation: Expr, dims: list[int]) -> tuple[Expr, Expr]:
+    """The biased variance from deviations about a rounded mean, and what that mean lacks."""
+    error = mean(deviation, dims)
+    variance = apply("maximum", mean(deviation * deviation, dims) - error * error, 0)
+    return variance, where(is_nan(error), 0, error)
+
+
+def _scaled(call: Call, x: Expr, dim: Dims, correction: float | None) -> tuple[Expr, Expr, Expr]:
+    """The variance of `x * scale`, the mean of `x`, and `scale`, which keeps squares in range."""
+    dims = dims_of(x, dim)
+    cells, highest, lowest = count(x.shape, dims), reduce("max", x, dims), reduce("min", x, dims)
+    centre = reduce("sum", x * (1 / cells), dims) * (cells / cells)  # NaN if there are none.
+    centre = apply("minimum", apply("maximum", centre, lowest), highest)  # Exact for equal values.
+    peak = apply("maximum", highest, -lowest)
+    scale = where(peak > 2.0**44, 2.0**-80, where(peak < 2.0**-36, 2.0**84, 1))
+    variance, error = _corrected(x * scale - centre * scale, dims)
+    freedom = apply("maximum", cells - call.number(1 if correction is None else correction), 0)
+    return variance * (cells / freedom), centre + error / scale, scale
+
+
+@rule(aten.var_mean.correction)
+def _var_mean(call: Call, x: Expr, dim: Dims = None, **options: float) -> tuple[Expr, Expr]:
+    variance, centre, scale = _scaled(call, x, dim, options.get("correction"))
+    return variance / scale / scale, centre
+
+
+@rule(aten.std_mean.correction)
+def _std_mean(call: Call, x: Expr, dim: Dims = None, **options: float) -> tuple[Expr, Expr]:
+    variance, centre, scale = _scaled(call, x, dim, options.get("correction"))
+    return apply("sqrt", variance) / scale, centre
+
+
+rule(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
+rule(aten.std.correction)(lambda *args, **kwargs: _std_mean(*args, **kwargs)[0])
+
+
 @rule(aten._log_softmax_backward_data)
-def _log_softmax_backward(call: Call, grad: Expr, y: Expr, dim: int, input_dtype: Any) -> Expr:
+def _log_softmax_backward(call: Call, grad: Expr, y: Expr, dim: int, *_: object) -> Expr:
     return grad - apply("exp", y) * reduce("sum", grad, dims_of(y, dim))

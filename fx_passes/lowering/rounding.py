@@ -1,16 +1,12 @@
 """Which half-type results a kernel rounds as eager does. It keeps the rest in float32."""
 
-from __future__ import annotations
-
 import operator
 
 import torch
 from torch.fx import Graph, Node
 
-from ..graph import nodes
+from ..graph.nodes import aten, is_alias, packet_of, traced
 from . import rules
-
-aten = torch.ops.aten
 
 _HALVES = (torch.float16, torch.bfloat16)
 _AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ipow", "setitem")
@@ -28,27 +24,24 @@ def must_round(graph: Graph) -> set[Node]:
         if jumps or node.target is aten.copy_.default or (node in exact and passes_on):
             exact.update(operands)
         # A later reader gets what was stored, and `(a + b) - a` asks what the sum has lost.
-        elif node.op == "output" or (node in seen and nodes.is_alias(node)):
+        elif node.op == "output" or (node in seen and is_alias(node)):
             seen.update(operands)
         elif _subtracts(node):
-            seen.update(arg for arg in operands if nodes.packet_of(arg) in (aten.add, aten.sub))
+            seen.update(arg for arg in operands if packet_of(arg) in (aten.add, aten.sub))
         if _was_in_place(node):
             seen.add(node)
     return exact | seen
 
 
 def _may_be_half(node: Node) -> bool:
-    value = nodes.traced(node)
-    return isinstance(value, list | tuple) or getattr(value, "dtype", None) in _HALVES
+    return isinstance(x := traced(node), list | tuple) or getattr(x, "dtype", None) in _HALVES
 
 
 def _subtracts(node: Node) -> bool:
-    if nodes.packet_of(node) is not aten.add:
-        return nodes.packet_of(node) in (aten.sub, aten.rsub)
-    return any(
-        x < 0 if isinstance(x, int | float) else nodes.packet_of(x) is aten.neg
-        for x in (*node.args, *node.kwargs.values())
-    )
+    if packet_of(node) is not aten.add:
+        return packet_of(node) in (aten.sub, aten.rsub)
+    operands = (*node.args, *node.kwargs.values())
+    return any(x < 0 if isinstance(x, int | float) else packet_of(x) is aten.neg for x in operands)
 
 
 def _was_in_place(node: Node) -> bool:

@@ -1,22 +1,20 @@
 """The table of lowering rules, and the type conversions that rules share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import sympy
 import torch
 
-from ...kernels.ir import HALF_TYPES, ITEM_BYTES, Size, value_type
-from ...kernels.ir import expr as ex
+from ...kernels.ir import HALF_TYPES, ITEM_BYTES, Size, expr as ex, value_type
 from ...kernels.ir.sizes import Shapes, product
-from ...kernels.reasons import Cause, Reason
 from ..graph.nodes import shape_of
 
 Argument: TypeAlias = ex.Expr | ex.Number | sympy.Expr  # A tensor, a number or a dynamic size.
+Dims = int | Sequence[int] | None
 Rule = Callable[..., Any]  # Takes a Call and the operator's arguments; gives its results.
 R = TypeVar("R", bound=Rule)
 
@@ -32,11 +30,6 @@ _FLOAT32_LIMIT = 3.4028235677973366e38  # Where rounding reaches infinity.
 class Unsupported(Exception):
     """The operator runs in eager. The message says why."""
 
-    @property
-    def reason(self) -> Reason:
-        (why,) = self.args
-        return why if isinstance(why, Reason) else Cause.UNSUPPORTED.because(why)
-
 
 def rule(*operators: object, kinds: Sequence[set[object]] = ()) -> Callable[[R], R]:
     def register(function: R) -> R:
@@ -48,6 +41,12 @@ def rule(*operators: object, kinds: Sequence[set[object]] = ()) -> Callable[[R],
     return register
 
 
+view, generator = partial(rule, kinds=[VIEWS]), partial(rule, kinds=[GENERATORS])
+elementwise = partial(rule, kinds=[ELEMENTWISE])
+exact = partial(rule, kinds=[EXACT_OPERANDS])
+discontinuous = partial(rule, kinds=[ELEMENTWISE, EXACT_OPERANDS])
+
+
 def is_listed(operator: object, table: Container[object]) -> bool:
     return operator in table or getattr(operator, "overloadpacket", None) in table
 
@@ -57,8 +56,7 @@ def rule_for(operator: object) -> Rule | None:
 
 
 def type_name(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    if name not in ITEM_BYTES:
+    if (name := str(dtype).removeprefix("torch.")) not in ITEM_BYTES:
         raise Unsupported(f"kernels do not compute in {name}")
     return name
 
@@ -101,6 +99,10 @@ class Call:
         dtype = value_type(type_name(self.first.dtype))
         return as_value(x, "int32" if dtype == "bool" else dtype)
 
+    def numeric(self, x: Argument, dtype: torch.dtype | None = None) -> ex.Expr:
+        x = self.convert(x, dtype)
+        return ex.cast(x, "int32") if x.dtype == "bool" else x
+
 
 def as_value(x: Argument, dtype: str) -> ex.Expr:
     if isinstance(x, ex.Given):  # Converted before the launch, where every type is cheap.
@@ -135,14 +137,8 @@ def mean(x: ex.Expr, dims: Sequence[int]) -> ex.Expr:
     return ex.reduce("sum", x, dims) / count(x.shape, dims)
 
 
-def dims_of(x: ex.Expr, dims: int | Sequence[int] | None) -> list[int]:
+def dims_of(x: ex.Expr, dims: Dims) -> list[int]:
     """Reduced dimensions, from 0. None, or an empty list, means all."""
     rank = len(x.shape)
-    if rank == 0:
-        return []
     chosen = [dims] if isinstance(dims, int) else dims or range(rank)
-    return sorted(dim % rank for dim in chosen)
-
-
-def index_type(size: Size) -> str:
-    return "int32" if isinstance(size, int) and size < 2**30 else "int64"
+    return sorted(dim % rank for dim in chosen) if rank else []

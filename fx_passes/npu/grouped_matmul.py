@@ -4,23 +4,16 @@
 group by group. So does the operator that transformers uses instead for types other than bf16.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from ... import _torch_private as private
 from ...kernels.notices import warn_once
-from ..graph import nodes
-from ..graph.builder import Builder
-from ..graph.context import Context
-from ..graph.nodes import argument, is_tensor, shape_of, traced
-
-aten = torch.ops.aten
+from ..graph import Builder, Context, nodes
+from ..graph.nodes import add_valued, argument, aten, is_tensor, shape_of, traced
 
 _ATEN, _LOOP = "aten._grouped_mm", "transformers.grouped_mm_fallback"
 _LOOP_GRADIENT = f"{_LOOP}_backward"
@@ -31,17 +24,16 @@ _MODES = {3: {"split_item": 2, "group_type": 0}, 2: {"split_item": 3, "group_typ
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    ends: dict[Node, Node] = {}
-    count = 0
+    ends, count = dict[Node, Node](), 0
     for node in graph.nodes:
         if (name := nodes.op_name(node)) not in (_ATEN, _LOOP, _LOOP_GRADIENT):
             continue
         a, b, offsets = (argument(node, n, key) for n, key in enumerate(("self", "mat2", "offs")))
-        if name in context.cpu_ops or not _is_supported(node, a, b, offsets):
+        if name in context.options.cpu_ops or not _is_supported(node, a, b, offsets):
             continue
         if fault := _fault_on(traced(a).device, traced(a).dtype):
             message = f"CANN's grouped matmul {fault}, so the experts are multiplied one by one"
-            if context.strict:
+            if context.options.strict:
                 raise RuntimeError(f"ascend backend: {message}")
             warn_once(message)
             continue
@@ -58,7 +50,7 @@ def run(graph: Graph, context: Context) -> Graph:
 
 
 def _is_supported(node: Node, a: Node, b: Node, offsets: Node | None) -> bool:
-    if offsets is None or not all(_is_npu(x) for x in (a, b, offsets)):
+    if offsets is None or not all(is_tensor(x) and nodes.is_on_npu(x) for x in (a, b, offsets)):
         return False
     is_aten = nodes.op_name(node) == _ATEN
     if is_aten and (argument(node, 3, "bias") or traced(node).dtype != traced(a).dtype):
@@ -72,10 +64,6 @@ def _is_supported(node: Node, a: Node, b: Node, offsets: Node | None) -> bool:
         rows = 0 if any(str(symbol).startswith("u") for symbol in rows.free_symbols) else 2
     limits = [(shape_of(offsets)[0], _MOST_GROUPS), *((width, _WIDEST) for width in widths)]
     return rows > 1 and all(not isinstance(n, int) or 1 < n <= most for n, most in limits)
-
-
-def _is_npu(x: Node) -> bool:
-    return is_tensor(x) and bool(traced(x).device.type == "npu")
 
 
 def _transposed(build: Builder, x: Node) -> Node:
@@ -94,17 +82,16 @@ def _product(build: Builder, a: Node, b: Node, ends: Node) -> Node:
             b = _transposed(build, build.contiguous(_transposed(build, b)))
     target, mode = torch.ops.npu.npu_grouped_matmul.default, _MODES[len(right)]
     # Older releases' fake kernel knows only groups of rows.
-    call = nodes.add_like(build.model, target, [a], [b], group_list=ends, **mode)
-    call.meta["val"] = [build.empty_value(a, shape)]
-    return build.item(call, 0)
+    value = [build.empty_value(a, shape)]
+    return build.item(add_valued(value, build.model, target, [a], [b], group_list=ends, **mode), 0)
 
 
 def _replace_loop(build: Builder, node: Node, ends: Node) -> None:
-    x, weight = (argument(node, n, "") for n in (0, 1))
+    x, weight = (argument(node, n) for n in (0, 1))
 
     def by_rows(a: Node, b: Node) -> Node:
         """The loop leaves zeros in the rows after the last group, where CANN writes nothing."""
-        (rows,) = build.sizes(traced(a).shape[:1])
+        rows = build.extent(a, 0)
         row = build(aten.arange.default, rows, dtype=torch.int32, device=traced(a).device)
         last = build.cast(build(aten.slice.Tensor, argument(node, 2, "offs"), 0, -1), torch.int32)
         is_spare = build(aten.unsqueeze.default, build(aten.ge.Tensor, row, last), 1)
@@ -136,7 +123,7 @@ def _fault_on(device: torch.device, dtype: torch.dtype) -> str | None:
         x, weights = x.to(device, dtype), weights.to(device, dtype)
         ends = torch.tensor([3, 3, 8], device=device)
         for a, b, expected in ((x, weights, by_rows), (x.T, x, by_sums)):
-            _spoil_free_memory(expected, x)
+            x.new_full(expected.shape, torch.nan)  # So that no unwritten result is 0 by chance.
             try:
                 mode = _MODES[b.dim()]
                 (got,) = torch.ops.npu.npu_grouped_matmul([a], [b], group_list=ends, **mode)
@@ -145,8 +132,3 @@ def _fault_on(device: torch.device, dtype: torch.dtype) -> str | None:
             except (RuntimeError, AttributeError) as error:
                 return f"failed ({str(error).splitlines()[0]})"
     return None
-
-
-def _spoil_free_memory(result: Tensor, like: Tensor) -> None:
-    """So that a result which is not written is unlikely to hold zeros by chance."""
-    like.new_full(result.shape, torch.nan)

@@ -4,21 +4,18 @@ torch_npu would copy each one's operands over and its results back. Here a resul
 for the next such operator, through any views between them, and returns only if the NPU needs it.
 """
 
-from __future__ import annotations
-
 import functools
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
-from ..._torch_private.basics import OpOverload, has_kernel, tree_leaves, tree_map_only
-from ...kernels.reasons import Cause, Reason
-from ..graph import nodes
-from ..graph.context import EAGER_REASON, Context
+from ..._torch_private import OpOverload, tree_map_only
+from ..._torch_private.operators import has_kernel
+from ...kernels.notices import Cause, Reason
+from ..graph import EAGER_REASON, Context, nodes
+from ..graph.nodes import aten, tensors_of, traced
 from . import quirks
-
-aten = torch.ops.aten
 
 NO_KERNEL = Cause.NO_NPU_KERNEL.because("it has no NPU kernel, so it runs on the CPU")
 ASKED_FOR = Cause.CPU_OPS.because("it runs on the CPU because of cpu_ops")
@@ -34,8 +31,11 @@ def run(graph: Graph, context: Context) -> Graph:
         return graph
     regions, names = _Regions(graph), []
     for node in list(graph.nodes):
-        _spell_as_eager_does(node)
-        if reason := _why_on_cpu(node, context.cpu_ops):
+        # Tracing turns a batch norm with no history into an overload that torch_npu lacks.
+        if node.target is aten._native_batch_norm_legit.no_stats and nodes.is_on_npu(node):
+            node.target = aten.native_batch_norm.default
+            node.args = (*node.args[:3], None, None, *node.args[3:])
+        if reason := _why_on_cpu(node, context.options.cpu_ops):
             regions.move(node, reason)
             names.append(nodes.op_name(node))
     if names:
@@ -44,38 +44,25 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def _spell_as_eager_does(node: Node) -> None:
-    """Tracing turns a batch norm with no history into an overload that torch_npu lacks."""
-    is_renamed = node.target is aten._native_batch_norm_legit.no_stats
-    if is_renamed and _tensors(node)[0].device.type == "npu":
-        node.target = aten.native_batch_norm.default
-        node.args = (*node.args[:3], None, None, *node.args[3:])
-
-
-def _why_on_cpu(node: Node, cpu_ops: frozenset[str]) -> Reason | None:
-    op = node.target
-    if not isinstance(op, OpOverload):
+def _why_on_cpu(node: Node, cpu_ops: tuple[str, ...]) -> Reason | None:
+    if not isinstance(op := node.target, OpOverload):
         return None
-    tensors = [x for own in (node, *node.all_input_nodes) for x in _tensors(own)]
-    if not any(x.device.type == "npu" for x in tensors) or not _tensors(node):
+    tensors = [x for own in (node, *node.all_input_nodes) for x in tensors_of(own)]
+    if not any(x.device.type == "npu" for x in tensors) or not tensors_of(node):
         return None
     if not (_lacks_npu(op) or _is_listed(op, cpu_ops)):
         return None
     # A view has no work to move. torch_npu's own fallback knows how to write an argument back.
     if nodes.is_alias(node) or nodes.written_by(node) or node.kwargs.get("generator"):
         return None
-    is_transfer = op in (aten._to_copy.default, aten.copy.default) and any(
-        x.is_cpu for x in tensors
-    )
-    if is_transfer or any(x.layout != torch.strided or x.is_quantized for x in tensors):
+    is_copy = op in (aten._to_copy.default, aten.copy.default)
+    if is_copy and any(x.is_cpu for x in tensors):
+        return None
+    if any(x.layout != torch.strided or x.is_quantized for x in tensors):
         return None
     if _lacks_npu(op):
         return NO_KERNEL
     return ASKED_FOR if has_kernel(op, "CPU", _STRUCTURED, *_ANY_DEVICE) else None
-
-
-def _tensors(node: Node) -> list[Tensor]:
-    return [x for x in tree_leaves(nodes.traced(node)) if isinstance(x, Tensor)]
 
 
 def _lacks_npu(op: OpOverload) -> bool:
@@ -92,11 +79,11 @@ def _lacks_npu(op: OpOverload) -> bool:
 
 
 @functools.lru_cache(4096)
-def _is_listed(op: OpOverload, cpu_ops: frozenset[str]) -> bool:
+def _is_listed(op: OpOverload, cpu_ops: tuple[str, ...]) -> bool:
     if str(op) in cpu_ops:
         return True
     own, is_gradient = _family(str(op.overloadpacket))
-    is_inseparable = quirks.named(str(op.overloadpacket)).inseparable
+    is_inseparable = quirks.TABLE.get(str(op.overloadpacket), quirks.NONE).inseparable
     for name in (name for name in cpu_ops if name.count(".") == 1 or is_gradient):
         family, names_gradient = _family(".".join(name.split(".")[:2]))
         is_whole = is_gradient or not names_gradient or is_inseparable
@@ -126,17 +113,15 @@ class _Regions:
         self.transfers: list[Node] = []
 
     def move(self, node: Node, reason: Reason) -> None:
-        node.args, node.kwargs = torch.fx.map_arg(
-            (node.args, node.kwargs), lambda arg: self._twin(arg, node)
-        )
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: self._twin(x, node))
         self._convert_statistics(node)
         if "device" in node.kwargs:
             node.update_kwarg("device", _CPU)
         for result in [node] if nodes.is_tensor(node) else list(node.users):
-            if nodes.is_tensor(result) and not nodes.traced(result).is_cpu:
+            if nodes.is_tensor(result) and not traced(result).is_cpu:
                 self._send_back(result)
         if not nodes.is_tensor(node):
-            node.meta["val"] = tree_map_only(Tensor, _on_cpu, nodes.traced(node))
+            node.meta["val"] = tree_map_only(Tensor, _on_cpu, traced(node))
         node.meta[EAGER_REASON] = reason
 
     def _convert_statistics(self, node: Node) -> None:
@@ -144,21 +129,15 @@ class _Regions:
             return
         formals = node.target._schema.arguments  # type: ignore[union-attr]
         given = dict(zip((formal.name for formal in formals), node.args))
-        dtype = nodes.traced(given.get("weight") or node.args[0]).dtype
+        dtype = traced(given.get("weight") or node.args[0]).dtype
         for position, (name, value) in enumerate(given.items()):
-            if (
-                name in statistics
-                and isinstance(value, Node)
-                and nodes.traced(value).dtype != dtype
-            ):
-                node.prepend(
-                    cast := nodes.add_like(value, aten._to_copy.default, value, dtype=dtype)
-                )
-                cast.meta.update({"val": nodes.traced(value).to(dtype), EAGER_REASON: _TRANSFER})
+            if name in statistics and isinstance(value, Node) and traced(value).dtype != dtype:
+                cast = nodes.add_like(node, aten._to_copy.default, value, dtype=dtype)
+                cast.meta.update({"val": traced(value).to(dtype), EAGER_REASON: _TRANSFER})
                 node.update_arg(position, cast)
 
     def _send_back(self, result: Node) -> None:
-        value = nodes.traced(result)
+        value = traced(result)
         # The CPU's type may not be the traced one. The NPU chooses its own for float64.
         dtype = {} if value.dtype == torch.float64 else {"dtype": value.dtype}
         back = self._transfer(result, device=value.device, **dtype)
@@ -169,19 +148,17 @@ class _Regions:
         self.returns.add(back)
 
     def _twin(self, value: Node, user: Node) -> Node:
-        if value not in self.twins and any(not x.is_cpu for x in _tensors(value)):
-            if nodes.is_alias(value) and self._is_view_of_result(value):
+        if value not in self.twins and any(not x.is_cpu for x in tensors_of(value)):
+            is_view = nodes.is_alias(value) and not nodes.written_by(value)
+            if is_view and nodes.storage_root(value) in self.returns:
                 with self.graph.inserting_before(user):
                     twin = self.graph.node_copy(value, lambda arg: self._twin(arg, user))
                 twin.meta[EAGER_REASON] = _TRANSFER
             else:
                 user.prepend(twin := self._transfer(value, device=_CPU))
-            twin.meta["val"] = tree_map_only(Tensor, _on_cpu, nodes.traced(value))
+            twin.meta["val"] = tree_map_only(Tensor, _on_cpu, traced(value))
             self.twins[value] = twin
         return self.twins.get(value, value)
-
-    def _is_view_of_result(self, view: Node) -> bool:
-        return nodes.storage_root(view) in self.returns and not nodes.written_by(view)
 
     def _transfer(self, value: Node, **where: object) -> Node:
         transfer = nodes.add_like(value, aten._to_copy.default, value, **where)

@@ -1,16 +1,12 @@
 """Where an operator on the NPU is not what its schema, its tags or its fake kernel say."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from ..._torch_private.basics import OpOverload
-from ...kernels.reasons import Cause
-from ..graph import nodes
-from ..graph.context import EAGER_REASON
+from ...kernels.notices import Cause
+from ..graph import EAGER_REASON, leave_in_eager, nodes
 from ..lowering.rules import VIEWS, is_listed, rule_for
 
 
@@ -32,13 +28,15 @@ class Quirk:
     fp32_statistics: tuple[str, ...] = ()
 
 
-_NONE = Quirk()
+NONE = Quirk()
 _KEEPS_ALL = ("keep_prob", 1.0)
+_VERSIONS = ("", "_v2", "_v3")
 _MASKING = Quirk(untraced_results=(1,), inseparable=True)
 _INSEPARABLE = Quirk(inseparable=True)
 _ATTENTION = Quirk((1, 2, 3, 4, 5), None, _KEEPS_ALL, seed_on_host=True, takes_host_tensors=True)
 _ATTENTION_GRADIENT = Quirk(seed_on_host=True, takes_host_tensors=True)
 
+# By name, since torch_npu's operators may not exist.
 TABLE: dict[str, Quirk] = {
     "aten.native_dropout": _MASKING,
     "aten.native_dropout_backward": Quirk(stays_eager="torch_npu packs the dropout mask into bits"),
@@ -46,14 +44,10 @@ TABLE: dict[str, Quirk] = {
     "npu._dropout_with_byte_mask": _MASKING,
     "npu.npu_dropout_do_mask": _MASKING,
     "npu.npu_dropout_with_add_softmax": Quirk(untraced_results=(0,)),
-    "npu.npu_fusion_attention": _ATTENTION,
-    "npu.npu_fusion_attention_v2": _ATTENTION,
-    "npu.npu_fusion_attention_v3": _ATTENTION,
+    **{f"npu.npu_fusion_attention{version}": _ATTENTION for version in _VERSIONS},
+    **{f"npu.npu_fusion_attention_grad{version}": _ATTENTION_GRADIENT for version in _VERSIONS},
     "ascend.fusion_attention": _ATTENTION,
     "ascend.fusion_attention_dropout": _ATTENTION,
-    "npu.npu_fusion_attention_grad": _ATTENTION_GRADIENT,
-    "npu.npu_fusion_attention_grad_v2": _ATTENTION_GRADIENT,
-    "npu.npu_fusion_attention_grad_v3": _ATTENTION_GRADIENT,
     "ascend.fusion_attention_grad": _ATTENTION_GRADIENT,
     "npu.npu_fused_attention_score": Quirk(draws_unless=_KEEPS_ALL),
     "npu.npu_fused_attention_score_fwd": Quirk(untraced_results=(2,), draws_unless=_KEEPS_ALL),
@@ -72,13 +66,8 @@ TABLE: dict[str, Quirk] = {
 }
 
 
-def named(name: str) -> Quirk:
-    """By a name such as "aten.native_dropout", since torch_npu's operators may not exist."""
-    return TABLE.get(name, _NONE)
-
-
 def of(node: Node) -> Quirk:
-    return named(nodes.op_name(node))
+    return TABLE.get(nodes.op_name(node), NONE)
 
 
 def draws(node: Node) -> bool:
@@ -93,11 +82,15 @@ def needs_seed_on_host(node: Node) -> bool:
 
 
 def _given(node: Node, name: str) -> object:
-    assert isinstance(node.target, OpOverload)
-    formals = enumerate(node.target._schema.arguments)
-    return next(
-        nodes.argument(node, n, name, f.default_value) for n, f in formals if f.name == name
-    )
+    formals = node.target._schema.arguments  # type: ignore[union-attr]
+    at = [formal.name for formal in formals].index(name)
+    return nodes.argument(node, at, name, formals[at].default_value)
+
+
+def is_untraced(result: Node) -> bool:
+    """Whether torch_npu does not make this result the way that it was traced."""
+    maker = result.args[0] if result.target is operator.getitem else None
+    return isinstance(maker, Node) and result.args[1] in of(maker).untraced_results
 
 
 def keep_out_of_kernels(graph: Graph) -> None:
@@ -105,19 +98,13 @@ def keep_out_of_kernels(graph: Graph) -> None:
     untraced: dict[Node, str] = {}  # Results and their views, each with its maker's name.
     for node in graph.nodes:
         makers = [untraced[arg] for arg in node.all_input_nodes if arg in untraced]
-        if node.target is operator.getitem and not makers:
-            maker, position = node.args
-            if position in of(maker).untraced_results and _is_on_npu(node):
-                untraced[node] = nodes.op_name(maker)
+        if not makers and is_untraced(node) and nodes.is_on_npu(node):
+            untraced[node] = nodes.op_name(node.args[0])
         elif makers and (node.target is operator.getitem or is_listed(node.target, VIEWS)):
             untraced[node] = makers[0]
         elif rule_for(node.target) and EAGER_REASON not in node.meta:
-            if of(node).stays_eager and _is_on_npu(node):
-                node.meta[EAGER_REASON] = Cause.UNSUPPORTED.because(str(of(node).stays_eager))
+            if of(node).stays_eager and nodes.is_on_npu(node):
+                leave_in_eager(node, str(of(node).stays_eager), Cause.UNSUPPORTED)
             elif makers:
                 why = f"the real result of {makers[0]} is not laid out as it was traced"
-                node.meta[EAGER_REASON] = Cause.UNSUPPORTED.because(why)
-
-
-def _is_on_npu(node: Node) -> bool:
-    return nodes.is_tensor(node) and nodes.traced(node).device.type == "npu"
+                leave_in_eager(node, why, Cause.UNSUPPORTED)

@@ -8,8 +8,6 @@ multisets of factors. With `r = rsqrt(mean(x * x) + eps)` over rows of `n` eleme
     dw = sum(g * x * r) over all rows
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -19,7 +17,7 @@ from torch.fx import Node
 
 from ...kernels.ir import Size
 from ..graph import match
-from ..graph.match import Either, Op, Var, kind
+from ..graph.match import Op, Var, kind
 from ..graph.nodes import argument, is_tensor, shape_of, traced
 
 _ARITHMETIC = ("mul", "div", "add", "pow", "sum", "cast", "copy", "detach", "expand")
@@ -46,12 +44,9 @@ class Backward:
     weight_grad: Node | None
 
 
-_repeats = match.any_of(match.is_same_values, lambda node: kind(node) == "detach")
-
-
-def _source(node: object) -> Node:
-    """The node whose values this one repeats exactly."""
-    return match.source(node, _repeats)
+def _repeats(node: Node) -> bool:
+    """Whether it has exactly the values of its first operand."""
+    return match.is_same_values(node) or kind(node) == "detach"
 
 
 def _product(root: Node, atoms: Collection[Node], x: Node) -> tuple[Size, Counter[Node]]:
@@ -61,11 +56,10 @@ def _product(root: Node, atoms: Collection[Node], x: Node) -> tuple[Size, Counte
         rounds = match.is_cast(node) and traced(node).dtype == traced(x).dtype
         return rounds or _repeats(node) or kind(node) == "expand"
 
-    product = match.product_of(
-        root, lambda node: node in atoms or traced(node).dim() < traced(x).dim(), is_transparent
-    )
+    rank = traced(x).dim()
+    product = match.product_of(root, lambda n: n in atoms or traced(n).dim() < rank, is_transparent)
     tensors = product.tensors() or Counter([root])
-    return product.coefficient(), Counter(map(_source, tensors.elements()))
+    return product.coefficient(), Counter(match.source(n, _repeats) for n in tensors.elements())
 
 
 def _is_product(root: Node, factors: list[Node], x: Node) -> bool:
@@ -100,7 +94,7 @@ def _is_epsilon(value: object) -> bool:
 
 
 _X = Var("x", is_tensor)
-_MEAN_SQUARE = Op("mean", Either(Op("pow", _X, 2), Op("mul", _X, _X)), where=_reduces_rows)
+_MEAN_SQUARE = Op("mean", [Op("pow", _X, 2), Op("mul", _X, _X)], where=_reduces_rows)
 _RSTD = Op("rsqrt", Op("add", _MEAN_SQUARE, Var("epsilon", _is_epsilon)))
 _ROW_SUM = Op("sum", Op("mul", Var("scaled", is_tensor), _X, name="summed"), where=_reduces_rows)
 _WEIGHTED = Op("mul", Var("grad", is_tensor), Var("weight"))
@@ -146,12 +140,8 @@ def _backward(total: Node, scaled: Node, grad: Node, weight: Node, x: Node) -> B
             continue
         error = sympy.sympify(sum(number for number, _ in through_rstd) * shape_of(x)[-1] + 1)
         direct = [t for t, number, own in products if (number, own) == (1, Counter([scaled, rstd]))]
-        if (
-            len(direct) == 1
-            and all(own == Counter({total: 1, x: 1, rstd: 3}) for _, own in through_rstd)
-            and error.is_number
-            and abs(error) < 1e-9
-        ):
+        is_cubic = all(own == Counter({total: 1, x: 1, rstd: 3}) for _, own in through_rstd)
+        if len(direct) == 1 and is_cubic and error.is_number and abs(error) < 1e-9:
             addends = [t for t, _, own in products if total not in own and t not in direct]
             result = node if addends else _with_final_cast(node, x)
             return Backward(grad, x, weight, rstd, result, addends, _weight_grad(grad, x, rstd))

@@ -4,76 +4,51 @@ For a kernel, they give an alternative that tuning times. As a pass, they serve 
 be generated for want of Triton.
 """
 
-from __future__ import annotations
-
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._torch_private.basics import OpOverload
+from ..._torch_private import OpOverload
 from ...kernels.ascend.chips import find_chip
-from ...kernels.reasons import Cause
-from ..graph import nodes
-from ..graph.context import EAGER_REASON, Context
-from ..graph.nodes import traced
+from ...kernels.notices import Cause
+from ..graph import Builder, Context, leave_in_eager, modules, nodes
+from ..graph.nodes import aten, traced
 from . import rms_norm_patterns
 from .rms_norm_patterns import Backward, Forward
 
-aten = torch.ops.aten
-
-_Match = TypeVar("_Match")
-_Typed = Node | torch.dtype
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-@dataclass(frozen=True)
-class VendorOp(Generic[_Match]):
-    name: str  # In `torch.ops.npu`.
-    match: Callable[[Node], _Match | None]  # None unless the pattern is anchored at the node.
-    accepts: Callable[[_Match], bool]  # Whether it is within the operator's documented limits.
-    rewrite: Callable[[OpOverload, _Match], bool]  # Whether it was replaced.
-
-
 def run(graph: Graph, context: Context) -> Graph:
-    for name in _substitute(graph, lambda device: isinstance(context.target_for(device), str)):
+    for name in _substitute(graph, lambda device: not context.has_kernels(device)):
         context.record(f"used {name}, as no kernel can be generated")
     return graph
 
 
 def alternative_to(original: Graph) -> tuple[Graph, str | None]:
     """A copy of a kernel's operators that uses vendor operators, and their names, if any fit."""
-    if not any(_is_on_npu(node) and row.match(node) for node in original.nodes for row in TABLE):
+    anchors = filter(nodes.is_on_npu, original.nodes)
+    if not any(find(node) for node in anchors for find, _ in TABLE.values()):
         return original, None
-    graph = Graph()
-    graph.output(graph.graph_copy(original, {}))
+    graph = modules.copy_of(original)
     return graph, " and ".join(dict.fromkeys(_substitute(graph, lambda device: True))) or None
 
 
-def _is_on_npu(node: Node) -> bool:
-    return nodes.is_tensor(node) and traced(node).device.type == "npu"
-
-
-def _substitute(graph: Graph, is_wanted_on: Callable[[torch.device], bool]) -> list[str]:
-    used = []
-    for node in filter(_is_on_npu, list(graph.nodes)):
-        for row in TABLE:
-            if node._erased or not (match := row.match(node)):
+def _substitute(graph: Graph, is_wanted_on: Callable[[torch.device], bool]) -> Iterator[str]:
+    for node in [node for node in graph.nodes if nodes.is_on_npu(node)]:
+        for name, (find, rewrite) in TABLE.items():
+            if node._erased or not (match := find(node)) or not _is_within_limits(match):
                 continue
-            device = traced(node).device
-            op = getattr(torch.ops.npu, row.name, None)
+            device, op = traced(node).device, getattr(torch.ops.npu, name, None)
             chip = find_chip(torch.npu.get_device_name(device.index))  # type: ignore[attr-defined]
-            fits = op and chip and row.accepts(match) and is_wanted_on(device)
-            if fits and row.rewrite(op.default, match):  # type: ignore[union-attr]
-                used.append(row.name)
-    return used
+            if op and chip and is_wanted_on(device) and rewrite(op.default, match):
+                yield name
 
 
-def _rms_norm_accepts(match: Forward | Backward) -> bool:
+def _is_within_limits(match: Forward | Backward) -> bool:
     x = traced(match.x)
     operands = [match.x, match.weight, match.rstd, match.result]
     operands += [match.grad] if isinstance(match, Backward) else []
@@ -87,113 +62,64 @@ def _rms_norm_accepts(match: Forward | Backward) -> bool:
 def _rewrite_rms_norm(op: OpOverload, match: Forward) -> bool:
     if not _can_precede([match.weight], match.rstd):
         return False
-    edit = _Edit(match.rstd, [match.x, match.weight], match.result)
-    x, weight = edit.operands
+    build = Builder(match.rstd)
+    x, weight = _in_one_type(build, match.result, match.x, match.weight)
     if isinstance(epsilon := match.epsilon, Node):
-        epsilon = nodes.add_like(match.rstd, aten._local_scalar_dense.default, epsilon)
-        epsilon.meta.update(
-            {
-                "val": 0.0,
-                EAGER_REASON: Cause.BOOKKEEPING.because("it reads a number that is on the CPU"),
-            }
-        )
-    y, rstd = edit.call(op, (x, weight, epsilon), (x, edit.dtype), (match.rstd, torch.float32))
-    edit.finish({match.result: y, match.rstd: rstd})
+        epsilon = nodes.add_valued(0.0, match.rstd, aten._local_scalar_dense.default, epsilon)
+        leave_in_eager(epsilon, "it reads a number that is on the CPU")
+    y, rstd = _call(build, op, (x, weight, epsilon), x, match.rstd)
+    build.replace(match.rstd, rstd)
+    Builder(match.result).replace(match.result, y)
     return True
 
 
 def _rewrite_rms_norm_backward(op: OpOverload, match: Backward) -> bool:
-    operands = [match.grad, match.x, match.weight]
-    weight_grad = match.weight_grad
+    operands, weight_grad = [match.grad, match.x, match.weight], match.weight_grad
     first = min(match.result, weight_grad or match.result)
     if not _can_precede([*operands, match.rstd], first):
         first, weight_grad = match.result, None
-    edit = _Edit(first, operands, match.result)
-    grad, x, weight = edit.operands
-    arguments = grad, x, weight, edit.cast(match.rstd, torch.float32)
-    dx, dw = edit.call(op, arguments, (x, edit.dtype), (weight, torch.float32))
-    replacements = {}
-    if weight_grad:
-        shape = [1] * (traced(weight_grad).dim() - 1) + [-1]
-        replacements[weight_grad] = edit.add(aten.view.default, (dw, shape), weight_grad, dw)
-    edit.before = match.result
+    build = Builder(first)
+    grad, x, weight = _in_one_type(build, match.result, *operands)
+    dx, dw = _call(build, op, (grad, x, weight, build.cast(match.rstd, torch.float32)), x, weight)
+    build = Builder(match.result)
     for addend in match.addends:
-        dx = edit.add(aten.add.Tensor, (edit.cast(dx, match.result), addend), x, match.result)
-    edit.finish({**replacements, match.result: dx})
+        dx = build(aten.add.Tensor, build.cast(dx, traced(match.result).dtype), addend)
+    if weight_grad:
+        Builder(weight_grad).replace(weight_grad, dw)
+    build.replace(match.result, dx)
+    nodes.remove_unused(dw.graph, [dw])
     return True
 
 
 def _can_precede(needed: Sequence[Node], place: Node) -> bool:
     """Move what computes `needed` to before `place`, unless it has effects or depends on it."""
-    late, pending = set(), list(needed)
-    while pending:
-        if (node := pending.pop()) not in late and not node < place:
-            if node is place or not nodes.is_pure(node) or nodes.written_by(node):
-                return False
-            late.add(node)
-            pending += node.all_input_nodes
-    for node in sorted(late):
+    found = nodes.reached(needed, lambda node: () if node < place else node.all_input_nodes)
+    late = sorted(node for node in found if not node < place)
+    if place in late or not all(map(nodes.is_pure, late)):
+        return False
+    for node in late:
         place.prepend(node)
     return True
 
 
-class _Edit:
-    """Adds nodes before one place. Operands get the result's type if all have it, or else fp32."""
-
-    def __init__(self, before: Node, operands: Sequence[Node], result: Node) -> None:
-        self.before = before
-        dtypes = {traced(own).dtype for own in (*operands, result)}
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        self.operands = [self.cast(own, self.dtype) for own in operands]
-
-    def add(
-        self,
-        op: Callable[..., object],
-        args: Sequence[object],
-        shaped: Node,
-        typed: _Typed,
-        **kwargs: object,
-    ) -> Node:
-        node = nodes.add_like(self.before, op, *args, **kwargs)
-        node.meta["val"] = traced(shaped).new_empty(traced(shaped).shape, dtype=_dtype(typed))
-        return node
-
-    def cast(self, node: Node, typed: _Typed) -> Node:
-        if traced(node).dtype == (dtype := _dtype(typed)):
-            return node
-        return self.add(aten._to_copy.default, (node,), node, dtype, dtype=dtype)
-
-    def call(
-        self, op: OpOverload, args: Sequence[object], *results: tuple[Node, torch.dtype]
-    ) -> list[Node]:
-        node = nodes.add_like(self.before, op, *args)
-        items = [self.add(operator.getitem, (node, n), *own) for n, own in enumerate(results)]
-        node.meta["val"] = tuple(map(traced, items))
-        node.meta[EAGER_REASON] = Cause.LIBRARY.because(
-            "it is torch_npu's fused operator for several plain ones"
-        )
-        return items
-
-    def finish(self, replacements: dict[Node, Node]) -> None:
-        for old, new in replacements.items():
-            self.before = old
-            new = self.cast(new, old)
-            new.meta["val"] = traced(old)  # Its readers rely on the traced strides.
-            old.replace_all_uses_with(new)
-            replacements[old] = new
-        nodes.remove_unused(self.before.graph, [*replacements, *replacements.values()])
+def _in_one_type(build: Builder, result: Node, *operands: Node) -> list[Node]:
+    """The result's if all have it, or else fp32."""
+    dtypes = {traced(own).dtype for own in (*operands, result)}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    return [build.cast(own, dtype) for own in operands]
 
 
-def _dtype(typed: _Typed) -> torch.dtype:
-    return typed if isinstance(typed, torch.dtype) else traced(typed).dtype
+def _call(build: Builder, op: OpOverload, args: Sequence[Any], x: Node, wide: Node) -> list[Node]:
+    """Its results are like `x`, and like `wide` in fp32."""
+    types = (x, None), (wide, torch.float32)
+    values = tuple(build.empty_value(own, traced(own).shape, dtype) for own, dtype in types)
+    node = nodes.add_valued(values, build.model, op, *args)
+    leave_in_eager(node, "it is torch_npu's fused operator for several plain ones", Cause.LIBRARY)
+    return [build.item(node, 0), build.item(node, 1)]
 
 
-TABLE: tuple[VendorOp, ...] = (
-    VendorOp("npu_rms_norm", rms_norm_patterns.forward_at, _rms_norm_accepts, _rewrite_rms_norm),
-    VendorOp(
-        "npu_rms_norm_backward",
-        rms_norm_patterns.backward_at,
-        _rms_norm_accepts,
-        _rewrite_rms_norm_backward,
-    ),
-)
+# By name in `torch.ops.npu`: what finds its pattern at a node, and what replaces that if it can.
+TABLE: dict[str, tuple[Callable[[Node], Forward | Backward | None], Callable[..., bool]]] = {
+    "npu_rms_norm": (rms_norm_patterns.forward_at, _rewrite_rms_norm),
+    "npu_rms_norm_backward": (rms_norm_patterns.backward_at, _rewrite_rms_norm_backward),
+}

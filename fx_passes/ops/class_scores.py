@@ -3,12 +3,11 @@
 Classes lie along `dim`. A *label* has extent 1 there. `start` is the first class of a slice.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-_library = torch.library.Library("ascend", "FRAGMENT")
+from . import define
+
 _FLOAT = torch.float32
 
 
@@ -23,10 +22,6 @@ def _moments(scores: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     total = weights.sum(dim, keepdim=True).masked_fill_(peak.isinf(), 1)
     tilt = weights.mul_(centred).sum(dim, keepdim=True)
     return peak.contiguous(), total.contiguous(), tilt.contiguous()
-
-
-def _centred(scores: Tensor, peak: Tensor) -> Tensor:
-    return scores - peak
 
 
 def _pick(scores: Tensor, label: Tensor, dim: int, start: int) -> Tensor:
@@ -62,41 +57,29 @@ def _along(x: Tensor, dim: int, extent: int = 1) -> Tensor:
     return x.new_empty([*x.shape[:dim], extent, *x.shape[dim + 1 :]], dtype=_FLOAT)
 
 
-for _schema, _compute, _infer in (
-    (
-        "softmax_moments(Tensor scores, int dim) -> (Tensor, Tensor, Tensor)",
-        _moments,
-        lambda scores, dim: tuple(_along(scores, dim) for _ in range(3)),
-    ),
-    ("centred(Tensor scores, Tensor peak) -> Tensor", _centred, _centred),
-    (
-        "pick(Tensor scores, Tensor label, int dim, int start) -> Tensor",
-        _pick,
-        lambda scores, label, dim, start: _along(label, dim),
-    ),
-    (
-        "place(Tensor value, Tensor label, int dim, int start, SymInt classes) -> Tensor",
-        _place,
-        lambda value, label, dim, start, classes: _along(label, dim, classes),
-    ),
-    (
-        "counted(Tensor label, SymInt classes, int? ignored) -> Tensor",
-        _counted,
-        lambda label, classes, ignored: label.new_empty(label.shape, dtype=_FLOAT),
-    ),
-    (
-        "matmul_into(Tensor(a!) whole, Tensor a, Tensor b, int start) -> Tensor(a!)",
-        _matmul_into,
-        lambda whole, a, b, start: whole,
-    ),
-):
-    _name = _library.define(_schema)
-    _library.impl(_name, _compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ascend::{_name}", _infer, lib=_library)
-
-MOMENTS = torch.ops.ascend.softmax_moments.default
-CENTRED = torch.ops.ascend.centred.default
-PICK = torch.ops.ascend.pick.default
-PLACE = torch.ops.ascend.place.default
-COUNTED = torch.ops.ascend.counted.default
-MATMUL_INTO = torch.ops.ascend.matmul_into.default
+MOMENTS = define(
+    "softmax_moments(Tensor scores, int dim) -> (Tensor, Tensor, Tensor)",
+    _moments,
+    lambda scores, dim: tuple(_along(scores, dim) for _ in range(3)),
+)
+CENTRED = define("centred(Tensor scores, Tensor peak) -> Tensor", Tensor.__sub__, Tensor.__sub__)
+PICK = define(
+    "pick(Tensor scores, Tensor label, int dim, int start) -> Tensor",
+    _pick,
+    lambda scores, label, dim, start: _along(label, dim),
+)
+PLACE = define(
+    "place(Tensor value, Tensor label, int dim, int start, SymInt classes) -> Tensor",
+    _place,
+    lambda value, label, dim, start, classes: _along(label, dim, classes),
+)
+COUNTED = define(
+    "counted(Tensor label, SymInt classes, int? ignored) -> Tensor",
+    _counted,
+    lambda label, classes, ignored: label.new_empty(label.shape, dtype=_FLOAT),
+)
+MATMUL_INTO = define(
+    "matmul_into(Tensor(a!) whole, Tensor a, Tensor b, int start) -> Tensor(a!)",
+    _matmul_into,
+    lambda whole, a, b, start: whole,
+)

@@ -2,33 +2,26 @@
 
 A *row* is what belongs to one parameter. `updated` and `read` list `rows` rows one after the other,
 `settings` are tensors of one number that all share, and the results are the new values of
-`updated`. Each formula is written once, for tensors and for tensor expressions, in float32.
+`updated`. Each formula is written once, in float32, for tensors and for tensor expressions:
+`math` has the `sqrt` and the `maximum` for them.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...kernels.ir.expr import Expr
+from . import define
 
 X = TypeVar("X", Tensor, Expr)
 T = TypeVar("T")
+Flags = list[bool]
 
 
-class Functions(Protocol[X]):
-    def sqrt(self, x: X, /) -> X: ...
-
-    def maximum(self, a: X, b: X, /) -> X: ...
-
-
-def _adam(
-    functions: Functions[X], updated: list[X], read: list[X], settings: list[X], flags: list[bool]
-) -> list[X]:
+def _adam(math: Any, updated: list[X], read: list[X], settings: list[X], flags: Flags) -> list[X]:
     parameter, mean, square = updated[:3]
     grad, correction1, root_correction2 = read
     rate, decay, share1, share2, eps = settings  # A share is 1 - beta.
@@ -40,15 +33,13 @@ def _adam(
         grad = grad + parameter * decay
     mean = mean + (grad - mean) * share1
     square = square * (1.0 - share2) + grad * grad * share2
-    largest = functions.maximum(updated[3], square) if updated[3:] else square
-    denominator = functions.sqrt(largest) * (1.0 / root_correction2) + eps
+    largest = math.maximum(updated[3], square) if updated[3:] else square
+    denominator = math.sqrt(largest) * (1.0 / root_correction2) + eps
     stepped = parameter - mean * (rate / correction1) / denominator
     return [stepped, mean, square, largest][: len(updated)]
 
 
-def _sgd(
-    functions: Functions[X], updated: list[X], read: list[X], settings: list[X], flags: list[bool]
-) -> list[X]:
+def _sgd(math: Any, updated: list[X], read: list[X], settings: list[X], flags: Flags) -> list[X]:
     parameter, grad = updated[0], read[0]
     rate, decay, momentum = settings
     maximize, nesterov = flags
@@ -65,15 +56,8 @@ def rows_of(items: Sequence[T], rows: int) -> Iterator[list[T]]:
     return (list(items[row * width : (row + 1) * width]) for row in range(rows))
 
 
-def _compute(
-    formula: Callable[..., list[Tensor]],
-    updated: list[Tensor],
-    read: list[Tensor],
-    settings: list[Tensor],
-    rows: int,
-    flags: list[bool],
-) -> list[Tensor]:
-    results = []
+def _compute(formula: Callable[..., list[Tensor]], *args: Any) -> list[Tensor]:
+    (updated, read, settings, rows, flags), results = args, []
     for old, others in zip(rows_of(updated, rows), rows_of(read, rows)):
         wide = ([x.float() for x in own] for own in (old, others, settings))
         new = formula(torch, *wide, flags)
@@ -81,9 +65,7 @@ def _compute(
     return results
 
 
-def _infer(
-    updated: list[Tensor], read: list[Tensor], settings: list[Tensor], rows: int, flags: list[bool]
-) -> list[Tensor]:
+def _infer(updated: list[Tensor], read: list[Tensor], _: object, rows: int, __: Flags) -> object:
     for (parameter, *state), (grad, *_) in zip(rows_of(updated, rows), rows_of(read, rows)):
         # Comparing also ties symbolic sizes to the parameter's.
         if any(x.shape != parameter.shape for x in (*state, grad)):
@@ -91,13 +73,8 @@ def _infer(
     return [torch.empty_like(x) for x in updated]
 
 
-_library = torch.library.Library("ascend", "FRAGMENT")
-FORMULAS: dict[object, Callable[..., list[Expr]]] = {}  # By operator.
-for _name, _formula in (("adam_step", _adam), ("sgd_step", _sgd)):
-    _library.define(
-        f"{_name}(Tensor[] updated, Tensor[] read, Tensor[] settings, int rows, bool[] flags)"
-        " -> Tensor[]"
-    )
-    _library.impl(_name, partial(_compute, _formula), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ascend::{_name}", _infer, lib=_library)
-    FORMULAS[getattr(torch.ops.ascend, _name).default] = _formula
+_SCHEMA = "(Tensor[] updated, Tensor[] read, Tensor[] settings, int rows, bool[] flags) -> Tensor[]"
+FORMULAS: dict[object, Callable[..., list[Expr]]] = {
+    define(name + _SCHEMA, partial(_compute, formula), _infer): formula
+    for name, formula in (("adam_step", _adam), ("sgd_step", _sgd))
+}

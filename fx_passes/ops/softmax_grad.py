@@ -3,27 +3,24 @@
 `scale` is None, a number, or a tensor that broadcasts. Half types are computed in float32.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_library = torch.library.Library("ascend", "FRAGMENT")
-_library.define("softmax_grad_ext(Tensor grad, Tensor y, Tensor? scale, int dim) -> Tensor")
-_library.define("softmax_grad_ext.Scalar(Tensor grad, Tensor y, Scalar scale, int dim) -> Tensor")
+from . import define, library
 
 
-def _result_type(grad: Tensor, y: Tensor, scale: Any) -> torch.dtype:
+def _result_type(grad: Tensor, y: Tensor, scale: Tensor | float | None) -> torch.dtype:
     if not (grad.is_floating_point() and y.is_floating_point()):
         raise TypeError(f"softmax_grad_ext takes floats, not {grad.dtype} and {y.dtype}")
     dtype = torch.result_type(grad, y)
-    has_dims = isinstance(scale, Tensor) and scale.dim() > 0
-    return torch.promote_types(dtype, scale.dtype) if has_dims else dtype
+    if isinstance(scale, Tensor) and scale.dim():
+        return torch.promote_types(dtype, scale.dtype)
+    return dtype
 
 
-def _compute(grad: Tensor, y: Tensor, scale: Any, dim: int) -> Tensor:
+def _compute(grad: Tensor, y: Tensor, scale: Tensor | float | None, dim: int) -> Tensor:
     dtype = _result_type(grad, y, scale)
     wide = torch.promote_types(dtype, torch.float32)
     grad, y = torch.broadcast_tensors(grad.to(wide), y.to(wide))
@@ -31,7 +28,7 @@ def _compute(grad: Tensor, y: Tensor, scale: Any, dim: int) -> Tensor:
     return (result if scale is None else result * scale).to(dtype).contiguous()
 
 
-def _infer(grad: Tensor, y: Tensor, scale: Any, dim: int) -> Tensor:
+def _infer(grad: Tensor, y: Tensor, scale: Tensor | float | None, dim: int) -> Tensor:
     shape = torch.broadcast_shapes(grad.shape, y.shape)
     if not -max(len(shape), 1) <= dim < max(len(shape), 1):
         raise IndexError(f"softmax_grad_ext: dim {dim} is out of range for {len(shape)} dimensions")
@@ -63,9 +60,7 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return *gradients, None
 
 
-for _name in ("softmax_grad_ext", "softmax_grad_ext.Scalar"):
-    _library.impl(_name, _compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ascend::{_name}", _infer, lib=_library)
-    torch.library.register_autograd(
-        f"ascend::{_name}", _backward, setup_context=_save, lib=_library
-    )
+for _name, _scale in (("softmax_grad_ext", "Tensor?"), ("softmax_grad_ext.Scalar", "Scalar")):
+    _schema = f"{_name}(Tensor grad, Tensor y, {_scale} scale, int dim) -> Tensor"
+    _operator = define(_schema, _compute, _infer)
+    torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=library)

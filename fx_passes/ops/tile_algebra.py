@@ -4,8 +4,6 @@ A rule takes valid extents, the physical sizes that they belong to, and the oper
 It gives a list of integers, or raises `ValidShapeError`.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -37,7 +35,7 @@ def reshape_groups(old: Sizes, new: Sizes) -> list[Group]:
                 taken += 1
         groups[-1][1].append(dim)
         new_cells *= size
-        while old_cells != new_cells and old_cells < new_cells:
+        while old_cells < new_cells:
             groups[-1][0].append(taken)
             old_cells *= old[taken]
             taken += 1
@@ -167,7 +165,6 @@ def _halves(numbers: Sizes) -> tuple[list[int], list[int]]:
 class Rule(NamedTuple):
     valid: Callable[[Sizes, Sizes, Sizes], list[int]]
     physical: Callable[[Sizes, Sizes], Sizes]  # The sizes that its results cannot exceed.
-    is_polynomial: bool = False  # Then it works on symbols too.
 
 
 RULES = {
@@ -179,11 +176,7 @@ RULES = {
     "concat": Rule(_concat, lambda shape, numbers: [sum(shape)]),
     "fit": Rule(_fit, lambda shape, numbers: _halves(numbers)[0]),
     "intersect": Rule(lambda valid, *_: [min(valid)], lambda shape, numbers: shape[:1]),
-    "product": Rule(
-        lambda valid, *_: [math.prod(valid)],
-        lambda shape, numbers: [math.prod(shape)],
-        is_polynomial=True,
-    ),
+    "product": Rule(lambda valid, *_: [math.prod(valid)], lambda shape, _: [math.prod(shape)]),
 }
 
 

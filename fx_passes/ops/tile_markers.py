@@ -5,21 +5,19 @@ it can change without recompiling. The `valid_shapes` pass swaps each operator f
 overload, which takes integers instead.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._torch_private.basics import below_autograd
+from ..._torch_private import below_autograd
+from . import Kernel, define, library
 from .tile_algebra import Sizes, apply_rule
 
 Extents = Sequence[Tensor | None]
 
 ops = torch.ops.ascend
-_library = torch.library.Library("ascend", "FRAGMENT")
 
 
 def as_extent(number: int) -> Tensor:
@@ -55,7 +53,7 @@ def _infer(rule: str, extents: Extents, shape: Sizes, numbers: Sizes, count: int
     return [as_extent(n) for n in apply_rule(rule, box_of(extents, shape), shape, numbers)]
 
 
-def _mask(x: Tensor, fill: Any, box: Sizes) -> Tensor:
+def _mask(x: Tensor, fill: float, box: Sizes) -> Tensor:
     if list(box) == list(x.shape):
         return x.clone(memory_format=torch.contiguous_format)
     return write(x.new_full(x.shape, fill), x, [0] * x.dim(), box)
@@ -83,29 +81,27 @@ def _matmul(a: Tensor, b: Tensor, clear: bool, box: Sizes) -> Tensor:
     return result
 
 
-def _define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    name = _library.define(schema) and schema.partition("(")[0]
-    _library.impl(name, compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ascend::{name}", fake, lib=_library)
-
-
 def _define_marker(
     name: str,
     parameters: str,
-    compute: Callable[..., Tensor],
-    tile_shape: Callable[..., Sizes],
-    result_shape: Callable[..., Sizes],
-    gradients: Callable[..., tuple[Tensor | None, ...]],
+    compute: Kernel,
+    gradients: Callable[..., tuple[Tensor, ...]],
+    tile_at: int = 0,
+    result_at: int = 0,
 ) -> None:
+    """The arguments at those positions are, or have, the shapes of the tile and of the result."""
+
+    def shape(given: Tensor | Sizes) -> Sizes:
+        return given.shape if isinstance(given, Tensor) else given
+
     def fake(*args: Any) -> Tensor:
-        return args[0].new_empty(result_shape(*args))
+        return args[0].new_empty(shape(args[result_at]))
 
-    def with_extents(*args: Any) -> Tensor:
-        return compute(*args[:-1], box_of(args[-1], tile_shape(*args)))
+    def with_extents(*args: Any) -> object:
+        return compute(*args[:-1], box_of(args[-1], shape(args[tile_at])))
 
-    _define(f"{name}({parameters}, Tensor?[] extents) -> Tensor", with_extents, fake)
-    _define(f"{name}.box({parameters}, SymInt[] box) -> Tensor", compute, fake)
-    operator = getattr(ops, name).default
+    operator = define(f"{name}({parameters}, Tensor?[] extents) -> Tensor", with_extents, fake)
+    define(f"{name}.box({parameters}, SymInt[] box) -> Tensor", compute, fake)
 
     # `register_autograd` cannot take a list that mixes tensors with None.
     class TileMarker(torch.autograd.Function):
@@ -120,10 +116,10 @@ def _define_marker(
             found = gradients(grad, *ctx.arguments)
             return *found, *[None] * (len(ctx.arguments) - len(found))
 
-    _library.impl(name, TileMarker.apply, "Autograd")
+    library.impl(name, TileMarker.apply, "Autograd")
 
 
-_define(
+define(
     "tile_infer(str rule, Tensor?[] extents, SymInt[] shape, SymInt[] numbers, int count)"
     " -> Tensor[]",
     _infer,
@@ -133,41 +129,36 @@ _define_marker(
     "tile_mask",  # `x` inside the box, and `fill` outside it.
     "Tensor x, Scalar fill",
     _mask,
-    tile_shape=lambda x, *_: x.shape,
-    result_shape=lambda x, *_: x.shape,
-    gradients=lambda grad, _, fill, extents: (ops.tile_mask.default(grad, 0, extents),),
+    lambda grad, _, fill, extents: (ops.tile_mask.default(grad, 0, extents),),
 )
 _define_marker(
     "tile_window",  # A new tile that holds the box at `offsets` of `x`, and zeros.
     "Tensor x, SymInt[] shape, SymInt[] offsets",
     _window,
-    tile_shape=lambda x, shape, *_: shape,
-    result_shape=lambda x, shape, *_: shape,
-    gradients=lambda grad, whole, _, offsets, extents: (
-        ops.tile_place.default(grad.new_zeros(whole), grad, offsets, extents),
-    ),
+    lambda grad, whole, _, *box: (ops.tile_place.default(grad.new_zeros(whole), grad, *box),),
+    tile_at=1,
+    result_at=1,
 )
 _define_marker(
     "tile_place",  # A copy of `out` with the box of `x` at `offsets`.
     "Tensor out, Tensor x, SymInt[] offsets",
     _place,
-    tile_shape=lambda out, x, *_: x.shape,
-    result_shape=lambda out, *_: out.shape,
-    gradients=lambda grad, _, shape, offsets, extents: (
-        ops.tile_place.default(grad, grad.new_zeros(shape), offsets, extents),
-        ops.tile_window.default(grad, shape, offsets, extents),
+    lambda grad, _, shape, *box: (
+        ops.tile_place.default(grad, grad.new_zeros(shape), *box),
+        ops.tile_window.default(grad, shape, *box),
     ),
+    tile_at=1,
 )
 # What stands for a tile itself in Dynamo's graph. Rules never read it, so nothing should.
-_library.define("tile_handle(Tensor(a) x) -> Tensor(a)")
-_library.impl("tile_handle", torch.ops.aten.alias.default, "CompositeImplicitAutograd")
+library.define("tile_handle(Tensor(a) x) -> Tensor(a)")
+library.impl("tile_handle", torch.ops.aten.alias.default, "CompositeImplicitAutograd")
 # Only the pass makes these two, after autograd and functionalisation.
-_define(
+define(
     "tile_matmul(Tensor a, Tensor b, bool clear, SymInt[] box) -> Tensor",
     _matmul,
     lambda a, b, *_: a.new_empty((*a.shape[:-1], b.shape[-1])),
 )
-_define(
+define(
     "tile_write_(Tensor(a!) out, Tensor x, SymInt[] offsets, SymInt[] box) -> Tensor(a!)",
     write,
     lambda out, *_: out,

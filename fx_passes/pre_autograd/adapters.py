@@ -5,8 +5,6 @@ its input costs. Together, their narrow results are computed transposed: each is
 which its second matmul reads with no copy.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -14,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..graph import match
-from ..graph.context import Context
+from ..graph import Context, match
 from ..graph.nodes import argument, shape_of, traced
 from .attention.scopes import Scopes, add, is_plain
 
@@ -34,7 +31,8 @@ def run(graph: Graph, context: Context) -> Graph:
             kinds = [(traced(own).dtype, traced(own).requires_grad) for own in (x, weight, node)]
             groups[source, mode, tuple(kinds)].append(node)
     for first, *others in groups.values():
-        read = [own for node in (first, *others) for own in _read_by(node)]
+        operands = (x for node in (first, *others) for x in node.all_input_nodes)
+        read = (own for x in operands for own in match.sources(x, match.is_same_values))
         if others and all(scopes.is_settled(own, since=first) for own in read):
             context.record(f"{1 + len(others)} adapters share their first matmul")
             _merge([first, *others], scopes)
@@ -59,11 +57,6 @@ def _is_adapter(node: Node) -> bool:
     are_matrices = len(shape) == traced(second.args[1]).dim() == 2
     is_given = weight.op == "placeholder" and is_static and are_matrices
     return is_given and 0 < shape[0] * _NARROWER <= shape[1]
-
-
-def _read_by(node: Node) -> list[Node]:
-    x, weight = node.all_input_nodes
-    return [*match.sources(x, match.is_same_values), weight]
 
 
 def _merge(adapters: list[Node], scopes: Scopes) -> None:

@@ -1,20 +1,17 @@
 """Computes, once, whatever depends on no input. Parameters are inputs, so none is ever folded."""
 
-from __future__ import annotations
-
 import math
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from ... import _torch_private as private
 from ..graph import nodes
 from ..graph.context import Constant, Context
-from ..graph.nodes import is_tensor, packet_of, shape_of, storage_root, traced
+from ..graph.nodes import aten, is_tensor, packet_of, shape_of, storage_root, traced
 from ..graph.symbols import measurable_in, symbols_of
 from ..lowering import rules
-
-aten = torch.ops.aten
 
 _MAX_ELEMENTS = 1 << 19  # A folded tensor lives as long as the graph does.
 _UNINITIALISED = ("empty", "new_empty", "_efficientzero")
@@ -33,9 +30,8 @@ def run(graph: Graph, context: Context) -> Graph:
             number = _FILLS[packet] if packet in _FILLS else node.args[_FILL_ARGUMENT[packet]]
             nodes.replace(node, nodes.add_filled(node, number))
 
-    written = {storage_root(arg) for node in graph.nodes for arg in nodes.written_by(node)}
-    escaping = {storage_root(node) for node in graph.output_node().all_input_nodes}
-    values: dict[Node, torch.Tensor] = {}
+    written, escaping = nodes.written_in(graph), nodes.returned_from(graph)
+    values: dict[Node, Tensor] = {}
     for node in graph.nodes:
         if node not in written and (value := _evaluate(node, values, context)) is not None:
             values[node] = value
@@ -49,14 +45,10 @@ def run(graph: Graph, context: Context) -> Graph:
 
 
 def _is_plain(node: Node) -> bool:
-    return (
-        is_tensor(node) and not node.kwargs.get("pin_memory") and traced(node).device.type != "meta"
-    )
+    return is_tensor(node) and not node.kwargs.get("pin_memory") and not traced(node).is_meta
 
 
-def _evaluate(
-    node: Node, values: dict[Node, torch.Tensor], context: Context
-) -> torch.Tensor | None:
+def _evaluate(node: Node, values: dict[Node, Tensor], context: Context) -> Tensor | None:
     if getattr(node.target, "namespace", "") != "aten" or not nodes.is_pure(node):
         return None
     if not _is_plain(node) or nodes.op_name(node).removeprefix("aten.").startswith(_UNINITIALISED):
@@ -68,7 +60,7 @@ def _evaluate(
     if packet_of(node) is aten.lift_fresh_copy:  # A literal such as torch.tensor([1, 2]).
         literal = node.all_input_nodes[0]
         tensor = context.attributes.get(str(literal.target)) if literal.op == "get_attr" else None
-        known = {literal: tensor} if type(tensor) is torch.Tensor and tensor.is_cpu else {}
+        known = {literal: tensor} if type(tensor) is Tensor and tensor.is_cpu else {}
     if not all(arg in known for arg in node.all_input_nodes):
         return None
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
@@ -80,13 +72,9 @@ def _evaluate(
             return None  # It will raise again when the graph runs, as it does in eager.
         if (value.shape, value.dtype) != (traced(node).shape, traced(node).dtype):
             return None
-        return value if nodes.is_alias(node) else _laid_out_like(node, value)
-
-
-def _laid_out_like(node: Node, value: torch.Tensor) -> torch.Tensor:
-    if value.stride() == (strides := nodes.strides_of(node)):
-        return value
-    return torch.empty_strided(value.shape, strides, dtype=value.dtype, device="cpu").copy_(value)
+        if nodes.is_alias(node) or value.stride() == nodes.strides_of(node):
+            return value
+        return value.new_empty_strided(value.shape, nodes.strides_of(node)).copy_(value)
 
 
 def _is_worth_folding(node: Node, escapes: bool) -> bool:
@@ -96,7 +84,7 @@ def _is_worth_folding(node: Node, escapes: bool) -> bool:
     return not rules.is_listed(node.target, rules.GENERATORS)
 
 
-def _constant(node: Node, value: torch.Tensor, escapes: bool, context: Context) -> Node:
+def _constant(node: Node, value: Tensor, escapes: bool, context: Context) -> Node:
     with private.real_tensors():
         flat = value.flatten()
         is_uniform = value.numel() > 0 and bool((flat == flat[0]).all()) and not value.is_complex()

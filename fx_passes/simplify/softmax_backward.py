@@ -5,8 +5,6 @@ removed while something else uses it, and the new node stands where the last old
 intermediates need no special care.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,21 +13,16 @@ import torch
 from torch.fx import Graph, Node
 
 from ...kernels.ir import Size
-from ..graph import match, nodes
-from ..graph.context import Context
+from ..graph import Context, match, nodes
 from ..graph.match import Op, Product, Var, kind
-from ..graph.nodes import shape_of, traced
+from ..graph.nodes import aten, shape_of, traced
 from ..ops import softmax_grad  # noqa: F401  Registers the operator.
 
-aten = torch.ops.aten
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MAX_FACTORS = 16
 _SAFE_SCALES = (1e-30, 1e30)  # Beyond these, regrouping numbers could overflow float32.
-_WEIGHTED_SUM = Op(
-    "sum",
-    Op("mul", Var("grad"), Var("y"), name="weighted"),
-    dim=(1, Var("dims", lambda dims: len(dims or ()) == 1)),
-)
+_PRODUCT = Op("mul", Var("grad"), Var("y"), name="weighted")
+_WEIGHTED_SUM = Op("sum", _PRODUCT, dim=(1, Var("dims", lambda dims: len(dims or ()) == 1)))
 _DIFFERENCE = Op("sub", Var("left"), Var("right"))
 
 
@@ -58,9 +51,8 @@ def _matches(node: Node) -> Iterator[_Match]:
                 yield _Match(top, grad, y, dim, [rest])  # type: ignore[arg-type]
     for found in match.matches(_WEIGHTED_SUM, node):
         weighted, grad, y = found["weighted"], found["grad"], found["y"]
-        if not _alike(weighted, grad, y) or not shape_of(weighted):
-            return
-        if traced(node).dtype != traced(weighted).dtype:
+        is_alike = _alike(weighted, grad, y) and traced(node).dtype == traced(weighted).dtype
+        if not is_alike or not shape_of(weighted):
             return
         axis = found["dims"][0] % len(shape_of(weighted))
         for total in _broadcasts_back(node, shape_of(weighted), axis):
@@ -89,8 +81,7 @@ def _differences(total: Node, grad: Node, y: Node) -> Iterator[tuple[Node, list[
     """Each subtraction of the pattern, the factors that it still needs, and the scale inside it."""
     for right in [total, *_chain(total, grad)]:
         for user in list(right.users):
-            found = match.match(_DIFFERENCE, user, found={"right": right})
-            if not found or not _alike(grad, user):
+            if not (found := match.match(_DIFFERENCE, user, right=right)) or not _alike(grad, user):
                 continue
             if right is total and found["left"] is grad:
                 yield user, [y], Product()
@@ -138,11 +129,9 @@ def _rewrite(found: _Match, context: Context) -> None:
     op = torch.ops.ascend.softmax_grad_ext
     overload = op.Scalar if isinstance(scale, float) else op.default
     result = nodes.add_like(top, overload, found.grad, found.y, scale, found.dim)
-    for target, operands in ((aten.mul.Tensor, factors), (aten.div.Tensor, divisors)):
-        for operand in operands:
+    for target, rest in ((aten.mul.Tensor, factors), (aten.div.Tensor, divisors)):
+        for operand in rest:
             result = nodes.add_like(top, target, result, operand)
-    context.record(
-        f"softmax_grad_ext(grad={found.grad}, y={found.y}, scale={scale}, dim={found.dim}) "
-        f"replaces {top}"
-    )
+    operands = f"grad={found.grad}, y={found.y}, scale={scale}, dim={found.dim}"
+    context.record(f"softmax_grad_ext({operands}) replaces {top}")
     nodes.replace(top, result)

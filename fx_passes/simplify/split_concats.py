@@ -1,25 +1,18 @@
 """Joins a long concat or stack in two steps, so that one kernel computes many of its pieces."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 
-import torch
 from torch.fx import Graph, Node
 
-from ..._torch_private.basics import OpOverload
-from ...kernels.reasons import Cause
-from ..graph import nodes
-from ..graph.context import EAGER_REASON, Context
-from ..graph.nodes import is_tensor, traced
+from ...kernels.notices import Cause
+from ..graph import EAGER_REASON, Context, leave_in_eager, nodes
+from ..graph.builder import Builder
+from ..graph.nodes import aten, is_tensor, traced
 from ..lowering import rules
-
-aten = torch.ops.aten
 
 _FEW = 12  # Pieces. Up to here, a second pass over memory costs more than the launches saved.
 _OPERATORS, _TENSORS = 88, 60  # A little under what one kernel may hold and read.
-_REASON = Cause.LIBRARY.because("it joins more pieces than one kernel can")
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -32,11 +25,11 @@ def run(graph: Graph, context: Context) -> Graph:
             count = max(-(-operators // _OPERATORS), -(-tensors // _TENSORS))
             if count < 2:
                 continue
-            node.meta[EAGER_REASON] = _REASON
+            leave_in_eager(node, "it joins more pieces than one kernel can", Cause.LIBRARY)
             if 2 * count <= len(pieces) <= 2 * operators and _are_alike(pieces, node):
                 dim = nodes.argument(node, 1, "dim", 0) % traced(node).dim()
                 edges = [len(pieces) * n // count for n in range(count + 1)]
-                parts = [_part(node, join, pieces[a:b], dim) for a, b in pairwise(edges)]
+                parts = [Builder(node)(join, list(pieces[a:b]), dim) for a, b in pairwise(edges)]
                 context.record(f"{len(pieces)} pieces are joined in {count} parts")
                 node.target, node.args, node.kwargs = aten.cat.default, (parts, dim), {}
     return graph
@@ -59,11 +52,3 @@ def _are_alike(pieces: Sequence[Node], whole: Node) -> bool:
     """Otherwise a part could be promoted to another type, or consist only of empty vectors."""
     rank = traced(whole).dim() - (whole.target is aten.stack.default)
     return all((traced(x).dtype, traced(x).dim()) == (traced(whole).dtype, rank) for x in pieces)
-
-
-def _part(whole: Node, join: OpOverload, pieces: Sequence[Node], dim: int) -> Node:
-    shape = list(traced(whole).shape)
-    shape[dim] = sum(traced(x).shape[dim] if join is aten.cat.default else 1 for x in pieces)
-    part = nodes.add_like(whole, join, list(pieces), dim)
-    part.meta["val"] = traced(whole).new_empty(shape)
-    return part

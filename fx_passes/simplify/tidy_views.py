@@ -1,32 +1,20 @@
 """Collapses chains of views, and removes views and copies that change nothing."""
 
-from __future__ import annotations
-
-import torch
 from torch.fx import Graph, Node
 
-from ..graph import nodes, storage
-from ..graph.context import Context
-from ..graph.nodes import (
-    is_tensor,
-    packet_of,
-    storage_root,
-    traced,
-)
+from ..graph import Context, nodes, storage
+from ..graph.nodes import aten, is_tensor, packet_of, storage_root, traced
 from ..graph.symbols import measurable_in, symbols_of
 
-aten = torch.ops.aten
-
 _RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
-_PERMUTES = (aten.permute, aten.transpose, aten.t)
-_VIEWS = (*_RESHAPES, *_PERMUTES, aten.expand, aten.slice, aten.alias, aten.detach)
+_VIEWS = (*_RESHAPES, *nodes.PERMUTES, aten.expand, aten.slice, aten.alias, aten.detach)
 _COPIES = (aten.clone, aten._to_copy)
+_PARTITIONER_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 def run(graph: Graph, context: Context) -> Graph:
     returned = set(graph.output_node().all_input_nodes)
-    escaping = {storage_root(node) for node in returned}
-    written = {storage_root(arg) for node in graph.nodes for arg in nodes.written_by(node)}
+    escaping, written = nodes.returned_from(graph), nodes.written_in(graph)
     measurable = measurable_in(graph)
     views = copies = 0
     for node in graph.nodes:
@@ -45,9 +33,8 @@ def run(graph: Graph, context: Context) -> Graph:
                 views += 1
         elif packet_of(node) in _COPIES and nodes.same_layout(node, source):
             root = storage_root(source)
-            if root in written or node in written or node.kwargs.get("pin_memory"):
-                continue
-            if not storage.may_be_replaced_by_source(node):
+            is_pinned = node.kwargs.get("pin_memory")
+            if written & {root, node} or is_pinned or not storage.may_be_replaced_by_source(node):
                 continue
             if node in escaping:
                 is_spare = root not in escaping and storage.is_fresh(root)
@@ -64,6 +51,22 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
+def remove_inner_copies(joint: Graph, context: Context) -> Graph:
+    """On the joint graph, so that a tensor and its copy are not both saved.
+
+    A copy from an input or into an output stays: the caller may change either before the backward.
+    """
+    visible = nodes.returned_from(joint) | nodes.written_in(joint)
+    for node in joint.find_nodes(op="call_function", target=aten.clone.default):
+        root = storage_root(source := node.args[0])
+        is_inner = storage.is_fresh(root) and not visible & {node, root}
+        same_policy = all(node.meta.get(tag) == root.meta.get(tag) for tag in _PARTITIONER_TAGS)
+        is_same = is_tensor(node) and all(nodes.same_layout(node, x) for x in (source, root))
+        if is_inner and same_policy and is_same and storage.may_be_replaced_by_source(node):
+            nodes.replace(node, source)
+    return joint
+
+
 def _is_view(node: Node, kinds: tuple[object, ...]) -> bool:
     return packet_of(node) in kinds and node.target is not aten.view.dtype
 
@@ -74,20 +77,10 @@ def _shortened(node: Node) -> Node | None:
     if inner.meta.get("unbacked_bindings"):
         return None
     if _is_view(node, _RESHAPES) and _is_view(inner, _RESHAPES):
-        sizes = [nodes.add_size(node, size) for size in traced(node).shape]
+        sizes = nodes.add_sizes(node, traced(node).shape)
         return nodes.add_like(node, aten.view.default, inner.args[0], sizes)
-    if _is_view(node, _PERMUTES) and _is_view(inner, _PERMUTES):
-        first = _order(inner)
-        order = [first[dim] for dim in _order(node)]
+    if _is_view(node, nodes.PERMUTES) and _is_view(inner, nodes.PERMUTES):
+        first = nodes.order_of(inner)
+        order = [first[dim] for dim in nodes.order_of(node)]
         return nodes.add_like(node, aten.permute.default, inner.args[0], order)
     return None
-
-
-def _order(node: Node) -> list[int]:
-    order = list(range(traced(node).dim()))
-    if packet_of(node) is aten.permute:
-        return [order[dim] for dim in nodes.argument(node, 1, "dims")]
-    if order:
-        a, b = nodes.argument(node, 1, "dim0", 0), nodes.argument(node, 2, "dim1", -1)
-        order[a], order[b] = order[b], order[a]
-    return order

@@ -1,18 +1,12 @@
 """Replaces what is known to be empty, or to come from nothing, and removes the work that fed it."""
 
-from __future__ import annotations
-
 import math
 
-import torch
 from torch.fx import Graph, Node
 
-from ..graph import nodes, storage
-from ..graph.context import Context
-from ..graph.nodes import argument, is_tensor, packet_of, shape_of, traced
+from ..graph import Context, nodes, storage
+from ..graph.nodes import argument, aten, is_tensor, packet_of, shape_of, traced
 from ..graph.symbols import measurable_in, symbols_of
-
-aten = torch.ops.aten
 
 # What these give when their first operand is empty and their result is not.
 _FROM_NOTHING = {
@@ -28,13 +22,15 @@ _FROM_NOTHING = {
 def run(graph: Graph, context: Context) -> Graph:
     measurable = measurable_in(graph)
     for node in reversed(graph.nodes):  # From the end, so that dead work is never rewritten.
-        if not (nodes.is_pure(node) and is_tensor(node) and node.all_input_nodes):
-            continue
-        if not symbols_of(node) <= measurable:
+        is_computed = nodes.is_pure(node) and is_tensor(node) and node.all_input_nodes
+        if not is_computed or not symbols_of(node) <= measurable:
             continue
         name = f"{nodes.op_name(node)} of shape {list(shape_of(node))}"
         if _is_empty(node):
-            if node.target is not aten.empty_strided.default and not _must_stay_a_view(node):
+            # A view of an input costs nothing, and the caller can tell it from a new tensor.
+            root = nodes.storage_root(node)
+            stays = root is not node and (root.op == "placeholder" or storage.is_addressed(node))
+            if node.target is not aten.empty_strided.default and not stays:
                 context.record(f"{name} is empty")
                 nodes.replace(node, _empty_like(node))
         elif (number := _value_from_nothing(node)) is not None:
@@ -49,17 +45,9 @@ def _is_empty(node: object) -> bool:
     return is_tensor(node) and 0 in shape_of(node)
 
 
-def _must_stay_a_view(node: Node) -> bool:
-    """A view of an input costs nothing, and the caller can tell it from a new tensor."""
-    root = nodes.storage_root(node)
-    return root is not node and (root.op == "placeholder" or storage.is_addressed(node))
-
-
 def _empty_like(node: Node) -> Node:
     value = traced(node)
-    sizes, strides = (
-        [nodes.add_size(node, n) for n in own] for own in (value.shape, value.stride())
-    )
+    sizes, strides = (nodes.add_sizes(node, own) for own in (value.shape, value.stride()))
     options = {"dtype": value.dtype, "device": value.device}
     return nodes.add_like(node, aten.empty_strided.default, sizes, strides, **options)
 

@@ -1,12 +1,10 @@
 """Valid extents as symbolic sizes: where the generated function gets each, and what bounds it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -15,21 +13,18 @@ from torch.fx import Graph, Node
 
 from ...kernels.ir import Size
 from ...kernels.ir.sizes import Shapes, tidy
-from ...kernels.reasons import Cause
-from ..graph import nodes
-from ..graph.context import EAGER_REASON
+from ..graph import leave_in_eager, nodes
+from ..graph.nodes import traced
 from ..graph.symbols import exposed_by, symbols_in
 from ..ops import tile_algebra, tile_markers
 
 Number = Any  # An int or a SymInt.
+Numbers = Sequence[Number]
 
 
-def number_of(argument: Any) -> Number:
-    return nodes.traced(argument)
-
-
-def sizes_of(numbers: Sequence[Number]) -> tuple[Size, ...]:
-    return tuple(map(nodes.size_of, numbers))
+def sizes_of(numbers: Iterable[Number]) -> tuple[Size, ...]:
+    """Of numbers, or of the nodes that give them."""
+    return tuple(nodes.size_of(traced(number)) for number in numbers)
 
 
 class Bounds:
@@ -54,8 +49,7 @@ class Bounds:
 
     def at_most(self, low: Size, high: Size) -> bool:
         gap = tidy(high - low)
-        present = [symbol for symbol in self.hints if symbol in symbols_in([gap])]
-        if not present:
+        if not (present := [symbol for symbol in self.hints if symbol in symbols_in([gap])]):
             return self._base.at_most(0, gap)
         newest = present[-1]
         rest = tidy(gap.subs(newest, 0))
@@ -64,9 +58,8 @@ class Bounds:
             return False
         if self.at_most(0, slope):
             return self.at_most(0, rest)
-        return self.at_most(slope, 0) and any(
-            self.at_most(0, rest + slope * highest) for highest in self._limits[newest]
-        )
+        ends = (rest + slope * highest for highest in self._limits[newest])
+        return self.at_most(slope, 0) and any(self.at_most(0, end) for end in ends)
 
     def _proves(self, claim: sympy.Basic) -> bool:
         if isinstance(claim, sympy.Ge) and claim.free_symbols & self.hints.keys():
@@ -84,24 +77,23 @@ class Extents:
 
     def __init__(self, graph: Graph, shapes: Shapes, shape_env: Any) -> None:
         self.bounds = Bounds(shapes)
-        self._graph, self._shapes, self._shape_env = graph, shapes, shape_env
+        self._shapes, self._shape_env = shapes, shape_env
         self.numbers: dict[Node, Number] = {}  # By extent tensor.
-        self._results: dict[tuple[Any, ...], list[Number]] = {}
+        self._results: dict[Hashable, list[Number]] = {}
         # What can run first does, so that no new symbol comes between operators that could fuse.
         inputs = graph.find_nodes(op="placeholder")
         self._start = next(node for node in graph.nodes if node.op != "placeholder")
         self._known_at_start = {symbol for node in inputs for symbol in exposed_by(node)}
 
-    def box(self, user: Node, extents: Sequence[Node | None], shape: Sequence[Number]) -> list[Any]:
+    def box(self, user: Node, extents: Numbers, shape: Numbers) -> list[Number]:
         box = [size if e is None else self._read(user, e, size) for e, size in zip(extents, shape)]
         for extent, size in zip(sizes_of(box), sizes_of(shape)):
             self.bounds.limit(extent, size)
         return box
 
     def infer(self, node: Node) -> None:
-        arguments: Any = node.args
-        rule, extents, shape, numbers, _ = arguments
-        shape, numbers = list(map(number_of, shape)), list(map(number_of, numbers))
+        rule, extents, shape, numbers = (nodes.argument(node, n) for n in range(4))
+        shape, numbers = list(map(traced, shape)), list(map(traced, numbers))
         valid = self.box(node, extents, shape)
         if rule == "intersect":
             valid = self._smallest(valid)
@@ -114,16 +106,12 @@ class Extents:
                 self.bounds.limit(nodes.size_of(results[0]), size)
         self.numbers.update({user: results[user.args[1]] for user in node.users})  # type: ignore[index]
 
-    def starts(
-        self, user: Node, box: list[Any], shape: Sequence[Any], whole: Sequence[Any], offsets: Any
-    ) -> list[Number]:
+    def starts(self, user: Node, box: Numbers, shape: Numbers, whole: Numbers, at: Numbers) -> Any:
         """Where a box lies in a tensor of shape `whole`, once it has been checked to fit."""
-        offsets = list(map(number_of, offsets))
+        offsets = list(map(traced, at))
         rooms = [tidy(size - extent) for size, extent in zip(sizes_of(whole), sizes_of(box))]
-        fits = [
-            self.bounds.at_most(0, offset) and self.bounds.at_most(offset, room)
-            for offset, room in zip(sizes_of(offsets), rooms)
-        ]
+        at_most = self.bounds.at_most
+        fits = [at_most(0, n) and at_most(n, room) for n, room in zip(sizes_of(offsets), rooms)]
         if all(fits):
             return offsets
         checked = self._apply(user, "fit", box, list(shape), [*whole, *offsets], rooms)
@@ -132,51 +120,48 @@ class Extents:
     def as_tensor(self, extent: Node) -> Node:
         number = nodes.add_size(extent, self.numbers[extent])
         tensor = nodes.add_like(extent, tile_markers.as_extent, number)
-        tensor.meta[EAGER_REASON] = Cause.BOOKKEEPING.because(
-            "it keeps a valid extent, on the host, for a later graph"
-        )
-        return tensor
+        return leave_in_eager(tensor, "it keeps a valid extent, on the host, for a later graph")
 
-    def _smallest(self, valid: list[Number]) -> list[Number]:
-        for candidate in valid:
-            if all(self.bounds.at_most(nodes.size_of(candidate), n) for n in sizes_of(valid)):
-                return [candidate]
-        return sorted(valid, key=str)
+    def _smallest(self, valid: Numbers) -> list[Number]:
+        sizes, at_most = sizes_of(valid), self.bounds.at_most
+        least = [x for x, own in zip(valid, sizes) if all(at_most(own, size) for size in sizes)]
+        return least[:1] or sorted(valid, key=str)
 
     def _read(self, user: Node, extent: Node, size: Number) -> Number:
         if extent not in self.numbers:
             is_input = extent.op == "placeholder"
-            with self._graph.inserting_before(self._start if is_input else user):
-                read = self._graph.call_function(tile_markers.read_extent, (extent,))
-            hint = self._shapes.hint(nodes.size_of(size))
-            read.meta["val"] = self.numbers[extent] = self._symbol(hint, is_input)
+            self.numbers[extent] = self._symbol(self._shapes.hint(nodes.size_of(size)), is_input)
+            place = self._start if is_input else user
+            nodes.add_valued(self.numbers[extent], place, tile_markers.read_extent, extent)
         return self.numbers[extent]
 
     def _apply(
-        self, user: Node, rule: str, valid: Any, shape: Any, numbers: Any, limits: Sequence[Size]
+        self,
+        user: Node,
+        rule: str,
+        valid: Numbers,
+        shape: Numbers,
+        numbers: Numbers,
+        limits: Sequence[Size],
     ) -> list[Number]:
-        if tile_algebra.RULES[rule].is_polynomial:
+        if rule == "product":  # A polynomial, so it works on symbols too.
             return tile_algebra.apply_rule(rule, valid, shape, numbers)
         arguments = (sizes_of(valid), sizes_of(shape), sizes_of(numbers))
-        symbols = symbols_in(size for sizes in arguments for size in sizes)
-        if not symbols:
+        if not (symbols := symbols_in(size for sizes in arguments for size in sizes)):
             # An error is left to be raised by each call, as it is in eager.
             with contextlib.suppress(tile_algebra.ValidShapeError):
                 return tile_algebra.apply_rule(rule, *arguments)
         if (rule, arguments) not in self._results:
             is_early = symbols <= self._known_at_start
             place = self._start if is_early else user
-            given = [[nodes.add_size(place, n) for n in own] for own in (valid, shape, numbers)]
-            results = []
-            with self._graph.inserting_before(place):
-                call = self._graph.call_function(tile_algebra.apply_rule, (rule, *given))
-                for position, highest in enumerate(limits):
-                    hint = 0 if rule == "fit" else self._shapes.hint(highest)  # A full tile.
-                    results.append(self._symbol(hint, is_early))
-                    self.bounds.limit(nodes.size_of(results[-1]), highest)
-                    item = self._graph.call_function(operator.getitem, (call, position))
-                    item.meta["val"] = results[-1]
-            call.meta["val"] = self._results[rule, arguments] = results
+            given = [nodes.add_sizes(place, own) for own in (valid, shape, numbers)]
+            results = self._results[rule, arguments] = []
+            call = nodes.add_valued(results, place, tile_algebra.apply_rule, rule, *given)
+            for position, highest in enumerate(limits):
+                hint = 0 if rule == "fit" else self._shapes.hint(highest)  # A full tile.
+                results.append(self._symbol(hint, is_early))
+                self.bounds.limit(nodes.size_of(results[-1]), highest)
+                nodes.add_valued(results[-1], place, operator.getitem, call, position)
         return self._results[rule, arguments]
 
     def _symbol(self, hint: int, is_early: bool) -> torch.SymInt:

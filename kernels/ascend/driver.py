@@ -16,7 +16,8 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
-from ..cache import cache_root, key_of
+from ..cache import cache_root, key_of, write_whole
+from ..environment import variable_set
 from ..notices import log, warn_once
 from ..target import BuildError
 from . import stacks
@@ -30,26 +31,25 @@ Run = Callable[[int, Arguments], None]
 # The releases whose launcher's private calling convention `Driver._direct` was written from.
 _KNOWN_RELEASES = ("3.2.0",)
 # triton-ascend 3.2.0 never picks the 950's pipeline, and the next guess it from the PCI bus.
-_950_OPTIONS = {
-    "compile_on_910_95": True,
-    "enable_select_analysis": True,
-    "enable_auto_bind_sub_block": False,
-    "multibuffer": True,
-}
+_950_OPTIONS = dict.fromkeys(("compile_on_910_95", "enable_select_analysis", "multibuffer"), True)
+_950_OPTIONS["enable_auto_bind_sub_block"] = False
 _LONGEST_ERROR = 2000
 _PATIENCE_SECONDS = 20.0
+_WAIT = (
+    "ascend backend: triton-ascend is precompiling its launcher's C++ header. That takes "
+    "about two minutes and 400 MB, once: it is kept in ~/.triton, or $TRITON_CACHE_DIR."
+)
 _building = threading.RLock()  # A build may change the environment.
 
 
-def define(program: Program) -> Any:
-    """The program's `@triton.jit` function."""
-    source = program.source
+def define(source: str, function: str) -> Any:
+    """A `@triton.jit` function of that module."""
     name = f"ascend_kernel_{key_of(source)}"
     # Triton reads a function's text back through `inspect`, which finds it here.
     linecache.cache[f"{name}.py"] = len(source), None, source.splitlines(True), f"{name}.py"
     scope: dict[str, Any] = {"__name__": name}
     exec(compile(source, f"{name}.py", "exec", dont_inherit=True), scope)
-    return scope[program.name]
+    return scope[function]
 
 
 def cann_version() -> str | None:
@@ -60,8 +60,7 @@ def cann_version() -> str | None:
 
 
 def shared_driver() -> Driver:
-    driver = _started()
-    if isinstance(driver, str):
+    if isinstance(driver := _started(), str):
         raise BuildError(driver)
     return driver
 
@@ -70,8 +69,7 @@ def shared_driver() -> Driver:
 def _started() -> Driver | str:
     """The driver, or why there can be none."""
     cann, release = cann_version(), stacks.installed("triton-ascend")
-    torch_npu_version = stacks.installed("torch-npu")
-    mismatch = stacks.mismatch(cann, torch_npu_version, release)
+    mismatch = stacks.mismatch(cann, stacks.installed("torch-npu"), release)
     try:
         triton, torch_npu = map(importlib.import_module, ("triton", "torch_npu"))
         chip, stack = find_chip(torch_npu.npu.get_device_name()), stacks.find_stack(cann)
@@ -98,24 +96,16 @@ def _summary(error: Exception) -> str:
 def _toolchain() -> Iterator[None]:
     """triton-ascend builds with $CC and `-std=c++17`, and from 2.14 torch's headers need C++20."""
     with _building:
-        given = os.environ.get("CC")
-        compiler = given or shutil.which("clang++") or shutil.which("g++")
+        compiler = os.environ.get("CC") or shutil.which("clang++") or shutil.which("g++")
         if not compiler or stacks.release(stacks.installed("torch") or "") < (2, 14):
             yield
             return
         script = f'#!/bin/sh\nexec {shlex.join(shlex.split(compiler))} "$@" -std=c++20\n'
         path = cache_root() / f"c++20-{key_of(script)}"
         if not path.exists():
-            unfinished = path.with_suffix(f".{os.getpid()}")
-            unfinished.write_text(script)
-            unfinished.chmod(0o700)
-            unfinished.replace(path)
-        os.environ["CC"] = str(path)
-        try:
+            write_whole(path, script.encode(), path.parent, mode=0o700)
+        with variable_set("CC", str(path)):
             yield
-        finally:
-            del os.environ["CC"]
-            os.environ.update({} if given is None else {"CC": given})
 
 
 class Driver:
@@ -137,8 +127,7 @@ class Driver:
                 self._compiled[key] = self._build(program, device, arguments)
             except Exception as error:
                 self._compiled[key] = f"triton-ascend could not build it: {_summary(error)}"
-        compiled = self._compiled[key]
-        if isinstance(compiled, str):
+        if isinstance(compiled := self._compiled[key], str):
             raise BuildError(compiled)
         return compiled
 
@@ -160,7 +149,7 @@ class Driver:
 
     def _load(self, compiled: Any) -> None:
         """Build the kernel's launcher, and hand its binary to the runtime."""
-        notice = threading.Timer(_PATIENCE_SECONDS, _explain_the_wait)
+        notice = threading.Timer(_PATIENCE_SECONDS, log.warning, [_WAIT])
         if not self._has_loaded:
             self._has_loaded = True
             notice.start()
@@ -175,23 +164,20 @@ class Driver:
 
     def _direct(self, program: Program, device: int) -> Run:
         # Compiled from types alone, so one binary serves every address and size.
-        function = define(program)
+        function = define(program.source, program.name)
         source = self._triton.compiler.ASTSource(function, program.signature, program.constants)
         compiled = self._triton.compile(source, options=self._options(device))
         self._load(compiled)
         launch, handle, metadata = compiled.run, compiled.function, compiled.packed_metadata
-        stream = self._stream
+        # The three Nones are a profiler's metadata and its two hooks.
+        stream, fixed = self._stream, (handle, metadata, None, None, None)
         ordinary: Run | None = None
 
         def run(grid: int, arguments: Arguments) -> None:
             nonlocal ordinary
             if ordinary is None:
                 try:
-                    # The three Nones are a profiler's metadata and its two hooks.
-                    launch(
-                        grid, 1, 1, stream(device), handle, metadata, None, None, None, *arguments
-                    )
-                    return
+                    return launch(grid, 1, 1, stream(device), *fixed, *arguments)
                 except Exception as error:
                     ordinary = self._ordinary(program, device, arguments)
                     self._stop_launching_directly(error)
@@ -201,14 +187,11 @@ class Driver:
 
     def _ordinary(self, program: Program, device: int, arguments: Arguments) -> Run:
         # Or Triton would compile again, between stages, for a size of 1 or an odd address.
-        general = self._triton.jit(define(program).fn, do_not_specialize=list(program.signature))
+        function = define(program.source, program.name).fn
+        general = self._triton.jit(function, do_not_specialize=list(program.signature))
         constants = program.constants | self._options(device)
         self._load(general.warmup(*arguments, grid=(program.grid,), **constants))
-
-        def run(grid: int, arguments: Arguments) -> None:
-            general[(grid,)](*arguments, **constants)
-
-        return run
+        return lambda grid, arguments: general[(grid,)](*arguments, **constants)
 
     def _stop_launching_directly(self, error: Exception) -> None:
         self._launches_directly = False
@@ -217,13 +200,6 @@ class Driver:
             "ordinary launch is used. Results are the same; each launch takes the host longer.",
             topic="direct launch",
         )
-
-
-def _explain_the_wait() -> None:
-    log.warning(
-        "ascend backend: triton-ascend is precompiling its launcher's C++ header. That takes "
-        "about two minutes and 400 MB, once: it is kept in ~/.triton, or $TRITON_CACHE_DIR."
-    )
 
 
 def _stream_getter(extension: ModuleType) -> Callable[[int], int]:
@@ -238,8 +214,7 @@ def _stream_getter(extension: ModuleType) -> Callable[[int], int]:
     handles: dict[tuple[int, ...], int] = {}
 
     def remembered(device: int) -> int:
-        stream = extension._npu_getCurrentStream(device)
-        if stream not in handles:
+        if (stream := extension._npu_getCurrentStream(device)) not in handles:
             handles[stream] = draining(device)
         return handles[stream]
 

@@ -1,7 +1,5 @@
 """What the Triton emitter refuses, because it would be wrong or scalar, or would not compile."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -16,9 +14,7 @@ _MOST_BUFFERS = 64
 
 def objection(kernel: Kernel, chip: Chip, sizes: Sizes | None = None) -> str | None:
     """Why the kernel cannot run at `sizes`; or, without them, at any."""
-    if sizes is None:
-        sizes = defaultdict(lambda: 1)
-    return next(_objections(kernel, chip, sizes), None)
+    return next(_objections(kernel, chip, defaultdict(lambda: 1) if sizes is None else sizes), None)
 
 
 def _objections(kernel: Kernel, chip: Chip, sizes: Sizes) -> Iterator[str]:

@@ -5,37 +5,37 @@ The kernel is an ordinary one over vectors of one length. The host cuts all the 
 piece. A core runs the kernel's usual code, as a grid of one, for each of its lines.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
 import math
 import textwrap
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ir import ITEM_BYTES, Accumulate, Kernel
 from ..ir.ops import identity
-from ..target import BuildError, Launcher
+from ..target import BuildError, Loaded
 from .chips import Chip
-from .driver import shared_driver
+from .driver import Run, shared_driver
 from .emit.tile import TYPES
 from .emit.tiling import Style
-from .emit.triton_emitter import Program, emit, module_text
-from .target import NpuTarget
+from .emit.triton_emitter import Program, emit
+from .target import Launches, NpuTarget, first_that_builds, listing, loaders
 
 Column = Sequence[Tensor] | Tensor  # One argument, for each row. A tensor stands for its rows.
 
+Numbers = Sequence[Sequence[Any]]  # A column for each argument.
 _PLANNED_LENGTH = 1 << 26  # Long enough for the largest tile.
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     row: int
     start: int
     length: int
@@ -66,24 +66,18 @@ def table_programs(kernel: Kernel, chip: Chip, style: Style = Style.FULL) -> lis
 
 def _over_lines(kernel: Kernel, program: Program, cores: int) -> Program:
     """The table starts with each core's first line. `floats` is the same memory as `table`."""
-    arguments = [
-        *((own.name, f"tl.pointer_type({TYPES[own.dtype]})") for own in kernel.buffers),
-        *((name, "tl.int32") for name in kernel.sizes),
-        *((scalar.name, None) for scalar in kernel.scalars),
-    ]
+    kinds = {own.name: f"tl.pointer_type({TYPES[own.dtype]})" for own in kernel.buffers}
+    kinds |= dict.fromkeys(kernel.sizes, "tl.int32") | {own.name: "" for own in kernel.scalars}
     lines = [
         "zero, one = tl.full((), 0, tl.int32), tl.full((), 1, tl.int32)",
         "first_line = tl.load(table + tl.program_id(0)).to(tl.int32)",
         "last_line = tl.load(table + tl.program_id(0) + 1).to(tl.int32)",
         "for line in range(first_line, last_line):",
-        f"    entry = {cores + 1} + line * {len(arguments)}",
-        *(
-            f"    {name} = tl.load(table + entry + {column}).to({kind})"
-            if kind
-            else f"    {name} = tl.load(floats + 2 * (entry + {column}))"
-            for column, (name, kind) in enumerate(arguments)
-        ),
+        f"    entry = {cores + 1} + line * {len(kinds)}",
     ]
+    for at, (name, kind) in enumerate(kinds.items()):
+        whole = f"tl.load(table + entry + {at}).to({kind})"
+        lines += [f"    {name} = " + (whole if kind else f"tl.load(floats + 2 * (entry + {at}))")]
     alone = program.body.replace("tl.program_id(0)", "zero").replace("tl.num_programs(0)", "one")
     body = textwrap.indent("\n".join([*lines, alone]), "    ")
     signature = {"table": "*i64", "floats": "*fp32"}
@@ -93,7 +87,7 @@ def _over_lines(kernel: Kernel, program: Program, cores: int) -> Program:
 class TableLauncher:
     def __init__(self, kernel: Kernel, chip: Chip) -> None:
         self.kernel, self.chip = kernel, chip
-        self._programs: dict[int, list[Program]] = {}  # By device.
+        self._ready: dict[int, Launches] = {}  # By device.
         self._cut = functools.lru_cache(8)(cut)
         first = [access for nest in kernel.stages[0] for access in nest.accesses()]
         self._partials = {own.buffer: own for own in first if isinstance(own, Accumulate)}
@@ -106,76 +100,44 @@ class TableLauncher:
         length, *scalars = map(float, arguments[count:])
         self.run_rows(tensors, [int(length)], [[number] for number in scalars])
 
-    def run_rows(
-        self, columns: Sequence[Column], lengths: Sequence[int], scalars: Sequence[Sequence[float]]
-    ) -> None:
+    def run_rows(self, columns: Sequence[Column], lengths: Sequence[int], scalars: Numbers) -> None:
         """Partial results must be given as one tensor, with a row for each row."""
         device = columns[0][0].device
         with torch.get_device_module(device).device(device):
-            programs = self._built_for(device)
+            if device.index not in self._ready:
+                planned = partial(table_programs, self.kernel, self.chip)
+                self._ready[device.index] = first_that_builds(planned, partial(self.build, device))
             for buffer, column in zip(self.kernel.buffers, columns):
                 if write := self._partials.get(buffer):  # Most cores never see a given row.
                     assert isinstance(column, Tensor)
                     column.fill_(identity(write.op, buffer.dtype))
             addresses = [[x.data_ptr() for x in column] for column in columns]
             bits = [array("i", array("f", column).tobytes()) for column in scalars]
-            for stage, program in enumerate(programs):
+            for stage, (run, program) in enumerate(self._ready[device.index]):
                 # A second stage finishes each row's partial results.
                 work = (1,) * len(lengths) if stage else tuple(lengths)
                 pieces = self._cut(work, math.prod(program.constants.values()), program.grid)
-                table = self._table(pieces, addresses, bits, stage)
-                on_device = table.pin_memory().to(device, non_blocking=True)
-                self.launch(stage, program, on_device, columns, lengths, scalars)
+                table = self._table(pieces, addresses, bits, stage).pin_memory()
+                table = table.to(device, non_blocking=True)
+                run(program.grid, (table, table.view(torch.float32)))
 
-    def _table(
-        self,
-        pieces: list[Piece],
-        addresses: list[list[int]],
-        scalars: Sequence[Sequence[int]],
-        stage: int,
-    ) -> Tensor:
+    def _table(self, pieces: list[Piece], addresses: Numbers, bits: Numbers, stage: int) -> Tensor:
         columns = []
         for buffer, own in zip(self.kernel.buffers, addresses):
             size = 0 if stage else ITEM_BYTES[buffer.dtype]
             along, across = size * (buffer in self._walked), size * (buffer in self._partials)
             columns.append([own[p.row] + along * p.start + across * p.core for p in pieces])
         columns.append([piece.length for piece in pieces])
-        columns += ([own[piece.row] for piece in pieces] for own in scalars)
+        columns += ([own[piece.row] for piece in pieces] for own in bits)
         shares = [0] * (self.chip.cores + 1)
         for piece in pieces:
             shares[piece.core + 1] += 1
         entries = array("q", itertools.chain(itertools.accumulate(shares), *zip(*columns)))
         return torch.frombuffer(entries, dtype=torch.int64)
 
-    def _built_for(self, device: torch.device) -> list[Program]:
-        """Every stage is compiled before any runs, so a failure leaves the tensors untouched."""
-        if device.index not in self._programs:
-            try:
-                programs = self.build(table_programs(self.kernel, self.chip), device)
-            except BuildError:
-                programs = self.build(
-                    table_programs(self.kernel, self.chip, Style.CAUTIOUS), device
-                )
-            self._programs[device.index] = programs
-        return self._programs[device.index]
-
-    def build(self, programs: list[Program], device: torch.device) -> list[Program]:
+    def build(self, device: torch.device, program: Program) -> Run:
         table = torch.empty(1, dtype=torch.int64, device=device)
-        for program in programs:
-            shared_driver().compile(program, device.index, (table, table.view(torch.float32)))
-        return programs
-
-    def launch(self, stage: int, program: Program, table: Tensor, *_: object) -> None:
-        arguments = table, table.view(torch.float32)
-        shared_driver().compile(program, table.device.index, arguments)(program.grid, arguments)
-
-
-_launchers: list[Callable[[Kernel, Chip], Launcher | BuildError]] = [TableLauncher]
-
-
-def register_launcher(make: Callable[[Kernel, Chip], Launcher | BuildError]) -> None:
-    """Have `make` take the place of `TableLauncher`."""
-    _launchers.append(make)
+        return shared_driver().compile(program, device.index, (table, table.view(torch.float32)))
 
 
 @dataclass(frozen=True)
@@ -183,9 +145,7 @@ class NpuTableTarget(NpuTarget):
     """Its launchers also have `run_rows`."""
 
     def source(self, kernel: Kernel) -> str:
-        programs = table_programs(kernel, self.chip)
-        notes = (f"# Launched as {own.name}[({own.grid},)], {own.constants}\n" for own in programs)
-        return "".join(notes) + module_text([program.function for program in programs])
+        return listing(table_programs(kernel, self.chip), [])
 
-    def load(self, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
-        return [_launchers[-1](kernel, self.chip) for kernel in kernels]
+    def load(self, kernels: Sequence[Kernel]) -> list[Loaded]:
+        return loaders[-1](kernels, self.chip, TableLauncher)

@@ -1,56 +1,113 @@
-"""The NPU target: generated Triton, compiled by triton-ascend."""
-
-from __future__ import annotations
+"""The NPU target: picks a kernel's Triton programs for the sizes of each call, and runs them."""
 
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, ClassVar
 
-from ..ir import Kernel, comment_text
-from ..target import BuildError, Launcher
+from ..ir import Kernel, Spare, comment_text
+from ..target import BuildError, Launcher, Loaded, emitter_fault
 from . import stacks
 from .chips import Chip
-from .driver import cann_version
-from .emit.triton_emitter import emit, module_text
-from .launch import KernelLauncher
+from .driver import Driver, Run, cann_version, shared_driver
+from .emit.tiling import Style
+from .emit.triton_emitter import Program, emit, module_text
 from .limits import objection
 
-_SHOWN_SIZE = 1024
+Launches = list[tuple[Run, Program]]
+_TYPICAL_SIZE = 1024
+_REMEMBERED_SHAPES = 1024
 
-# Turns kernels into what launches them on that chip.
-Loader = Callable[[Sequence[Kernel], Chip], list[Launcher | BuildError]]
+
+def programs_for(
+    kernel: Kernel, sizes: Sequence[int], chip: Chip, style: Style = Style.FULL
+) -> list[Program]:
+    """The launches of one call, in order: none, if it has nothing to do."""
+    named = dict(zip(kernel.sizes, sizes))
+    if reason := objection(kernel, chip, named):
+        raise BuildError(reason)
+    try:
+        return emit(kernel, named, chip, style)
+    except BuildError:
+        raise
+    except Exception as error:
+        raise emitter_fault(error) from error
 
 
-def _load_with_triton(kernels: Sequence[Kernel], chip: Chip) -> list[Launcher | BuildError]:
+def rival_of(kernel: Kernel, chip: Chip) -> Kernel | None:
+    """The kernel tiled another way, if only a device can tell which way is quicker."""
+    rival, sizes = replace(kernel, is_rival=True), dict.fromkeys(kernel.sizes, _TYPICAL_SIZE)
+    ours, theirs = ([program.key for program in emit(own, sizes, chip)] for own in (kernel, rival))
+    is_shared = any(isinstance(buffer, Spare) for buffer in kernel.buffers)
+    return rival if is_shared or ours != theirs else None
+
+
+def with_plain_scalars(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Triton takes a scalar's type from its value, so 2 must not stand for 2.0, nor True for 1."""
+    first = len(arguments) - len(kernel.scalars)
+    pairs = zip(kernel.scalars, arguments[first:])
+    return *arguments[:first], *(float(x) if s.dtype == "float32" else int(x) for s, x in pairs)
+
+
+def first_that_builds(planned: Callable[..., list[Program]], build: Callable[..., Run]) -> Launches:
+    """Every stage is compiled before any runs, so a failure leaves the tensors untouched."""
+    errors = []
+    for style in (Style.FULL, Style.CAUTIOUS):
+        programs = planned(style)
+        try:
+            return [(build(program), program) for program in programs]
+        except BuildError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+class KernelLauncher:
+    def __init__(self, kernel: Kernel, chip: Chip, driver: Driver | None = None) -> None:
+        self._kernel, self._chip, self._driver = kernel, chip, driver or shared_driver()
+        self._sizes = slice(len(kernel.buffers), len(kernel.buffers) + len(kernel.sizes))
+        self._ready: dict[tuple[int, tuple[int, ...]], Launches] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        if (device := arguments[0].get_device()) != self._driver.current_device():
+            with self._driver.on_device(device):
+                return self(*arguments)
+        if self._kernel.scalars:
+            arguments = with_plain_scalars(self._kernel, arguments)
+        key = device, arguments[self._sizes]
+        if (launches := self._ready.get(key)) is None:
+            if len(self._ready) >= _REMEMBERED_SHAPES:
+                self._ready.clear()
+            planned = partial(programs_for, self._kernel, key[1], self._chip)
+            build = partial(self._driver.compile, device=device, arguments=arguments)
+            launches = self._ready[key] = first_that_builds(planned, build)
+        for run, program in launches:
+            run(program.grid, arguments)
+
+
+Maker = Callable[[Kernel, Chip], Launcher]
+
+
+def _load_with_triton(kernels: Sequence[Kernel], chip: Chip, make: Maker) -> list[Loaded]:
     """Each is compiled at its first launch, when its device and its sizes are known."""
     try:
-        return [KernelLauncher(kernel, chip) for kernel in kernels]
+        return [make(kernel, chip) for kernel in kernels]
     except BuildError as error:
         return [error] * len(kernels)
 
 
-_loader: Loader = _load_with_triton
-
-
-def register_loader(loader: Loader) -> None:
-    """Have something other than triton-ascend build and launch this process's NPU kernels."""
-    global _loader
-    _loader = loader
-
-
-def _how_to_install() -> str:
-    stack = stacks.stack_in_use(cann_version(), stacks.installed("torch-npu"))
-    return stacks.triton_install_command(stack)
+# The last is used. Add one to have something other than triton-ascend build and launch kernels.
+loaders: list[Callable[[Sequence[Kernel], Chip, Maker], list[Loaded]]] = [_load_with_triton]
 
 
 @dataclass(frozen=True)
 class NpuTarget:
     chip: Chip
 
-    name = "triton"
-    stages_are_launches = True
-    launch_bytes = 4 << 20  # A few microseconds at about 1 TiB/s.
+    name: ClassVar[str] = "triton"
+    stages_are_launches: ClassVar[bool] = True
+    launch_bytes: ClassVar[int] = 4 << 20  # A few microseconds at about 1 TiB/s.
 
     @property
     def cores(self) -> int:
@@ -61,14 +118,11 @@ class NpuTarget:
 
     def unavailable(self) -> str | None:
         # Looked for, not imported: importing Triton takes seconds.
-        spec = importlib.util.find_spec("triton")
-        if spec is None or spec.origin is None:
+        if (spec := importlib.util.find_spec("triton")) is None or spec.origin is None:
             return f"triton-ascend is not installed: {_how_to_install()}"
         if not (Path(spec.origin).parent / "backends" / "ascend").is_dir():
-            return (
-                "the installed Triton has no Ascend backend: pip uninstall triton triton-ascend, "
-                f"then {_how_to_install()}"
-            )
+            remedy = f"pip uninstall triton triton-ascend, then {_how_to_install()}"
+            return f"the installed Triton has no Ascend backend: {remedy}"
         if importlib.util.find_spec("pybind11") is None:
             return "triton-ascend needs pybind11, and does not declare it: pip install pybind11"
         return None
@@ -79,13 +133,20 @@ class NpuTarget:
     def source(self, kernel: Kernel) -> str:
         notes = [comment_text(line) for line in kernel.comments]
         if kernel.sizes:
-            notes.append(f"Tiles are chosen at launch. These are for sizes of {_SHOWN_SIZE}.")
-        programs = emit(kernel, dict.fromkeys(kernel.sizes, _SHOWN_SIZE), self.chip)
-        for program in programs:
-            blocks = "".join(f", {name}={size}" for name, size in program.constants.items())
-            notes.append(f"Launched as {program.name}[({program.grid},)](...{blocks})")
-        comments = "".join(f"# {note}\n" for note in notes)
-        return comments + module_text([program.function for program in programs])
+            notes.append(f"Tiles are chosen at launch. These are for sizes of {_TYPICAL_SIZE}.")
+        return listing(emit(kernel, dict.fromkeys(kernel.sizes, _TYPICAL_SIZE), self.chip), notes)
 
-    def load(self, kernels: Sequence[Kernel]) -> list[Launcher | BuildError]:
-        return _loader(kernels, self.chip)
+    def load(self, kernels: Sequence[Kernel]) -> list[Loaded]:
+        return loaders[-1](kernels, self.chip, KernelLauncher)
+
+
+def _how_to_install() -> str:
+    stack = stacks.stack_in_use(cann_version(), stacks.installed("torch-npu"))
+    return stacks.triton_install_command(stack)
+
+
+def listing(programs: list[Program], notes: list[str]) -> str:
+    for program in programs:
+        blocks = "".join(f", {name}={size}" for name, size in program.constants.items())
+        notes.append(f"Launched as {program.name}[({program.grid},)](...{blocks})")
+    return "".join(f"# {note}\n" for note in notes) + module_text([x.function for x in programs])

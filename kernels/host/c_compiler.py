@@ -1,7 +1,5 @@
 """Finds the C compiler and turns C text into a shared library in the cache."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import functools
@@ -10,13 +8,15 @@ import platform
 import shlex
 import shutil
 import signal
-import subprocess
 import tempfile
 import threading
 import time
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
+from os.path import getmtime, getsize
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
+from typing import Any
 
 from .. import cache
 from ..target import BuildError
@@ -108,25 +108,17 @@ def find_compiler() -> Compiler | None:
 @functools.cache
 def _find(chosen: str, path: str | None) -> Compiler | None:
     for candidate in [chosen] if chosen.strip() else ["cc", "gcc", "clang"]:
-        program, *arguments = _words(candidate)
+        program, arguments = candidate, list[str]()
+        with contextlib.suppress(ValueError):
+            if not os.path.isfile(candidate):  # A path may hold spaces.
+                program, *arguments = shlex.split(candidate)
         if found := shutil.which(program, path=path):
             # In "ccache gcc" the compiler is an argument.
             programs = filter(None, [found, *(shutil.which(a, path=path) for a in arguments)])
-            fingerprint = cache.key_of([*map(_identity, programs)], arguments, _cpu_features())
+            files = [(os.path.realpath(x), getsize(x), getmtime(x)) for x in programs]
+            fingerprint = cache.key_of(files, arguments, _cpu_features())
             return Compiler((os.path.abspath(found), *arguments), fingerprint)
     return None
-
-
-def _words(command: str) -> list[str]:
-    with contextlib.suppress(ValueError):
-        if not os.path.isfile(command):  # A path may hold spaces.
-            return shlex.split(command)
-    return [command]
-
-
-def _identity(program: str) -> tuple[str, int, int]:
-    status = os.stat(program)
-    return os.path.realpath(program), status.st_size, status.st_mtime_ns
 
 
 def _cpu_features() -> tuple[str, ...]:
@@ -139,15 +131,8 @@ def _cpu_features() -> tuple[str, ...]:
 
 def _run(command: list[str]) -> None:
     # In a session of its own, so that a timeout also ends the programs that the driver started.
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    ) as process:
+    streams: dict[str, Any] = {"stdin": DEVNULL, "stdout": PIPE, "stderr": STDOUT}
+    with Popen(command, **streams, text=True, errors="replace", start_new_session=True) as process:
         try:
             output = _output_of(process, command[0])
         finally:
@@ -160,10 +145,10 @@ def _run(command: list[str]) -> None:
         raise BuildError(f"{command[0]} failed: {error.strip()[-300:]}")
 
 
-def _output_of(process: subprocess.Popen[str], name: str) -> str:
+def _output_of(process: Popen[str], name: str) -> str:
     deadline, stop = time.monotonic() + TIMEOUT_SECONDS, interruption.get(threading.Event())
     while not stop.is_set():
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with contextlib.suppress(TimeoutExpired):
             return process.communicate(timeout=_POLL_SECONDS)[0]
         if time.monotonic() > deadline:
             raise _Timeout(f"{name} did not finish in {TIMEOUT_SECONDS} s")

@@ -1,19 +1,18 @@
 """The host target: C kernels for CPU tensors, on torch's own OpenMP threads."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
 from .. import ir
 from ..ir.ops import FAULTS
-from ..target import BuildError, Launcher, emitter_fault
+from ..target import BuildError, Launcher, Loaded, emitter_fault
 from .c_compiler import Compiler, find_compiler, interruption
 from .c_emitter import ENTRY, emit_c
 
@@ -22,10 +21,10 @@ from .c_emitter import ENTRY, emit_c
 class HostTarget:
     """Its figures are fixed, not measured, so that results do not depend on the thread count."""
 
-    name: str = "c"
+    name: ClassVar[str] = "c"
+    launch_bytes: ClassVar[int] = 1 << 17
+    stages_are_launches: ClassVar[bool] = False
     cores: int = 4
-    launch_bytes: int = 1 << 17
-    stages_are_launches: bool = False
 
     def workers(self, rows: int) -> int:
         return max(2, min(rows // 32, 256))
@@ -34,10 +33,8 @@ class HostTarget:
         if find_compiler():
             return None
         missing = f"CC={os.environ['CC']} was" if os.environ.get("CC") else "a C compiler was"
-        return (
-            f"{missing} not found. Install one (apt install gcc, or dnf install gcc), "
-            "or set CC to its path"
-        )
+        remedy = "Install one (apt install gcc, or dnf install gcc), or set CC to its path"
+        return f"{missing} not found. {remedy}"
 
     def declines(self, kernel: ir.Kernel, sizes: Mapping[str, int] | None = None) -> str | None:
         return None
@@ -46,14 +43,14 @@ class HostTarget:
         comments = "".join(f"// {ir.comment_text(line)}\n" for line in kernel.comments)
         return f'{comments}#include "c_math.h"\n\n{emit_c(kernel)}'
 
-    def load(self, kernels: Sequence[ir.Kernel]) -> list[Launcher | BuildError]:
+    def load(self, kernels: Sequence[ir.Kernel]) -> list[Loaded]:
         if (compiler := find_compiler()) is None:
             return [BuildError(self.unavailable())] * len(kernels)
         codes = [_emitted(kernel) for kernel in kernels]
         distinct = {code: kernel for code, kernel in zip(codes, kernels) if isinstance(code, str)}
         failures: list[BuildError] = []  # A compiler that fails once tends to fail slowly again.
 
-        def build(code: str) -> Launcher | BuildError:
+        def build(code: str) -> Loaded:
             try:
                 if len(failures) > 2:
                     return failures[0]

@@ -67,7 +67,6 @@ class Buffer:
     dtype: str
 
 
-@dataclass(frozen=True, eq=False)
 class Spare(Buffer):
     """`SPARE_ELEMENTS` that no nest uses, for an emitter that shares a row between cores."""
 
@@ -144,6 +143,10 @@ class Accumulate:
     worker_stride: Size
 
 
+Write = Store | Accumulate
+Access = Load | Store | Accumulate
+
+
 @dataclass(eq=False)
 class Sweep:
     """An inner loop. `values` lists all that vary inside it, those of earlier sweeps included."""
@@ -151,14 +154,14 @@ class Sweep:
     axes: tuple[Axis, ...]  # Outermost in memory first.
     values: list[Value]
     reductions: list[Reduce]  # Known once the sweep has ended.
-    writes: list[Store | Accumulate]  # After the values: a store may overwrite what they loaded.
+    writes: list[Write]  # After the values: a store may overwrite what they loaded.
 
 
 @dataclass(eq=False)
 class Nest:
     axes: tuple[Axis, ...]  # Outermost in memory first.
     body: list[Value | Sweep]  # In order of dependence.
-    writes: list[Store | Accumulate]  # After the body.
+    writes: list[Write]  # After the body.
     lane: Axis | None = None  # The axis, here or last in a sweep, along which memory is densest.
     workers: int = 0  # Set only if something is accumulated.
 
@@ -173,13 +176,16 @@ class Nest:
             found += [*step.values, *step.reductions] if isinstance(step, Sweep) else [step]
         return list(dict.fromkeys(found))
 
-    def all_writes(self) -> list[Store | Accumulate]:
+    def all_writes(self) -> list[Write]:
         return [*(write for sweep in self.sweeps for write in sweep.writes), *self.writes]
+
+    def accumulates(self) -> list[Accumulate]:
+        return [write for write in self.all_writes() if isinstance(write, Accumulate)]
 
     def loads(self) -> list[Load]:
         return [value for value in self.all_values() if isinstance(value, Load)]
 
-    def accesses(self) -> list[Load | Store | Accumulate]:
+    def accesses(self) -> list[Access]:
         return [*self.all_writes(), *self.loads()]
 
 

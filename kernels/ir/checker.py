@@ -1,64 +1,44 @@
 """The invariants of the kernel IR, on which both emitters rely. Every test checks its kernels."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Iterator
 
-from collections.abc import Iterator
+from .. import ir
+from .ops import CONDITIONS, OPS, REDUCTIONS
 
-from . import (
-    ITEM_BYTES,
-    Accumulate,
-    Affine,
-    Apply,
-    Axis,
-    Index,
-    Kernel,
-    Load,
-    Nest,
-    Reduce,
-    Scalar,
-    Size,
-    Store,
-    Sweep,
-    Value,
-    value_type,
-)
-from .ops import OPS, REDUCTIONS
-
+_Axes = tuple[ir.Axis, ...]
 _VALUE_TYPES = ("bool", "int32", "int64", "float32")
-_CONDITIONS = {"where": 0, "valid_label": 1}  # The position of the operand that is a bool.
 
 
-def violations(kernel: Kernel) -> list[str]:
+def violations(kernel: ir.Kernel) -> list[str]:
     found = []
     names = [own.name for own in kernel.buffers] + [own.name for own in kernel.scalars]
     names += kernel.sizes
     if len(set(names)) < len(names):
         found.append("two arguments have one name")
-    if any(buffer.dtype not in ITEM_BYTES for buffer in kernel.buffers):
+    if any(buffer.dtype not in ir.ITEM_BYTES for buffer in kernel.buffers):
         found.append("a buffer has an unknown type")
     if not all(kernel.stages):  # With no stage at all, its results are empty.
         found.append("a stage has no nest")
     for stage in kernel.stages:
         for nest in stage:
             found += _NestCheck(kernel, nest).violations()
-        partial = {w.buffer for n in stage for w in n.all_writes() if isinstance(w, Accumulate)}
-        if any(isinstance(a, Load) and a.buffer in partial for n in stage for a in n.accesses()):
+        partial = {write.buffer for nest in stage for write in nest.accumulates()}
+        if any(load.buffer in partial for nest in stage for load in nest.loads()):
             found.append("partial results are read in the stage that accumulates them")
     return list(dict.fromkeys(found))
 
 
 class _NestCheck:
-    def __init__(self, kernel: Kernel, nest: Nest) -> None:
+    def __init__(self, kernel: ir.Kernel, nest: ir.Nest) -> None:
         self.kernel, self.nest = kernel, nest
 
     def violations(self) -> Iterator[str]:
-        nest, known = self.nest, set[Value]()
-        accumulates = any(isinstance(write, Accumulate) for write in nest.all_writes())
-        if accumulates != bool(nest.workers):
+        nest, known = self.nest, set[ir.Value]()
+        if bool(nest.accumulates()) != bool(nest.workers):
             yield "a nest must have workers exactly if it accumulates"
-        yield from self._axes(nest.axes)
+        yield from self._sizes(axis.size for axis in nest.axes)
         for step in nest.body:
-            if isinstance(step, Sweep):
+            if isinstance(step, ir.Sweep):
                 yield from self._sweep(step, known)
                 known.update(step.reductions)
             else:
@@ -66,9 +46,9 @@ class _NestCheck:
         for write in nest.writes:
             yield from self._write(write, known, ())
 
-    def _sweep(self, sweep: Sweep, outside: set[Value]) -> Iterator[str]:
+    def _sweep(self, sweep: ir.Sweep, outside: set[ir.Value]) -> Iterator[str]:
         known = set(outside)
-        yield from self._axes(sweep.axes)
+        yield from self._sizes(axis.size for axis in sweep.axes)
         if set(sweep.axes) & set(self.nest.axes):
             yield "a sweep runs over an axis of its nest"
         for value in sweep.values:
@@ -81,65 +61,59 @@ class _NestCheck:
         for write in sweep.writes:
             yield from self._write(write, known, sweep.axes)
 
-    def _value(self, value: Value, known: set[Value], scope: tuple[Axis, ...]) -> Iterator[str]:
+    def _value(self, value: ir.Value, known: set[ir.Value], scope: _Axes) -> Iterator[str]:
         if not known.issuperset(value.operands):
             yield "a value is used before it is defined"
         known.add(value)
         if value.dtype not in _VALUE_TYPES:
             yield f"a value has the type {value.dtype}"
-        inherited = frozenset[Axis]().union(*(operand.axes for operand in value.operands))
-        if isinstance(value, Load | Index):
+        inherited = frozenset[ir.Axis]().union(*(operand.axes for operand in value.operands))
+        if isinstance(value, ir.Load | ir.Index):
             inherited = value.at.axes
             yield from self._address(value.at)
         if not inherited <= value.axes <= set(scope):
             yield "a value varies along an axis that it does not list, or outside its loops"
-        if isinstance(value, Reduce):
+        if isinstance(value, ir.Reduce):
             yield "a reduction stands outside a sweep's reductions"
-        elif isinstance(value, Scalar) and value not in self.kernel.scalars:
+        elif isinstance(value, ir.Scalar) and value not in self.kernel.scalars:
             yield "a scalar is not an argument"
-        elif isinstance(value, Load):
+        elif isinstance(value, ir.Load):
             yield from self._access(value, value)
-        elif isinstance(value, Apply):
+        elif isinstance(value, ir.Apply):
             yield from _operator(value)
 
-    def _write(
-        self, write: Store | Accumulate, known: set[Value], swept: tuple[Axis, ...]
-    ) -> Iterator[str]:
+    def _write(self, write: ir.Write, known: set[ir.Value], swept: _Axes) -> Iterator[str]:
         if write.value not in known:
             yield "a value is stored that is not defined there"
-        expected = {*swept, *self.nest.axes} if isinstance(write, Store) else set(swept)
+        expected = {*swept, *self.nest.axes} if isinstance(write, ir.Store) else set(swept)
         if write.at.axes != expected:
             yield "a write does not have exactly the axes of its loops"
         yield from self._address(write.at)
         yield from self._access(write, write.value)
 
-    def _access(self, access: Load | Store | Accumulate, value: Value) -> Iterator[str]:
+    def _access(self, access: ir.Access, value: ir.Value) -> Iterator[str]:
         if access.buffer not in self.kernel.buffers:
             yield "a buffer is not an argument"
-        if value.dtype != value_type(access.buffer.dtype):
+        if value.dtype != ir.value_type(access.buffer.dtype):
             yield f"a {access.buffer.dtype} buffer is accessed as {value.dtype}"
 
-    def _axes(self, axes: tuple[Axis, ...]) -> Iterator[str]:
-        for axis in axes:
-            yield from self._size(axis.size)
-
-    def _address(self, at: Affine) -> Iterator[str]:
+    def _address(self, at: ir.Affine) -> Iterator[str]:
         if len(at.axes) < len(at.terms) or any(stride == 0 for _, stride in at.terms):
             yield "an address repeats an axis, or has a stride of 0"
-        for size in (at.offset, *(stride for _, stride in at.terms)):
-            yield from self._size(size)
+        yield from self._sizes([at.offset, *(stride for _, stride in at.terms)])
 
-    def _size(self, size: Size) -> Iterator[str]:
-        if not isinstance(size, int) and str(size) not in self.kernel.sizes:
-            yield f"the size {size} is neither a number nor an argument"
+    def _sizes(self, sizes: Iterable[ir.Size]) -> Iterator[str]:
+        for size in sizes:
+            if not isinstance(size, int) and str(size) not in self.kernel.sizes:
+                yield f"the size {size} is neither a number nor an argument"
 
 
-def _operator(value: Apply) -> Iterator[str]:
+def _operator(value: ir.Apply) -> Iterator[str]:
     if value.op not in OPS:
         yield f"there is no operator {value.op}"
         return
     types = [operand.dtype for operand in value.operands]
-    if value.op in _CONDITIONS and types.pop(_CONDITIONS[value.op]) != "bool":
+    if value.op in CONDITIONS and types.pop(CONDITIONS[value.op]) != "bool":
         yield f"the condition of {value.op} is not a bool"
     if value.op != "cast":
         result = "bool" if OPS[value.op].gives_bool else types[0]

@@ -7,7 +7,7 @@ axes of a kernel. Types here are those of values, so half types are already floa
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,54 +19,21 @@ Shape = tuple[Size, ...]
 Number = bool | int | float
 
 
+def _operator(op: str, order: int = 1) -> Callable[..., Expr]:
+    return lambda *operands: apply(op, *operands[::order])
+
+
 @dataclass(eq=False, repr=False)
 class Expr:
     shape: Shape
     dtype: str
 
-    def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
-
-    def __and__(self, other: Expr) -> Expr:
-        return apply("and", self, other)
-
-    def __or__(self, other: Expr) -> Expr:
-        return apply("or", self, other)
-
-    def __neg__(self) -> Expr:
-        return apply("neg", self)
-
-    def __invert__(self) -> Expr:
-        return apply("not", self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply("gt", self, other)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return apply("ge", self, other)
-
-    __radd__, __rmul__ = __add__, __mul__
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", order=-1)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", order=-1)
+    __and__, __or__, __neg__, __invert__ = map(_operator, ("and", "or", "neg", "not"))
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
 
 
 Operand = Expr | Number
@@ -95,7 +62,6 @@ class Given(Expr):
     key: Hashable
 
 
-@dataclass(eq=False, repr=False)
 class Iota(Expr):
     """The index along the only dimension."""
 
@@ -171,12 +137,10 @@ def apply(op: str, *operands: Operand) -> Expr:
     """A row of the operator table, with broadcasting. Numbers take the type of the others."""
     tensors = [operand for operand in operands if isinstance(operand, Expr)]
     dtype = tensors[0 if op == "valid_label" else -1].dtype
-    shape = broadcast_shape([tensor.shape for tensor in tensors])
-    expanded = tuple(
-        expand(operand, shape) if isinstance(operand, Expr) else full(shape, operand, dtype)
-        for operand in operands
-    )
-    return Map(shape, "bool" if OPS[op].gives_bool else dtype, op, expanded)
+    aligned = itertools.zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)
+    shape = tuple(next((size for size in sizes if size != 1), 1) for sizes in aligned)[::-1]
+    whole = (expand(x, shape) if isinstance(x, Expr) else full(shape, x, dtype) for x in operands)
+    return Map(shape, "bool" if OPS[op].gives_bool else dtype, op, tuple(whole))
 
 
 def where(condition: Expr, a: Operand, b: Operand) -> Expr:
@@ -188,9 +152,7 @@ def where(condition: Expr, a: Operand, b: Operand) -> Expr:
 def cast(x: Expr, dtype: str) -> Expr:
     if x.dtype == dtype:
         return x
-    if dtype == "bool":
-        return apply("ne", x, 0)
-    return Map(x.shape, dtype, "cast", (x,))
+    return apply("ne", x, 0) if dtype == "bool" else Map(x.shape, dtype, "cast", (x,))
 
 
 def reduce(op: str, x: Expr, dims: Sequence[int]) -> Expr:
@@ -201,12 +163,6 @@ def reduce(op: str, x: Expr, dims: Sequence[int]) -> Expr:
         return full(shape, identity(op, x.dtype), x.dtype)
     dims = tuple(sorted(dim for dim in dims if x.shape[dim] != 1))
     return Reduction(shape, x.dtype, op, x, dims) if dims else x
-
-
-def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    rank = max(map(len, shapes))
-    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*aligned))
 
 
 def expand(x: Expr, shape: Sequence[Size]) -> Expr:
@@ -258,3 +214,7 @@ def masked(x: Expr, box: Sequence[Size], fill: Expr) -> Expr:
 
 def resized(shape: Shape, dim: int, size: Size) -> Shape:
     return (*shape[:dim], tidy(size), *shape[dim + 1 :])
+
+
+def index_type(size: Size) -> str:
+    return "int32" if isinstance(size, int) and size < 2**30 else "int64"

@@ -5,12 +5,12 @@ have one type, except for the condition of `where`, `valid_label` and `cast`'s o
 that C lacks, or cannot vectorise, are in `c_math.h`.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 FLOAT32_MAX = 2.0**128 - 2.0**104
+CONDITIONS = {"where": 0, "valid_label": 1}  # The position of the operand that is a bool.
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,7 @@ class Op:
     gives_bool: bool = False
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(NamedTuple):
     """An error that a host kernel reports by setting `bit` in its result."""
 
     bit: int
@@ -37,23 +36,14 @@ FAULTS = {
 }
 
 
-def _infix(symbol: str, gives_bool: bool = False) -> Op:
-    return Op(f"{{0}} {symbol} {{1}}", f"{{0}} {symbol} {{1}}", gives_bool=gives_bool)
+def _infix(symbols: dict[str, str], gives_bool: bool = False) -> dict[str, Op]:
+    texts = {name: f"{{0}} {symbol} {{1}}" for name, symbol in symbols.items()}
+    return {name: Op(text, text, gives_bool=gives_bool) for name, text in texts.items()}
 
 
 OPS = {
-    "add": _infix("+"),
-    "sub": _infix("-"),
-    "mul": _infix("*"),
-    "and": _infix("&"),
-    "or": _infix("|"),
-    "xor": _infix("^"),
-    "eq": _infix("==", gives_bool=True),
-    "ne": _infix("!=", gives_bool=True),
-    "lt": _infix("<", gives_bool=True),
-    "le": _infix("<=", gives_bool=True),
-    "gt": _infix(">", gives_bool=True),
-    "ge": _infix(">=", gives_bool=True),
+    **_infix({"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}),
+    **_infix({"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}, True),
     "neg": Op("-{0}", "{0} * -1"),  # Triton's `-x` is `0 - x`, which loses the sign of 0.
     "not": Op("{0} ^ 1", "{0} ^ True"),  # Of a bool.
     "where": Op("{0} ? {1} : {2}", "tl.where({0}, {1}, {2})"),
@@ -90,8 +80,7 @@ OPS = {
 }
 
 
-@dataclass(frozen=True)
-class Reduction:
+class Reduction(NamedTuple):
     combine: str  # A row of OPS.
     triton: str  # `{0}` is a block and `{1}` an axis of it.
 

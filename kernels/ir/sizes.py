@@ -1,7 +1,5 @@
 """Arithmetic on sizes that are ints or sympy expressions. Nothing here adds a guard."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence

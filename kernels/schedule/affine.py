@@ -1,7 +1,5 @@
 """Algebra of affine indices: the whole of what reshapes, slices and concats mean to a kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from ..ir import Affine, Axis, Size
@@ -15,17 +13,15 @@ class Unfusable(Exception):
 
 
 class Refine(Exception):
-    """The index would be affine if `axis` were two axes, the inner one of size `inner`."""
-
-    def __init__(self, axis: Axis, inner: Size) -> None:
-        self.axis, self.inner = axis, inner
+    """Takes an axis and a size. The index would be affine with an inner axis of that size."""
 
 
 class Cut(Exception):
-    """The index would stay in one piece of a concat if `axis` were cut in two before `at`."""
+    """Takes an axis and a position. If cut there, the index would stay in one concat piece."""
 
-    def __init__(self, axis: Axis, at: Size) -> None:
-        self.axis, self.at = axis, at
+
+def numbered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(sorted(axes, key=lambda axis: axis.number))
 
 
 def along(axis: Axis) -> Affine:
@@ -40,7 +36,7 @@ def combine(scaled: Iterable[tuple[Affine, Size]], offset: Size = 0) -> Affine:
             offset += index.offset * factor
         for axis, stride in index.terms:
             strides[axis] = strides.get(axis, 0) + stride * factor
-    terms = [(axis, tidy(strides[axis])) for axis in sorted(strides, key=lambda a: a.number)]
+    terms = [(axis, tidy(strides[axis])) for axis in numbered(strides)]
     return Affine(tidy(offset), tuple(term for term in terms if term[1] != 0))
 
 
@@ -148,10 +144,7 @@ def is_below(index: Affine, limit: Size, shapes: Shapes) -> bool:
             raise Cut(axis, min(max(-(-room // abs(stride)), 1), axis.size - 1))
         edge = limit - 1 - most if is_backward(stride, shapes) else limit - least
         at = exact_quotient(tidy(edge), stride)
-        if (
-            at not in (None, 0, axis.size)
-            and shapes.at_most(0, at)
-            and shapes.at_most(at, axis.size)
-        ):
+        is_inner = at not in (None, 0, axis.size)
+        if is_inner and shapes.at_most(0, at) and shapes.at_most(at, axis.size):
             raise Cut(axis, at)
     raise Unfusable("the pieces of a concat or pad cannot be told apart for every dynamic size")

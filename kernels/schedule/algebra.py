@@ -3,8 +3,6 @@
 Each gives the same number, short of overflow. Only a sum of two zeros may have another sign.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 
@@ -31,25 +29,26 @@ def cheaper(op: str, a: Value, b: Value, make: Make) -> Value | None:
                         return make("mul", rest, make("mul", x, scale))
             case "add", Apply(op="neg", operands=(p,)):
                 return make("sub", x, p)
-            case "add", Apply(op="mul", operands=(Apply(op="neg", operands=(p,)), q)) if (
-                q.axes <= p.axes
-            ):
-                return make("sub", x, make("mul", p, q))
+            case "add", Apply(op="mul", operands=(p, q)) if is_op(p, "neg") and q.axes <= p.axes:
+                return make("sub", x, make("mul", p.operands[0], q))
             case "add", Apply(op="add") if not isinstance(x, Constant) and _beside_zero(y):
                 return make("add", y, x)
-            case "add", Apply(op="add" | "sub") if _is_zero(x):
+            case "add", Apply(op="add" | "sub") if is_zero(x):
                 return y
     return None
 
 
 def _beside_zero(value: Value) -> Value | None:
     """`x`, if `value` is `x + 0`."""
-    is_sum = isinstance(value, Apply) and value.op == "add"
-    pairs = (value.operands, value.operands[::-1]) if is_sum else ()
-    return next((rest for zero, rest in pairs if _is_zero(zero)), None)
+    pairs = (value.operands, value.operands[::-1]) if is_op(value, "add") else ()
+    return next((rest for zero, rest in pairs if is_zero(zero)), None)
 
 
-def _is_zero(value: Value) -> bool:
+def is_op(value: Value, op: str) -> bool:
+    return isinstance(value, Apply) and value.op == op
+
+
+def is_zero(value: Value) -> bool:
     return isinstance(value, Constant) and value.number == 0
 
 

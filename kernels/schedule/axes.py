@@ -4,26 +4,22 @@ Any choice that covers a tensor once is right. A good one reuses the axes at whi
 have been evaluated already, so that their values are shared.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Sequence
 
-from ..ir import Affine, Axis, Size
-from ..ir import expr as ex
+from ..ir import Affine, Axis, Size, expr as ex
 from ..ir.sizes import Shapes, exact_quotient, tidy
 from .affine import ZERO, along, combine, covers, flatten, refine_to, unflatten
 
 Position = tuple[Affine, ...]  # One index for each dimension of a tensor.
+Keys = Collection[Hashable]
 _Guess = list[Affine | None]
 
 
 class Axes:
     """A kernel's axes. Each has a key that outlives a restart, so that it can be refined."""
 
-    def __init__(
-        self, refinements: dict[Hashable, Size], computed: Collection[Hashable], shapes: Shapes
-    ) -> None:
-        self._refinements, self._computed, self._shapes = refinements, computed, shapes
+    def __init__(self, refined: dict[Hashable, Size], computed: Keys, shapes: Shapes) -> None:
+        self._refinements, self.computed, self.shapes = refined, computed, shapes
         self._by_key: dict[Hashable, Axis] = {}
         self.key_of: dict[Axis, Hashable] = {}
         self._uncut: dict[Axis, Axis] = {}
@@ -49,8 +45,7 @@ class Axes:
                 taken |= guess.axes
         for dim, size in enumerate(x.shape):
             if index[dim] is None:
-                found = self._spare(size, taken) or self._fresh((x, dim), size, taken)
-                index[dim] = found
+                index[dim] = found = self._spare(size, taken) or self._fresh((x, dim), size, taken)
                 taken |= found.axes
         return tuple(part or ZERO for part in index)
 
@@ -86,10 +81,8 @@ class Axes:
 
     def _guess(self, x: ex.Expr, known: dict[ex.Expr, _Guess]) -> _Guess:
         if x not in known:
-            found: Sequence[Affine | None]
-            if not self._by_key:
-                found = [None] * len(x.shape)
-            else:
+            found: Sequence[Affine | None] = [None] * len(x.shape)
+            if self._by_key:
                 found = self.evaluated_at.get(x) or self._from_operands(x, known)
             known[x] = [
                 ZERO if size == 1 else part if part and covers(part, size) else None
@@ -100,11 +93,11 @@ class Axes:
     def _from_operands(self, x: ex.Expr, known: dict[ex.Expr, _Guess]) -> Sequence[Affine | None]:
         guess: _Guess = [None] * len(x.shape)
         match x:
-            case ex.Source(computed=ex.Expr() as computed) if x.key in self._computed:
+            case ex.Source(computed=ex.Expr() as computed) if x.key in self.computed:
                 return self._guess(computed, known)
             case ex.Source() if x.key in self.loaded_at:
                 at = self.loaded_at[x.key]
-                return [_part_of(at, *dim, self._shapes) for dim in zip(x.shape, x.strides)]
+                return [_part_of(at, *dim, self.shapes) for dim in zip(x.shape, x.strides)]
             case ex.Map(operands=operands) | ex.Concat(pieces=operands):
                 for operand in operands:
                     if None in guess:
@@ -118,8 +111,7 @@ class Axes:
             case ex.Reshape():
                 parts = [part for part in self._guess(x.operand, known) if part]
                 if len(parts) == len(x.operand.shape):
-                    flat = flatten(parts, x.operand.shape)
-                    return unflatten(flat, x.shape, self._shapes) or guess
+                    return unflatten(flatten(parts, x.operand.shape), x.shape, self.shapes) or guess
         return guess
 
 

@@ -1,9 +1,6 @@
 """From tensor expressions to a finished kernel."""
 
-from __future__ import annotations
-
-import dataclasses
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import sympy
@@ -13,6 +10,7 @@ from ..ir.sizes import Shapes
 from ..target import Target
 from . import cost
 from .affine import Unfusable
+from .axes import Keys
 from .indexing import Output, evaluate
 from .layout import lay_out
 from .nests import arrange
@@ -39,43 +37,30 @@ class Built:
     is_serial: bool  # Much work, in too few rows to share out.
 
 
-def build_kernel(
-    outputs: Sequence[Output], computed: Collection[Hashable], target: Target, shapes: Shapes
-) -> Built:
+def build_kernel(outputs: list[Output], computed: Keys, target: Target, shapes: Shapes) -> Built:
     """One kernel that stores `outputs`. Raises Unfusable, with the reason, if there is none."""
     evaluation = evaluate(outputs, computed, shapes)
-    arrangement = arrange(evaluation.stores, target, shapes)
-    nests = [nest for stage in arrangement.stages for nest in stage]
+    stages, scratch = arrange(evaluation.stores, target, shapes)
+    nests = [nest for stage in stages for nest in stage]
 
     keys: dict[ir.Buffer, Hashable] = {buffer: key for key, buffer in evaluation.buffers.items()}
-    keys.update({buffer: Scratch(buffer.dtype, n) for buffer, n in arrangement.scratch.items()})
+    keys.update({buffer: Scratch(buffer.dtype, n) for buffer, n in scratch.items()})
     written = {write.buffer for nest in nests for write in nest.all_writes()}
     used = {access.buffer for nest in nests for access in nest.accesses()}
-    roles = {
-        "in": [buffer for buffer in keys if buffer in used and buffer not in written],
-        "out": [buffer for buffer in evaluation.buffers.values() if buffer in written],
-        "partial": list(arrangement.scratch),
-    }
-    buffers = {
-        buffer: dataclasses.replace(buffer, name=f"{role}{number}")
-        for role, own in roles.items()
-        for number, buffer in enumerate(own)
-    }
-    scalars = {
-        value: ir.Scalar(value.dtype, value.axes, (), f"a{number}")
-        for number, value in enumerate(evaluation.scalars)
-    }
+    reads = [buffer for buffer in keys if buffer in used - written]
+    writes = [buffer for buffer in evaluation.buffers.values() if buffer in written]
+    buffers: dict[ir.Buffer, ir.Buffer] = {}
+    for role, own in (("in", reads), ("out", writes), ("partial", list(scratch))):
+        buffers |= {x: ir.Buffer(f"{role}{number}", x.dtype) for number, x in enumerate(own)}
+    scalars = {x: ir.Scalar(x.dtype, x.axes, (), f"a{n}") for n, x in enumerate(evaluation.scalars)}
     sizes: dict[ir.Size, sympy.Symbol] = {}
 
     def name_size(size: ir.Size) -> ir.Size:
-        if isinstance(size, int):
-            return size
-        return sizes.setdefault(size, sympy.Symbol(f"n{len(sizes)}"))
+        is_plain = isinstance(size, int)
+        return size if is_plain else sizes.setdefault(size, sympy.Symbol(f"n{len(sizes)}"))
 
-    stages = [
-        [lay_out(nest, shapes, name_size, buffers, scalars) for nest in stage]
-        for stage in arrangement.stages
-    ]
+    renamed = [*buffers.items(), *scalars.items()]
+    stages = [[lay_out(nest, shapes, name_size, renamed) for nest in stage] for stage in stages]
     hints = {symbol: shapes.hint(size) for size, symbol in sizes.items()}
     named = Shapes(lambda _: False, hints.__getitem__)
     shared = [nest for stage in stages for nest in stage if cost.shares_rows(nest, target, named)]
@@ -89,15 +74,8 @@ def build_kernel(
         raise Unfusable(reason)
 
     traffic = {nest: cost.traffic(nest, named) for nest in kernel.nests()}
-    return Built(
-        kernel,
-        buffers=[keys[buffer] for buffer in buffers],
-        sizes=list(sizes),
-        scalars=list(evaluation.scalars.values()),
-        time=cost.time_of(stages, target, named),
-        traffic=sum(traffic.values()),
-        is_serial=any(
-            not nest.axes and nest not in shared and moved > 16 * target.launch_bytes
-            for nest, moved in traffic.items()
-        ),
-    )
+    most = 16 * target.launch_bytes
+    is_serial = any(not x.axes and x not in shared and moved > most for x, moved in traffic.items())
+    arguments = [keys[buffer] for buffer in buffers], list(sizes), list(evaluation.scalars.values())
+    time = cost.time_of(stages, target, named)
+    return Built(kernel, *arguments, time, sum(traffic.values()), is_serial)

@@ -1,7 +1,5 @@
 """A rough model of a kernel's time, in bytes of memory traffic. It only ever ranks kernels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 
@@ -26,13 +24,8 @@ def traffic(nest: ir.Nest, shapes: Shapes) -> int:
 
 def time_of(stages: list[list[ir.Nest]], target: Target, shapes: Shapes) -> float:
     launches = len(stages) if target.stages_are_launches else 1
-    work = sum(_nest_time(nest, target, shapes) for stage in stages for nest in stage)
+    work = sum(min(_nest_times(nest, target, shapes)) for stage in stages for nest in stage)
     return launches * target.launch_bytes + work
-
-
-def busy_cores(nest: ir.Nest, target: Target, shapes: Shapes) -> int:
-    rows = shapes.points(nest.axes) // (_LANES if nest.lane in nest.axes else 1)
-    return max(1, min(rows, target.cores))
 
 
 def shares_rows(nest: ir.Nest, target: Target, shapes: Shapes) -> bool:
@@ -41,30 +34,21 @@ def shares_rows(nest: ir.Nest, target: Target, shapes: Shapes) -> bool:
     return shared < whole
 
 
-def _nest_time(nest: ir.Nest, target: Target, shapes: Shapes) -> float:
-    return min(_nest_times(nest, target, shapes))
-
-
 def _nest_times(nest: ir.Nest, target: Target, shapes: Shapes) -> tuple[float, float]:
     """With a core for each row, and with rows shared, which takes a launch for each sweep."""
-    work, sweeps = _work(nest, shapes), nest.sweeps
-    reduces = {total.dtype for sweep in sweeps for total in sweep.reductions}
-    can_share = target.stages_are_launches and reduces and "int64" not in reduces
-    shared = (
-        work + len(sweeps) * target.launch_bytes if can_share and not nest.workers else math.inf
-    )
-    return work * target.cores / busy_cores(nest, target, shapes), shared
-
-
-def _work(nest: ir.Nest, shapes: Shapes) -> float:
-    additions = _additions((step for step in nest.body), nest.axes, shapes)
+    additions, sweeps = _additions(nest.body, nest.axes, shapes), nest.sweeps
     counted: set[ir.Value] = set()  # A later sweep finds costly values kept, not computed again.
-    for sweep in nest.sweeps:
+    for sweep in sweeps:
         fresh = [value for value in (*sweep.values, *sweep.reductions) if value not in counted]
         additions += _additions(fresh, (*nest.axes, *sweep.axes), shapes)
         counted.update(fresh)
     work = traffic(nest, shapes) + additions * _BYTES_PER_ADDITION
-    return work
+    rows = shapes.points(nest.axes) // (_LANES if nest.lane in nest.axes else 1)
+    reduces = {total.dtype for sweep in sweeps for total in sweep.reductions}
+    can_share = target.stages_are_launches and reduces and "int64" not in reduces
+    launches = len(sweeps) if can_share and not nest.workers else math.inf
+    busy = max(1, min(rows, target.cores))
+    return work * target.cores / busy, work + launches * target.launch_bytes
 
 
 def _additions(steps: Iterable[object], loops: tuple[ir.Axis, ...], shapes: Shapes) -> float:

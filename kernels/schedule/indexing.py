@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,8 +15,8 @@ from ..ir.ops import REDUCTIONS, identity
 from ..ir.sizes import Shapes, is_dense, product, tidy
 from . import affine
 from .affine import Cut, Refine, Unfusable
-from .algebra import cheaper
-from .axes import Axes, Position
+from .algebra import cheaper, is_op
+from .axes import Axes, Keys, Position
 
 _MAX_VALUES = 1200
 _MAX_PIECES = 96
@@ -35,16 +35,7 @@ class Output:
     value: ex.Expr
 
 
-@dataclass
-class Evaluation:
-    stores: list[ir.Store]
-    buffers: dict[Hashable, ir.Buffer]
-    scalars: dict[ir.Value, Hashable]
-
-
-def evaluate(
-    outputs: Sequence[Output], computed: Collection[Hashable], shapes: Shapes
-) -> Evaluation:
+def evaluate(outputs: Sequence[Output], computed: Keys, shapes: Shapes) -> Evaluator:
     """Stores for `outputs`. The sources named in `computed` are evaluated instead of loaded."""
     refinements: dict[Hashable, ir.Size] = {}
     # The largest tensor names the axes; among equals the last, which reaches the most operands.
@@ -54,16 +45,15 @@ def evaluate(
     cuts: Cuts = {}
     whole = None  # The evaluation without those cuts.
     while True:
-        axes = Axes(refinements, computed, shapes)
-        evaluator = _Evaluator(axes, computed, shapes, cut_limits[0], cuts)
+        evaluator = Evaluator(Axes(refinements, computed, shapes), cut_limits[0], cuts)
         try:
-            stores = [store for output in ordered for store in evaluator.stores(output)]
-            found = Evaluation(stores, evaluator.buffers, evaluator.scalars)
+            for output in ordered:
+                evaluator.store(output)
             if whole or not (cuts := evaluator.cuts_of_reduced_axes()):
-                return found
-            whole = found
+                return evaluator
+            whole = evaluator
         except Refine as request:
-            refinements[evaluator.axes.key_of[request.axis]] = request.inner
+            refinements[evaluator.axes.key_of[request.args[0]]] = request.args[1]
         except Unfusable:
             if whole:  # The cuts were only an economy.
                 return whole
@@ -75,16 +65,10 @@ def evaluate(
             raise Unfusable("the kernel would be too large") from None
 
 
-class _Evaluator:
-    def __init__(
-        self,
-        axes: Axes,
-        computed: Collection[Hashable],
-        shapes: Shapes,
-        cut_limit: float,
-        cuts: Cuts,
-    ) -> None:
-        self.axes, self.computed, self.shapes = axes, computed, shapes
+class Evaluator:
+    def __init__(self, axes: Axes, cut_limit: float, cuts: Cuts) -> None:
+        self.axes, self.computed, self.shapes = axes, axes.computed, axes.shapes
+        self.stores: list[ir.Store] = []
         self._cut_limit = cut_limit  # Masks may cut only the dimensions before this one.
         self.last_masked_cut = -1  # The highest dimension at which one has.
         self.buffers: dict[Hashable, ir.Buffer] = {}
@@ -102,10 +86,9 @@ class _Evaluator:
             return {}
         return {self.axes.key_of[axis]: at for axis, at in self._made_cuts.items()}
 
-    def stores(self, output: Output) -> list[ir.Store]:
-        into = output.destination
-        if 0 in into.shape:
-            return []
+    def store(self, output: Output) -> None:
+        if 0 in (into := output.destination).shape:
+            return
 
         def store(index: Position, _: frozenset[ir.Axis]) -> ir.Store:
             at = affine.combine(zip(index, into.strides), into.offset)
@@ -115,7 +98,7 @@ class _Evaluator:
             return ir.Store(self._buffer(into), at, value)
 
         index = self.axes.complete(output.value, [None] * len(into.shape))
-        return self._in_pieces(index, _axes_of(index), store)
+        self.stores += self._in_pieces(index, _axes_of(index), store)
 
     def value(self, x: ex.Expr, index: Position) -> ir.Value:
         if (found := self._evaluated.get((x, index))) is not None:
@@ -207,8 +190,7 @@ class _Evaluator:
         operand, fill = self.value(x.operand, index), self.value(x.fill, ())
         if operand is fill:
             return fill
-        size = x.shape[x.dim]
-        kind = "int32" if isinstance(size, int) and size < 2**30 else "int64"
+        kind = ex.index_type(x.shape[x.dim])
         beyond = self._index(affine.shift(index[x.dim], -x.extent), kind)
         inside = self._apply("lt", "bool", beyond, self._constant(0, kind))
         return self._apply("where", x.dtype, inside, operand, fill)
@@ -226,13 +208,11 @@ class _Evaluator:
         else:
             known = [None if dim in x.dims else part for dim, part in enumerate(index)]
             whole = self.axes.complete(x.operand, known)
-
-            def piece(at: Position, over: frozenset[ir.Axis]) -> tuple[ir.Value, _AxisSet]:
-                return self.value(x.operand, at), over
-
+            bound = _axes_of(whole) - _axes_of(index)
+            pieces = self._in_pieces(whole, bound, lambda at, i: (self.value(x.operand, at), i))
             # Pieces of one size are combined cell by cell, and then reduced together.
             alike: dict[_AxisSet, ir.Value] = {}
-            for value, over in self._in_pieces(whole, _axes_of(whole) - _axes_of(index), piece):
+            for value, over in pieces:
                 if over not in alike or _is_neutral(x.op, alike[over]):
                     alike[over] = value
                 elif not _is_neutral(x.op, value):
@@ -240,28 +220,21 @@ class _Evaluator:
             parts = [self._reduce(x.op, value, over) for over, value in alike.items()]
         return functools.reduce(join, parts)
 
-    def _reduce(self, op: str, operand: ir.Value, over: frozenset[ir.Axis]) -> ir.Value:
-        if _is_neutral(op, operand) or not over:
-            return operand
-        reduced = ir.Reduce(operand.dtype, operand.axes - over, (operand,), op, over)
-        return self._intern(reduced, op, over)
+    def _reduce(self, op: str, x: ir.Value, over: _AxisSet) -> ir.Value:
+        reduced = ir.Reduce(x.dtype, x.axes - over, (x,), op, over)
+        return x if _is_neutral(op, x) or not over else self._intern(reduced, op, over)
 
-    def _in_pieces(
-        self,
-        index: Position,
-        bound: frozenset[ir.Axis],
-        body: Callable[[Position, frozenset[ir.Axis]], T],
-    ) -> list[T]:
+    def _in_pieces(self, index: Position, bound: _AxisSet, body: Callable[..., T]) -> list[T]:
         """`body` over each piece into which concats cut the axes `bound`."""
         try:
-            for own in sorted(bound, key=lambda own: own.number) if self._planned_cuts else ():
+            for own in affine.numbered(bound) if self._planned_cuts else ():
                 if planned := self._planned_cuts.get(self.axes.key_of[own]):
                     raise Cut(own, planned)
             return [body(index, bound)]
         except Cut as cut:
-            if cut.axis not in bound:
+            axis, at = cut.args
+            if axis not in bound:
                 raise
-            axis, at = cut.axis, cut.at
         if isinstance(at, int) and isinstance(axis.size, int):
             self._made_cuts.setdefault(axis, at)
         self._cuts += 1
@@ -292,13 +265,15 @@ class _Evaluator:
         return self._intern(ir.Constant(dtype, _NO_AXES, (), number), repr(number))
 
     def _apply(self, op: str, dtype: str, *operands: ir.Value) -> ir.Value:
-        if op == _rounding_of(operands[0]):
-            return operands[0]
-        if (op, dtype) == ("cast", "int32") and isinstance(index := operands[0], ir.Index):
-            sizes = [index.at.offset, *(step for _, step in index.at.terms)]
+        first = operands[0]
+        is_loaded_so = isinstance(first, ir.Load) and op == f"round_{first.buffer.dtype}"
+        if is_loaded_so or (op.startswith("round_") and is_op(first, op)):
+            return first
+        if (op, dtype) == ("cast", "int32") and isinstance(first, ir.Index):
+            sizes = [first.at.offset, *(step for _, step in first.at.terms)]
             if all(isinstance(size, int) and abs(size) < 2**30 for size in sizes):
-                return self._index(index.at, dtype)
-        if op in ("maximum", "minimum") and isinstance(operands[0], ir.Constant):
+                return self._index(first.at, dtype)
+        if op in ("maximum", "minimum") and isinstance(first, ir.Constant):
             operands = operands[::-1]  # Triton's form tests the first for NaN, as a tensor.
         is_binary = dtype == "float32" and len(operands) == 2
         if is_binary and (found := cheaper(op, operands[0], operands[1], self._of_floats)):
@@ -326,13 +301,6 @@ def _walk(walk: ex.Walk, index: Position) -> ir.Affine:
     if walk.start == 0 and walk.step == 1:
         return index[walk.dim]
     return affine.combine([(index[walk.dim], walk.step)], walk.start)
-
-
-def _rounding_of(value: ir.Value) -> str | None:
-    """The rounding that would not change `value`."""
-    if isinstance(value, ir.Load):
-        return f"round_{value.buffer.dtype}"
-    return value.op if isinstance(value, ir.Apply) and value.op.startswith("round_") else None
 
 
 def _axes_of(index: Position) -> frozenset[ir.Axis]:

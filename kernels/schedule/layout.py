@@ -1,17 +1,16 @@
 """Orders a nest's axes as memory is ordered, and merges those that every access walks alike."""
 
-from __future__ import annotations
-
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import ir
+from ..ir import Access, Axis, Size
 from ..ir.sizes import Shapes, tidy
 
-Access = ir.Load | ir.Store | ir.Accumulate
+_Naming = Callable[[Size], Size]
+_Pairs = Iterable[tuple[object, object]]
 
 
 def _weight(access: Access, shapes: Shapes) -> int:
@@ -28,9 +27,7 @@ def densest(accesses: Sequence[Access], shapes: Shapes) -> ir.Axis | None:
     return votes.most_common(1)[0][0] if votes else None
 
 
-def memory_order(
-    axes: Iterable[ir.Axis], accesses: Sequence[Access], shapes: Shapes
-) -> list[ir.Axis]:
+def memory_order(axes: Iterable[Axis], accesses: Sequence[Access], shapes: Shapes) -> list[Axis]:
     lane = densest(accesses, shapes)
     strides: dict[ir.Axis, int] = {}
     for access in sorted(accesses, key=lambda access: -_weight(access, shapes)):
@@ -39,14 +36,8 @@ def memory_order(
     return sorted(axes, key=lambda axis: (axis is lane, -strides.get(axis, 0), axis.number))
 
 
-def lay_out(
-    nest: ir.Nest,
-    shapes: Shapes,
-    name_size: Callable[[ir.Size], ir.Size],
-    buffers: dict[ir.Buffer, ir.Buffer],
-    scalars: dict[ir.Value, ir.Scalar],
-) -> ir.Nest:
-    """A copy of `nest` with its final axes, and with the kernel's own names for its arguments."""
+def lay_out(nest: ir.Nest, shapes: Shapes, name_size: _Naming, renamed: _Pairs) -> ir.Nest:
+    """A copy of `nest` with its final axes, and with each pair of `renamed` arguments swapped."""
     accesses = nest.accesses()
     unordered = [nest.axes, *(sweep.axes for sweep in nest.sweeps)]
     loops = [memory_order(axes, accesses, shapes) for axes in unordered]
@@ -62,7 +53,7 @@ def lay_out(
         sizes[inner] = tidy(sizes[inner] * outer.size)
     kept = [axis for axis in sizes if axis not in merged_into]
     new = {axis: ir.Axis(number, name_size(sizes[axis])) for number, axis in enumerate(kept)}
-    copies: dict[Any, Any] = dict(scalars)
+    copies: dict[Any, Any] = dict(renamed)
 
     def axes_of(axes: Iterable[ir.Axis]) -> list[ir.Axis]:
         return [new[axis] for axis in axes if axis in new]
@@ -78,10 +69,8 @@ def lay_out(
                 return frozenset(axes_of(old))
             case "operands":
                 return tuple(copies[operand] for operand in old)
-            case "value":
+            case "value" | "buffer":
                 return copies[old]
-            case "buffer":
-                return buffers[old]
             case "worker_stride":
                 return name_size(old)
             case "at":
@@ -99,14 +88,8 @@ def lay_out(
             body.append(ir.Sweep(tuple(axes_of(sweep_axes[step])), values, reductions, writes))
         else:
             body.append(copy(step))
-    lane = densest(accesses, shapes)
-    return dataclasses.replace(
-        nest,
-        axes=tuple(axes_of(loops[0])),
-        body=body,
-        writes=[copy(write) for write in nest.writes],
-        lane=new.get(lane) if lane else None,
-    )
+    lane, writes = densest(accesses, shapes), [copy(write) for write in nest.writes]
+    return ir.Nest(tuple(axes_of(loops[0])), body, writes, lane and new.get(lane), nest.workers)
 
 
 def _mergeable(loops: list[list[ir.Axis]], indices: list[ir.Affine]) -> dict[ir.Axis, ir.Axis]:
@@ -114,8 +97,7 @@ def _mergeable(loops: list[list[ir.Axis]], indices: list[ir.Affine]) -> dict[ir.
     merged = {}
     for outer, inner in dict.fromkeys(pair for loop in loops for pair in itertools.pairwise(loop)):
         together = all((outer in loop) == (inner in loop) for loop in loops)
-        if together and all(
-            at.stride(outer) == tidy(at.stride(inner) * inner.size) for at in indices
-        ):
+        follows = (at.stride(outer) == tidy(at.stride(inner) * inner.size) for at in indices)
+        if together and all(follows):
             merged[outer] = inner
     return merged

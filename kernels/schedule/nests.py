@@ -1,32 +1,26 @@
 """Arranges stores into loop nests, and splits off the reductions that need partial results."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 
 from .. import ir
+from ..ir import Value, Write
 from ..ir.sizes import Shapes, product
 from ..target import Target
-from .affine import Unfusable, along, combine, flatten
+from .affine import Unfusable, along, combine, flatten, numbered
 from .layout import densest, memory_order
 
 AxisSet = frozenset[ir.Axis]
-Write = ir.Store | ir.Accumulate
+Stages = list[list[ir.Nest]]
+Scratches = dict[ir.Buffer, ir.Size]  # The elements of each.
 
+_Partials = dict[ir.Reduce, AxisSet]
 _ROWS_WORTH_STREAMING = 256
 _DYNAMIC_ROWS = 1024  # What to plan for when the first call's rows say little about later ones.
 
 
-@dataclass
-class Arrangement:
-    stages: list[list[ir.Nest]] = field(default_factory=list)
-    scratch: dict[ir.Buffer, ir.Size] = field(default_factory=dict)  # Elements of each.
-
-
-def arrange(stores: list[ir.Store], target: Target, shapes: Shapes) -> Arrangement:
-    result = Arrangement()
+def arrange(stores: list[ir.Store], target: Target, shapes: Shapes) -> tuple[Stages, Scratches]:
+    stages, scratch = Stages(), Scratches()
     loaded = {v.buffer for v in reachable(s.value for s in stores) if isinstance(v, ir.Load)}
     in_place = [store for store in stores if store.buffer in loaded]
     stores = [store for store in stores if not _rewrites_what_is_there(store)]
@@ -38,7 +32,7 @@ def arrange(stores: list[ir.Store], target: Target, shapes: Shapes) -> Arrangeme
         static = all(isinstance(axis.size, int) for axis in rows)
         workers[rows] = target.workers(max(shapes.points(rows), 0 if static else _DYNAMIC_ROWS))
         accumulate = _defer(reduction, rows, workers[rows], shapes)
-        result.scratch[accumulate.buffer] = product([workers[rows], accumulate.worker_stride])
+        scratch[accumulate.buffer] = product([workers[rows], accumulate.worker_stride])
         first.append((accumulate, rows))
     second: list[tuple[Write, AxisSet | None]] = []
     for store in stores:
@@ -48,18 +42,16 @@ def arrange(stores: list[ir.Store], target: Target, shapes: Shapes) -> Arrangeme
     for writes in filter(None, (first, second)):
         nests = [nest_of(axes, own, loaded) for axes, own in _share_nests(writes).items()]
         for nest in nests:
-            if any(isinstance(write, ir.Accumulate) for write in nest.all_writes()):
+            if nest.accumulates():
                 nest.workers = workers[frozenset(nest.axes)]
-        result.stages.append(nests)
-    _require_safe_in_place(in_place, [nest for stage in result.stages for nest in stage])
-    return result
+        stages.append(nests)
+    _require_safe_in_place(in_place, [nest for stage in stages for nest in stage])
+    return stages, scratch
 
 
-def reachable(
-    roots: Iterable[ir.Value], descend: Callable[[ir.Value], bool] = lambda _: True
-) -> list[ir.Value]:
+def reachable(roots: Iterable[Value], descend: Callable[..., bool] = lambda _: True) -> list[Value]:
     """The values under `roots`, operands first."""
-    done: dict[ir.Value, None] = {}
+    done: dict[Value, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
         value, is_ready = pending.pop()
@@ -72,11 +64,11 @@ def reachable(
     return list(done)
 
 
-def reductions_under(roots: Iterable[ir.Value]) -> list[ir.Reduce]:
+def reductions_under(roots: Iterable[Value]) -> list[ir.Reduce]:
     return [value for value in reachable(roots) if isinstance(value, ir.Reduce)]
 
 
-def _loads(root: ir.Value) -> list[ir.Load]:
+def _loads(root: Value) -> list[ir.Load]:
     return [value for value in reachable([root]) if isinstance(value, ir.Load)]
 
 
@@ -85,12 +77,9 @@ def _rewrites_what_is_there(store: ir.Store) -> bool:
     return isinstance(value, ir.Load) and value.buffer is store.buffer and value.at == store.at
 
 
-def _choose_partials(
-    stores: list[ir.Store], target: Target, shapes: Shapes
-) -> dict[ir.Reduce, AxisSet]:
+def _choose_partials(stores: list[ir.Store], target: Target, shapes: Shapes) -> _Partials:
     """The reductions to accumulate, each with the axes of the nest that does so."""
-    reductions = reductions_under(store.value for store in stores)
-    if not reductions:
+    if not (reductions := reductions_under(store.value for store in stores)):
         return {}
     needed_early = set(reductions_under(reduction.operands[0] for reduction in reductions))
     for store in stores:
@@ -170,7 +159,7 @@ def _require_row_reduction(reduction: ir.Reduce, rows: AxisSet) -> None:
 
 
 def nest_of(rows: AxisSet, writes: list[Write], loaded: set[ir.Buffer]) -> ir.Nest:
-    level: dict[ir.Value, int] = {}  # How many sweeps must end before a value is known.
+    level: dict[Value, int] = {}  # How many sweeps must end before a value is known.
     reductions: dict[tuple[int, AxisSet], list[ir.Reduce]] = defaultdict(list)
     for value in reachable(write.value for write in writes):
         level[value] = max((level[operand] for operand in value.operands), default=0)
@@ -184,9 +173,9 @@ def nest_of(rows: AxisSet, writes: list[Write], loaded: set[ir.Buffer]) -> ir.Ne
             when = max(level.values()) if write.buffer in loaded else level[write.value]
             inner_writes[when, axes].append(write)
 
-    body: dict[ir.Value | ir.Sweep, None] = {}
+    body: dict[Value | ir.Sweep, None] = {}
 
-    def hoist(roots: list[ir.Value]) -> list[ir.Value]:
+    def hoist(roots: list[Value]) -> list[Value]:
         needed = reachable(roots, lambda value: not isinstance(value, ir.Reduce))
         needed = [value for value in needed if not isinstance(value, ir.Reduce)]
         body.update((value, None) for value in needed if value.axes <= rows)
@@ -195,14 +184,10 @@ def nest_of(rows: AxisSet, writes: list[Write], loaded: set[ir.Buffer]) -> ir.Ne
     for key in sorted({**reductions, **inner_writes}, key=lambda key: key[0]):
         roots = [r.operands[0] for r in reductions[key]] + [w.value for w in inner_writes[key]]
         values = hoist(roots)
-        body[ir.Sweep(_numbered(key[1]), values, reductions[key], inner_writes[key])] = None
+        body[ir.Sweep(numbered(key[1]), values, reductions[key], inner_writes[key])] = None
     outer_writes = [write for write in writes if write.at.axes <= rows]
     hoist([write.value for write in outer_writes])
-    return ir.Nest(_numbered(rows), list(body), outer_writes)
-
-
-def _numbered(axes: AxisSet) -> tuple[ir.Axis, ...]:
-    return tuple(sorted(axes, key=lambda axis: axis.number))
+    return ir.Nest(numbered(rows), list(body), outer_writes)
 
 
 def _require_safe_in_place(updates: list[ir.Store], nests: list[ir.Nest]) -> None:
@@ -211,9 +196,5 @@ def _require_safe_in_place(updates: list[ir.Store], nests: list[ir.Nest]) -> Non
     untouched = {(s.buffer, s.at) for s in updates if _rewrites_what_is_there(s)}
     for nest in nests if updates else ():
         allowed = untouched | {(write.buffer, write.at) for write in nest.all_writes()}
-        for load in nest.all_values():
-            is_updated = isinstance(load, ir.Load) and load.buffer in updated
-            if is_updated and (load.buffer, load.at) not in allowed:  # type: ignore[attr-defined]
-                raise Unfusable(
-                    "an update in place would overwrite cells that are still to be read"
-                )
+        if any(x.buffer in updated and (x.buffer, x.at) not in allowed for x in nest.loads()):
+            raise Unfusable("an update in place would overwrite cells that are still to be read")

@@ -143,8 +143,10 @@ def test_unchanged_npu_script_on_a_chosen_chip(set_up, script, monkeypatch, capf
 def test_check(blocks, status, expected, set_up, script, capfd):
     path = script(
         "from torch_ascend_backend.simulator.compiler.check import note_kernel\n"
+        "from types import SimpleNamespace\n"
+        f"given = dict(name='scale', source={SOURCE!r}, signature={SIGNATURE}, grid=0)\n"
         f"for block in {blocks}:\n"
-        f"    note_kernel('scale', {SOURCE!r}, {SIGNATURE}, dict(BLOCK=block))"
+        "    note_kernel(SimpleNamespace(**given, constants=dict(BLOCK=block)), (), 0)"
     )
     assert cli.main(["simulate", "--check", path]) == status
     assert expected in capfd.readouterr().out

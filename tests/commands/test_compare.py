@@ -10,7 +10,7 @@ import pytest
 
 from torch_ascend_backend import cli
 from torch_ascend_backend.cli.compare import summary
-from torch_ascend_backend.cli.compare.runs import Run, Step
+from torch_ascend_backend.cli.compare.summary import Run, Step
 from torch_ascend_backend.simulator import installation, session
 
 pytestmark = pytest.mark.skipif(session.is_simulated(), reason="it starts the simulator itself")

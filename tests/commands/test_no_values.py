@@ -70,14 +70,14 @@ def simulated(script, folder, **settings):
 @pytest.mark.slow
 def test_launches_bytes_and_peak_are_those_of_a_run_with_values(tmp_path):
     with_values, plain = simulated(COUNTS, tmp_path)
-    without, marked = simulated(COUNTS, tmp_path, no_values=True)
+    without, marked = simulated(COUNTS, tmp_path, mode="no-values")
     assert without == with_values
     assert any(name.startswith("fused_") for name in without[1][0])
     assert "meaningless" in marked and "meaningless" not in plain
 
 
 def test_a_large_job_takes_the_chips_memory_and_not_the_hosts(tmp_path):
-    found, notes = simulated(FULL_SIZE, tmp_path, soc_name="Ascend910B4", no_values=True)
+    found, notes = simulated(FULL_SIZE, tmp_path, soc_name="Ascend910B4", mode="no-values")
     assert found["held"] > 20 << 30 and found["host"] < 2 << 30
     assert "out of memory" in found["error"] and "32.00 GiB total" in found["error"]
     assert found["small"] == [0, 2, 4, 6] and 0.4 < found["positives"] < 0.6

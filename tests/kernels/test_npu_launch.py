@@ -14,8 +14,7 @@ from torch_ascend_backend.kernels import ir
 from torch_ascend_backend.kernels.ascend import driver, stacks
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.kernels.ascend.driver import Driver
-from torch_ascend_backend.kernels.ascend.launch import KernelLauncher
-from torch_ascend_backend.kernels.ascend.target import NpuTarget
+from torch_ascend_backend.kernels.ascend.target import KernelLauncher, NpuTarget
 from torch_ascend_backend.kernels.target import BuildError
 
 CHIP = find_chip("Ascend910B2")

@@ -10,8 +10,7 @@ from handmade_ir import N, column_reduction, pointwise, row_reduction
 
 from torch_ascend_backend.kernels import ir
 from torch_ascend_backend.kernels.ascend.chips import find_chip
-from torch_ascend_backend.kernels.ascend.launch import programs_for
-from torch_ascend_backend.kernels.ascend.target import NpuTarget
+from torch_ascend_backend.kernels.ascend.target import NpuTarget, programs_for
 from torch_ascend_backend.kernels.target import BuildError
 
 A2 = NpuTarget(find_chip("Ascend910B2"))

@@ -12,7 +12,7 @@ from torch_ascend_backend import _stages
 from torch_ascend_backend.fx_passes import pipeline
 from torch_ascend_backend.fx_passes.joint import partition
 from torch_ascend_backend.kernels import notices
-from torch_ascend_backend.kernels.reasons import Cause
+from torch_ascend_backend.kernels.notices import Cause
 
 STAGES = (pipeline.PRE_AUTOGRAD, pipeline.JOINT, pipeline.PER_GRAPH)
 

@@ -12,9 +12,8 @@ from support import compiled
 
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.kernels.ascend.emit import helpers
-from torch_ascend_backend.kernels.ascend.launch import programs_for
-from torch_ascend_backend.simulator import final_ir, installation, session
-from torch_ascend_backend.simulator.compiler import running
+from torch_ascend_backend.kernels.ascend.target import programs_for
+from torch_ascend_backend.simulator import final_ir, generated, installation, session
 from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
 
 every_compiler = pytest.mark.parametrize("verdicts", installation.CANN_RELEASES, indirect=True)
@@ -27,14 +26,14 @@ def verdicts(request, monkeypatch):
     if not installation.is_set_up(request.param):
         pytest.skip(f"needs `simulate --setup --cann {request.param}`")
     monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_CANN", request.param)
-    monkeypatch.setattr(session, "wants_final_ir", lambda: True)
+    monkeypatch.setattr(session, "mode", lambda: "final-ir")
     seen = []
 
     def noted(requests):
         seen.extend(compile_kernels(requests))
         return seen[-1:]
 
-    monkeypatch.setattr(running, "compile_kernels", noted)
+    monkeypatch.setattr(generated, "compile_kernels", noted)
     return seen
 
 

@@ -19,9 +19,9 @@ EXP = pointwise("exp", ["float32"], "float32", N)
 
 @pytest.fixture(params=[False, True], ids=["c", "interpreter"])
 def load(request, monkeypatch):
-    if request.param and not session.wants_interpreter():
+    if request.param and session.mode() != "interpret":
         pytest.skip("needs `simulate --interpret`")
-    monkeypatch.setattr(session, "wants_interpreter", lambda: request.param)
+    monkeypatch.setattr(session, "mode", lambda: "interpret" * request.param)
     return lambda kernel: TARGET.load([kernel])[0]
 
 

@@ -6,11 +6,11 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
+from device_support import clock_model
 
 from torch_ascend_backend.simulator import record_launches
 from torch_ascend_backend.simulator.graphs import REPLAY_LAUNCH, launch_generated
 from torch_ascend_backend.simulator.memory import host_view
-from torch_ascend_backend.simulator.timeline import clock_model
 
 
 def doubled(x):

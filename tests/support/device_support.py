@@ -2,13 +2,14 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from torch_ascend_backend._runtime import kernel_site, loading
 from torch_ascend_backend.kernels import notices
-from torch_ascend_backend.simulator import session
+from torch_ascend_backend.simulator import session, timeline
 
 simulated_only = pytest.mark.skipif(
     not session.is_simulated(), reason="needs the simulator's clock or its record of launches"
@@ -26,7 +27,7 @@ def npu_leaf(*shape, dtype=torch.float32):
 @contextlib.contextmanager
 def notices_given():
     """The backend's warnings inside the block, as a new process would give them."""
-    for given in (notices._given, kernel_site._verdicts, loading._announced):
+    for given in (notices._given, kernel_site.verdicts, loading._announced):
         given.clear()
     texts = []
     with warnings.catch_warnings(record=True) as caught:
@@ -37,3 +38,7 @@ def notices_given():
 
 def eager_ops(report, phase=None):
     return [op.op.partition(".")[2] for op in report.eager_ops if phase in (None, op.phase)]
+
+
+def clock_model(**changes):
+    return mock.patch.dict(timeline.model, changes)

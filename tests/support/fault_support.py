@@ -16,7 +16,7 @@ def cache_folder(tmp_path, monkeypatch):
     folder.parent.mkdir(mode=0o700)
     monkeypatch.setenv("TORCH_ASCEND_CACHE_DIR", str(folder))
     monkeypatch.setattr(notices, "_given", set())
-    for module, name in ((cache, "_make_temporary"), (c_compiler, "_find")):
+    for module, name in ((cache, "_temporary"), (c_compiler, "_find")):
         monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
     return folder
 

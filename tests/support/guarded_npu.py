@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_ascend_backend.kernels.ascend.chips import Chip, find_chip
-from torch_ascend_backend.kernels.ascend.launch import programs_for
-from torch_ascend_backend.kernels.ascend.target import NpuTarget
+from torch_ascend_backend.kernels.ascend.target import NpuTarget, programs_for
 
 CHIP = find_chip("Ascend910B2")
 # So few cores and so little buffer that small tensors take several tiles, and loop.

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_ascend_backend import _torch_private as private
 from torch_ascend_backend.fx_passes.fusion import fuse
 from torch_ascend_backend.fx_passes.fusion.groups import FusedCall
-from torch_ascend_backend.fx_passes.graph.context import Context
+from torch_ascend_backend.fx_passes.graph.context import Context, Options
 from torch_ascend_backend.fx_passes.lowering import rules
 from torch_ascend_backend.fx_passes.npu import quirks
 from torch_ascend_backend.kernels.ascend.chips import find_chip
@@ -115,7 +115,7 @@ def _fuses(module, target):
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     shapes = private.shapes_of(module)
-    context = Context("forward", shapes, lambda _: target, {}, strict=True)
+    context = Context("forward", shapes, lambda _: target, {}, Options(strict=True))
     with whatever_it_gains():
         return any(isinstance(node.target, FusedCall) for node in fuse.run(graph, context).nodes)
 
@@ -138,7 +138,9 @@ def _row(name, op):
         ", ".join(label for label, graph in graphs.items() if _fuses(graph, target)) or "no"
         for target in TARGETS.values()
     ]
-    if quirks.named(f"aten.{name}").stays_eager:  # The examples are on the CPU, so miss this.
+    if quirks.TABLE.get(
+        f"aten.{name}", quirks.NONE
+    ).stays_eager:  # The examples are on the CPU, so miss this.
         cells[1:] = ["no"] * len(cells[1:])
     assert cells[0] != "no", f"the example of {op} makes no kernel: add one to BY_OPERATOR"
     return f"| `{name}` | {' | '.join(cells)} |"

@@ -1,7 +1,6 @@
 """Writes what the `dump_dir` option asks for: one folder for each compiled graph."""
 
-from __future__ import annotations
-
+import contextlib
 import itertools
 from pathlib import Path
 
@@ -29,11 +28,9 @@ class Dump:
         self._write("graph.py", program.source)
         for plan in program.kernels:
             self._write(f"{plan.kernel.name}.ir", text_of(plan.kernel))
-            is_c = plan.target.name == "c"
-            self._write(
-                plan.kernel.name + (".c" if is_c else ".py"), plan.target.source(plan.kernel)
-            )
-            if is_c:
+            suffix = "c" if plan.target.name == "c" else "py"
+            self._write(f"{plan.kernel.name}.{suffix}", plan.target.source(plan.kernel))
+            if suffix == "c":
                 self._write("c_math.h", PRELUDE)
 
     def _write(self, name: str, text: str) -> None:
@@ -44,22 +41,18 @@ class Dump:
 def _new_folder(root: Path, phase: str) -> Path:
     """Never one that exists: other ranks, and earlier runs, may use the same root."""
     root.mkdir(parents=True, exist_ok=True)
-    number = len(list(root.iterdir()))
-    while True:
-        try:
+    for number in itertools.count(len(list(root.iterdir()))):
+        with contextlib.suppress(FileExistsError):
             (folder := root / f"{number}_{phase}").mkdir()
-            return folder
-        except FileExistsError:
-            number += 1
+            break
+    return folder
 
 
 def _described(node: Node) -> str:
     if node.op == "output":
         return f"return {node.args[0]}"
-    kind = ""
-    if nodes.is_tensor(node):
-        dtype = str(nodes.traced(node).dtype).removeprefix("torch.")
-        kind = f": {dtype}{list(nodes.shape_of(node))}"
+    dtype = str(getattr(nodes.traced(node), "dtype", "")).removeprefix("torch.")
+    kind = f": {dtype}{list(nodes.shape_of(node))}" if nodes.is_tensor(node) else ""
     if not node.op.startswith("call"):
         return f"{node.name}{kind} = {'input' if node.op == 'placeholder' else 'constant'}"
     arguments = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]

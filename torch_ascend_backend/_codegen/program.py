@@ -1,7 +1,6 @@
 """A compiled graph as plain data, which can be pickled."""
 
-from __future__ import annotations
-
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +9,10 @@ import torch
 from ..fx_passes.fusion.groups import Table
 from ..fx_passes.graph.context import Rewrite
 from ..kernels.ir import Kernel
-from ..kernels.reasons import Reason
+from ..kernels.notices import Reason
 from ..kernels.target import Target
+
+Compiled = Callable[..., Sequence[object]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class EagerOp:
     bytes: int = field(default=0, compare=False)  # Read and written, at the sizes first traced.
 
 
-@dataclass
+@dataclass(eq=False)
 class KernelPlan:
     """For kernel N, the source defines `launch_N` and `original_N`, which take and give the same.
 

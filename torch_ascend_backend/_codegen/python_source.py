@@ -1,20 +1,16 @@
 """Prints an FX graph as the body of a straight-line Python function."""
 
-from __future__ import annotations
-
 import keyword
 import math
 import operator
 import re
 from collections.abc import Iterable, Sequence
 
-import sympy
 import torch
 from torch.fx import Graph, Node
 
-from .. import _torch_private as private
-from .._torch_private.basics import OpOverload
-from ..fx_passes.fusion.groups import FusedCall
+from .._torch_private import OpOverload, python_text
+from ..fx_passes.fusion.groups import FusedCall, written_by
 from ..fx_passes.graph import nodes
 from ..fx_passes.graph.symbols import exposed_by, symbols_in
 from ..kernels.ir import Size
@@ -22,6 +18,7 @@ from ..kernels.ir import Size
 _RESERVED = re.compile(
     r"args|math|torch|runtime|graph|[a-z]{1,2}\d+|(kernel|launch|original|run|op|object|device)_\d+.*"
 )
+_Calls = dict[Node, str] | None  # The text of each call of a kernel.
 _NEED_STRIDES = ("aten.view", "aten._unsafe_view", "aten._reshape_alias", "aten.as_strided")
 
 
@@ -35,12 +32,9 @@ class Namespace:
         self._devices: dict[torch.device, str] = {}
 
     def header(self) -> str:
-        lines = [
-            "import math",
-            "import torch",
-            "from torch_ascend_backend._runtime import support as runtime",
-        ]
-        lines += [""] + [f"{name} = torch.ops.{op}" for op, name in self._operators.items()]
+        support = "from torch_ascend_backend._runtime import support as runtime"
+        lines = ["import math", "import torch", support, ""]
+        lines += [f"{name} = torch.ops.{op}" for op, name in self._operators.items()]
         lines += [f"{name} = torch.device({str(own)!r})" for own, name in self._devices.items()]
         return "\n".join(lines) + "\n"
 
@@ -69,7 +63,7 @@ def variable(node: Node) -> str:
 
 
 def size_text(size: Size) -> str:
-    return str(size) if isinstance(size, int) else private.python_text(size)
+    return str(size) if isinstance(size, int) else python_text(size)
 
 
 def tuple_text(items: Iterable[str]) -> str:
@@ -81,6 +75,10 @@ def sizes_text(sizes: Iterable[Size]) -> str:
     return tuple_text(map(size_text, sizes))
 
 
+def layout_text(tensor: Node) -> str:
+    return f"{sizes_text(nodes.shape_of(tensor))}, {sizes_text(nodes.strides_of(tensor))}"
+
+
 def indented(lines: Iterable[str]) -> str:
     return "".join(f"    {line}\n" for line in lines)
 
@@ -89,22 +87,17 @@ class FunctionBody:
     """Frees each value after its last use, and gives eager results the strides that were traced."""
 
     def __init__(
-        self,
-        graph: Graph,
-        namespace: Namespace,
-        symbols: Iterable[sympy.Symbol] = (),
-        calls: dict[Node, str] | None = None,
+        self, graph: Graph, namespace: Namespace, symbols: Iterable[Size] = (), calls: _Calls = None
     ) -> None:
         self.namespace, self.calls = namespace, calls or {}
-        self.known = set(symbols)
-        self.lines: list[str] = []
+        self.known, self.lines = set(symbols), list[str]()
         last_uses: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
         last_user = {arg: node for node in graph.nodes for arg in (node, *node.all_input_nodes)}
         for value, user in last_user.items():
             if value.op != "output" and not isinstance(value.target, FusedCall):
                 last_uses[user].append(value)
         inputs = graph.find_nodes(op="placeholder")
-        written = {nodes.storage_root(x) for node in graph.nodes for x in _written_by(node)}
+        written = {nodes.storage_root(x) for node in graph.nodes for x in written_by(node)}
         for node in graph.nodes:
             self._statement(node)
             if calls is not None and inputs and node is inputs[-1]:  # Every symbol is known now.
@@ -125,7 +118,7 @@ class FunctionBody:
             results = sorted(node.users, key=lambda user: user.args[1])  # type: ignore[arg-type, return-value]
             assigned = f"{tuple_text(map(variable, results))} = " if results else ""
             self.lines.append(assigned + self.calls[node])
-        elif not is_kernel_result(node):
+        elif self.calls.keys().isdisjoint(node.all_input_nodes):  # Not a kernel's result.
             if node.op != "placeholder":
                 self.lines.append(f"{name} = {self._expression(node)}")
             for symbol, how in exposed_by(node).items():
@@ -142,9 +135,8 @@ class FunctionBody:
             return
         if symbols_in([*nodes.shape_of(node), *nodes.strides_of(node)]) <= self.known:
             name, strides = variable(node), sizes_text(nodes.strides_of(node))
-            mend = f"{name} = runtime.with_strides({name}, {sizes_text(nodes.shape_of(node))}"
-            is_astray = f"{name} is not None and {name}.stride() != {strides}"
-            self.lines.append(f"if {is_astray}: {mend}, {strides})")
+            mend = f"{name} = runtime.with_strides({name}, {layout_text(node)})"
+            self.lines.append(f"if {name} is not None and {name}.stride() != {strides}: {mend}")
 
     def _expression(self, node: Node) -> str:
         if node.op == "get_attr":
@@ -184,20 +176,6 @@ class FunctionBody:
         if isinstance(value, torch.device):
             return f"torch.device({str(value)!r})"
         return self.namespace.operator(value)
-
-
-def is_kernel_result(node: Node) -> bool:
-    producer = node.args[0] if node.target is operator.getitem else None
-    return isinstance(getattr(producer, "target", None), FusedCall)
-
-
-def _written_by(node: Node) -> list[Node]:
-    if isinstance(call := node.target, FusedCall):
-        if call.table:
-            return node.all_input_nodes if call.updated else []
-        pairs = zip(node.args, call.original.find_nodes(op="placeholder"))
-        return [x for x, inner in pairs if inner in call.updated and isinstance(x, Node)]
-    return nodes.written_by(node)
 
 
 def _is_read_by_strides(tensor: Node) -> bool:

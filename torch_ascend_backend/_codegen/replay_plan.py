@@ -1,21 +1,16 @@
 """Decides, from the graph alone, whether a replay of its launches would do all that it does."""
 
-from __future__ import annotations
-
 import operator
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from .. import _torch_private as private
-from .._torch_private.basics import OpOverload, tree_leaves
-from ..fx_passes.fusion.groups import FusedCall
+from .._torch_private import OpOverload, returned_count
+from ..fx_passes.fusion.groups import FusedCall, written_by
 from ..fx_passes.graph import nodes
+from ..fx_passes.graph.nodes import aten
 from ..fx_passes.npu import quirks
 from .program import ReplayPlan
-
-aten = torch.ops.aten
 
 _DEVICE_NAMESPACES = ("aten", "prims", "npu", "ascend")
 _TRANSFERS = (aten._to_copy, aten.copy, aten.copy_)
@@ -25,31 +20,18 @@ _MOST_HOST_VALUES = 16
 
 
 def plan_replay(graph: Graph, phase: str) -> ReplayPlan | None:
-    devices = {x.device for node in graph.nodes for x in _tensors(node) if x.device.type == "npu"}
-    if not devices:
+    tensors = (x for node in graph.nodes for x in nodes.tensors_of(node))
+    if not (devices := {x.device for x in tensors if x.device.type == "npu"}):
         return None
-    written = {nodes.storage_root(x) for node in graph.nodes for x in _written_by(node)}
+    written = {nodes.storage_root(x) for node in graph.nodes for x in written_by(node)}
     inputs = graph.find_nodes(op="placeholder")
     obstacles = (_input_obstacle(node, node in written) for node in inputs)
     obstacle = next(filter(None, (*obstacles, *map(_obstacle, graph.nodes))), None)
-    outputs = len(graph.output_node().args[0])  # type: ignore[arg-type]
-    return ReplayPlan(
-        min(devices, key=str),
-        "it uses more than one NPU" if len(devices) > 1 else obstacle,
-        [position for position, node in enumerate(inputs) if node in written],
-        private.returned_count(outputs) if phase == "forward" else outputs,
-    )
-
-
-def _tensors(node: Node) -> list[Tensor]:
-    return [x for x in tree_leaves(nodes.traced(node)) if isinstance(x, Tensor)]
-
-
-def _written_by(node: Node) -> list[Node]:
-    if isinstance(call := node.target, FusedCall):
-        inputs = call.original.find_nodes(op="placeholder")
-        return [outer for outer, inner in zip(node.args, inputs) if inner in call.updated]  # type: ignore[misc]
-    return nodes.written_by(node)
+    obstacle = "it uses more than one NPU" if len(devices) > 1 else obstacle
+    outputs = len(nodes.argument(graph.output_node(), 0))
+    returned = returned_count(outputs) if phase == "forward" else outputs
+    mutated = [position for position, node in enumerate(inputs) if node in written]
+    return ReplayPlan(min(devices, key=str), obstacle, mutated, returned)
 
 
 def _input_obstacle(node: Node, is_written: bool) -> str | None:
@@ -69,8 +51,8 @@ def _input_obstacle(node: Node, is_written: bool) -> str | None:
 def _obstacle(node: Node) -> str | None:
     if not node.op.startswith("call") or node.target is operator.getitem:
         return None
-    name, results = nodes.op_name(node), _tensors(node)
-    operands = [x for arg in node.all_input_nodes for x in _tensors(arg)]
+    name, results = nodes.op_name(node), nodes.tensors_of(node)
+    operands = [x for arg in node.all_input_nodes for x in nodes.tensors_of(arg)]
     if isinstance(node.target, FusedCall) and node.target.table:
         return "it copies a table of addresses to the NPU"
     if isinstance(node.target, FusedCall):
@@ -81,7 +63,8 @@ def _obstacle(node: Node) -> str | None:
     if node.target.namespace not in _DEVICE_NAMESPACES:
         return f"{name} may do more than launch kernels, which is all that a replay repeats"
     reads_npu, writes_npu = (any(not x.is_cpu for x in own) for own in (operands, results))
-    if reads_npu and (node.meta.get("unbacked_bindings") or _reads_values(node)):
+    reads_values = torch.Tag.data_dependent_output in node.target.tags or name == "aten.nonzero"
+    if reads_npu and (node.meta.get("unbacked_bindings") or reads_values):
         return f"{name} makes the host wait for a value from the device"
     if nodes.is_random(node) and not writes_npu:
         return f"{name} draws random numbers on the CPU"
@@ -95,8 +78,3 @@ def _obstacle(node: Node) -> str | None:
         return f"{name} depends on where an input lies in its storage" if is_input else None
     # Captured, attention leaves its seed on the device, where only a captured gradient can read it.
     return f"{name} keeps its dropout seed on the host" if quirks.needs_seed_on_host(node) else None
-
-
-def _reads_values(node: Node) -> bool:
-    tags = node.target.tags  # type: ignore[union-attr]
-    return torch.Tag.data_dependent_output in tags or nodes.packet_of(node) is aten.nonzero

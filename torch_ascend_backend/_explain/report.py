@@ -1,10 +1,8 @@
 """What `explain` returns."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,8 +10,7 @@ from .._codegen.program import EagerOp
 from .._tracing.skipped import Uncompiled
 from ..fx_passes.graph.context import Rewrite
 from . import screen
-from .screen import Row
-from .text import Lines, counted, section, short_line, tally
+from .screen import Lines, Row, counted, section, short_line, tally
 
 _SCREEN = 50
 _SHOWN_LINES = 4
@@ -35,6 +32,9 @@ class KernelLaunch:
 class GraphBreak:
     reason: str
     line: str | None
+
+    def _lines(self) -> Lines:
+        return iter([(1, self.reason), *_source_lines([self.line])])
 
 
 @dataclass(frozen=True)
@@ -72,18 +72,22 @@ class Report:
             "Not traced": (line for row in whole for line in row.lines()),
             "Kernels": _kernel_lines(self.kernels),
             "Left in eager": _eager_lines(self.eager_ops),
-            "Graph breaks": _break_lines(self.graph_breaks),
-            "Replay": _replay_lines(self.replays),
-            "Rewrites": _rewrite_lines(self.rewrites),
+            "Graph breaks": (line for own in self.graph_breaks for line in own._lines()),
+            "Replay": _repeated(map(_outcome, self.replays)),
+            "Rewrites": self._rewrite_lines(),
         }
         lines = (line for title, own in sections.items() for line in section(title, own))
         return "\n".join([self.summary(), *lines])
+
+    def _rewrite_lines(self) -> Lines:
+        return _repeated(f"{own.pass_name}: {own.description}" for own in self.rewrites)
 
     def __str__(self) -> str:
         rows = screen.rows(self)
         for count in range(min(len(rows), _SCREEN // 4), -1, -1):
             shown = [line for row in rows[:count] for line in row.lines()]
-            shown += screen.more(len(rows) - count)
+            rest = len(rows) - count
+            shown += [(1, f"and {counted(rest, 'cheaper place')}")] if rest else []
             lines = [f"{screen.verdict(self)} {self.summary()}"]
             lines += section("Not compiled, costliest first", shown, longest=3)
             if len(lines) <= _SCREEN - 12:
@@ -91,10 +95,10 @@ class Report:
         kinds = len({tuple(kernel.ops) for kernel in self.kernels})
         passes = tally(rewrite.pass_name for rewrite in self.rewrites)
         for title, whole, brief in (
-            ("Replay", _replay_lines(self.replays), None),
+            ("Replay", _repeated(map(_outcome, self.replays)), None),
             ("In eager by design", screen.by_design(self), None),
             ("Kernels", _kernel_lines(self.kernels), counted(kinds, "kind")),
-            ("Rewrites", _rewrite_lines(self.rewrites), passes),
+            ("Rewrites", self._rewrite_lines(), passes),
         ):
             room, block = _SCREEN - 2 - len(lines), section(title, whole, longest=2)
             if brief and len(block) > room:
@@ -105,11 +109,9 @@ class Report:
 
 def _kernel_lines(kernels: list[KernelLaunch]) -> Lines:
     """Kernels that differ only in their layer are shown once."""
-    alike: dict[object, list[KernelLaunch]] = {}
+    alike: dict[object, list[KernelLaunch]] = defaultdict(list)
     for kernel in kernels:
-        alike.setdefault((kernel.phase, *kernel.ops, *kernel.lines, kernel.choice), []).append(
-            kernel
-        )
+        alike[kernel.phase, (*kernel.ops, *kernel.lines), kernel.choice].append(kernel)
     for first, *rest in alike.values():
         more = f", and {len(rest)} more like it" if rest else ""
         yield 1, f"{first.name} ({first.phase}, {first.target}){more}"
@@ -131,21 +133,12 @@ def _eager_lines(operators: list[EagerOp]) -> Lines:
         yield from _source_lines(operator.line for operator in listed)
 
 
-def _break_lines(breaks: list[GraphBreak]) -> Lines:
-    for graph_break in breaks:
-        yield 1, graph_break.reason
-        yield from _source_lines([graph_break.line])
+def _outcome(own: Replay) -> str:
+    return f"{own.phase} replayed" if own.replayed else f"{own.phase} not replayed: {own.reason}"
 
 
-def _replay_lines(replays: list[Replay]) -> Lines:
-    for replay, times in Counter(replays).items():
-        outcome = "replayed" if replay.replayed else f"not replayed: {replay.reason}"
-        yield 1, f"{replay.phase} {outcome}" + f" (x{times})" * (times > 1)
-
-
-def _rewrite_lines(rewrites: list[Rewrite]) -> Lines:
-    for rewrite, times in Counter(rewrites).items():
-        yield 1, f"{rewrite.pass_name}: {rewrite.description}" + f" (x{times})" * (times > 1)
+def _repeated(texts: Iterable[str]) -> Lines:
+    return ((1, text + f" (x{times})" * (times > 1)) for text, times in Counter(texts).items())
 
 
 def _source_lines(lines: Iterable[str | None]) -> Lines:

@@ -1,17 +1,52 @@
-"""A report on one screen: a verdict, then what was not compiled, costliest first."""
+"""A report as text. On one screen: a verdict, then what was not compiled, costliest first."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import os
+import shutil
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._codegen.program import EagerOp
 from .._tracing import skipped
-from ..kernels.reasons import Cause
-from .text import Lines, counted, short_line, size_text, tally
+from ..kernels.notices import Cause
 
 if TYPE_CHECKING:
     from .report import Report
+
+Lines = Iterator[tuple[int, str]]  # Each with its depth.
+
+
+def section(title: str, lines: Iterable[tuple[int, str]], longest: int | None = None) -> list[str]:
+    """A blank line, the title, and the lines wrapped to at most `longest` each. Or nothing."""
+    width = max(60, min(shutil.get_terminal_size().columns, 120))
+    wrapper = textwrap.TextWrapper(width, max_lines=longest)
+    wrapper.break_long_words, wrapper.break_on_hyphens, body = False, False, []
+    for depth, text in lines:
+        wrapper.initial_indent, wrapper.subsequent_indent = "  " * depth, "  " * (depth + 2)
+        body += wrapper.wrap(text)
+    return ["", title, *body] if body else []
+
+
+def short_line(line: str) -> str:
+    return line.rpartition("site-packages/")[2].removeprefix(os.getcwd() + os.sep)
+
+
+def tally(operators: Iterable[str]) -> str:
+    counts = Counter(name.removeprefix("aten.") for name in operators)
+    return ", ".join(name if times == 1 else f"{name} x{times}" for name, times in counts.items())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def size_text(count: float) -> str:
+    power = min((len(str(int(count))) - 1) // 3, 4)
+    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+
 
 _REPORT_IT = "please report it; the warning that was given says with what"
 # In order of harm. The causes that are missing are by design.
@@ -94,7 +129,3 @@ def by_design(report: Report) -> Lines:
             groups[op.reason.partition(" (")[0] if is_tuned else op.reason].append(op.op)
     for reason, operators in groups.items():
         yield 1, f"{tally(operators)}: {reason}"
-
-
-def more(count: int) -> Lines:
-    yield from [(1, f"and {counted(count, 'cheaper place')}")] if count > 0 else []

@@ -4,11 +4,9 @@ A replay overwrites the outputs of the last. They are *lent*, with no copy, and 
 replayed while anything still holds one. Those that callers are known to keep are copied instead.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +14,9 @@ import torch
 from torch import Tensor
 
 from .. import _torch_private as private
+from .._codegen.program import Compiled
 from . import npu_device
-from .support import copied, distinct_cells
+from .support import Device, copied, distinct_cells
 
 
 class NotCapturable(RuntimeError):
@@ -55,25 +54,16 @@ class _Block:
 
 
 class Capture:
-    def __init__(
-        self,
-        graph: Callable[[list[Any]], Any],
-        args: Sequence[Any],
-        moving: Collection[int],
-        device: torch.device,
-    ) -> None:
+    def __init__(self, graph: Compiled, args: list[Any], moving: list[int], device: Device) -> None:
         """Nothing is run. The inputs at `moving` get buffers; the others are read in place."""
         self._buffers = {n: copied(args[n], args[n].stride(), device) for n in moving}
         inputs = [self._buffers.get(position, x) for position, x in enumerate(args)]
-        self._read_in_place = [
-            private.StorageWeakRef(x.untyped_storage())
-            for position, x in enumerate(args)
-            if is_on_npu(x) and position not in moving
-        ]
+        in_place = (x for n, x in enumerate(args) if is_on_npu(x) and n not in moving)
+        self.read_in_place = [private.StorageWeakRef(x.untyped_storage()) for x in in_place]
         self._graph, outputs, self.bytes = _record(graph, inputs, device)
         self._sort_outputs(outputs, inputs)
         del outputs
-        for block in self._blocks:
+        for block in self.blocks:
             block.own_uses = private.storage_use_count(block.storage)
 
     def _sort_outputs(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
@@ -102,31 +92,20 @@ class Capture:
                 self._others[number] = x  # It follows from the CPU inputs, which are the same.
         for sharing in in_blocks.values():
             _require_one_type(sharing.values())
-        self._blocks = [_Block(sharing) for sharing in in_blocks.values()]
-
-    def storages(self) -> list[int]:
-        return [storage_id(block.whole) for block in self._blocks]
-
-    def is_stale(self) -> bool:
-        """Whether an input that it reads in place has been freed."""
-        return any(storage.expired() for storage in self._read_in_place)
+        self.blocks = [_Block(sharing) for sharing in in_blocks.values()]
 
     def held_outputs(self) -> list[int]:
         """For each block that a replay must not overwrite yet, the position of its first output."""
-        return [block.first for block in self._blocks if block.is_held()]
+        return [block.first for block in self.blocks if block.is_held()]
 
     def replay(self, args: Sequence[Any], kept: Collection[int]) -> list[Any]:
-        _copy_all(
-            (distinct_cells(buffer, buffer.stride()), distinct_cells(args[n], buffer.stride()))
-            for n, buffer in self._buffers.items()
-        )
+        moving = ((buffer, args[n], buffer.stride()) for n, buffer in self._buffers.items())
+        _copy_all((distinct_cells(a, steps), distinct_cells(b, steps)) for a, b, steps in moving)
         self._graph.replay()
-        outputs = [
-            x.of(args) if isinstance(x, _ViewOfInput) else x.clone() if isinstance(x, Tensor) else x
-            for x in self._others
-        ]
+        outputs = [x.clone() if isinstance(x, Tensor) else x for x in self._others]
+        outputs = [x.of(args) if isinstance(x, _ViewOfInput) else x for x in outputs]
         copies = []
-        for block in self._blocks:
+        for block in self.blocks:
             if block.first not in kept:
                 for number, x in block.outputs.items():
                     outputs[number] = x.detach()
@@ -138,7 +117,7 @@ class Capture:
         return outputs
 
 
-def is_on_npu(x: Any) -> bool:
+def is_on_npu(x: object) -> bool:
     return isinstance(x, Tensor) and not x.is_cpu
 
 
@@ -151,9 +130,7 @@ def _require_one_type(sharing: Iterable[Tensor]) -> None:
         raise NotCapturable("one of its results views memory as another type")
 
 
-def _record(
-    graph: Callable[[list[Any]], Any], inputs: Sequence[Any], device: torch.device
-) -> tuple[Any, Any, int]:
+def _record(graph: Compiled, inputs: list[object], device: torch.device) -> tuple[Any, Any, int]:
     """The NPUGraph, its outputs, and the bytes of its pool."""
     npu = npu_device.module()
     with npu.device(device):
@@ -182,11 +159,10 @@ def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     for destination, source in pairs:
         if destination.numel():
             is_plain = destination.is_contiguous() and destination.is_floating_point()
-            batches[destination.dtype if is_plain else id(destination)].append(
-                (destination, source)
-            )
+            key = destination.dtype if is_plain else id(destination)
+            batches[key].append((destination, source))
     for batch in batches.values():
         if len(batch) == 1:
-            batch[0][0].copy_(batch[0][1])
+            Tensor.copy_(*batch[0])
         else:
             torch._foreach_copy_([pair[0] for pair in batch], [pair[1] for pair in batch])

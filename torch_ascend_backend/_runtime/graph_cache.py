@@ -5,8 +5,6 @@ backend and checks nothing that it reads, so it works in a scratch folder, whose
 entry of our cache, under the key that `graph_key` makes.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import copy
@@ -20,11 +18,10 @@ from torch.fx import GraphModule
 
 from .. import _torch_private as private
 from .._codegen.program import Program
-from .._options import Options
 from .._torch_private import assumptions
-from ..fx_passes.graph.context import Constant
+from ..fx_passes.graph.context import Constant, Options
 from ..kernels import cache
-from ..kernels.reasons import Cause
+from ..kernels.notices import Cause
 from .graph_key import Key, key_of
 
 Runner = Callable[[list[object]], object]
@@ -38,8 +35,7 @@ _loader: contextvars.ContextVar[Loader] = contextvars.ContextVar("loader")
 class StoredProgram(private.OutputCode):
     def __init__(self, program: Program, changes: list[int]) -> None:
         self.program: Program | None = program
-        self.changes = changes
-        self._boxed_call = True
+        self.changes, self._boxed_call = changes, True
         self.post_compile()
 
     def __call__(self, args: list[object]) -> object:  # type: ignore[override]
@@ -48,11 +44,8 @@ class StoredProgram(private.OutputCode):
     def __getstate__(self) -> dict[str, object]:
         if program := copy.copy(self.program):
             program.objects = {name: _plain(value) for name, value in program.objects.items()}
-        return {
-            "program": program if program and _pickles(program.objects) else None,
-            "changes": self.changes,
-            "_boxed_call": True,
-        }
+        program = program if program and _pickles(program.objects) else None
+        return {"program": program, "changes": self.changes, "_boxed_call": True}
 
     def prepare_for_serialization(self) -> None:
         pass
@@ -89,11 +82,9 @@ def serving(key: Key, load: Loader) -> Iterator[None]:
 
     def look_and_load(program: Program, changes: list[int]) -> Runner:
         nonlocal may_store
-        # The first depends on exactly how they overlap. The second must warn in each process.
-        if (changes and key.inputs_share_memory) or any(
-            op.reason.cause is Cause.FAULT for op in program.eager_ops
-        ):
-            may_store = False
+        # A fault must warn in each process. An update depends on exactly how inputs overlap.
+        has_fault = any(op.reason.cause is Cause.FAULT for op in program.eager_ops)
+        may_store &= not ((changes and key.inputs_share_memory) or has_fault)
         return load(program, changes)
 
     with tempfile.TemporaryDirectory(prefix="torch-ascend-graph-") as name:
@@ -126,10 +117,7 @@ def _plain(value: object) -> object:
 
 
 def _pickles(objects: Mapping[str, object]) -> bool:
-    if any(isinstance(value, torch.nn.Module) for value in objects.values()):
-        return False
-    try:
-        pickle.dumps(objects)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-        return False
-    return True
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        has_module = any(isinstance(value, torch.nn.Module) for value in objects.values())
+        return not has_module and bool(pickle.dumps(objects))
+    return False

@@ -1,7 +1,5 @@
 """Everything that a compiled graph depends on. What cannot be put in the key is not cached."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys
@@ -11,20 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .. import _targets
-from .. import _torch_private as private
-from .._options import Options
-from .._torch_private import assumptions
-from .._torch_private.basics import (
-    HigherOrderOperator,
-    OpOverload,
-    OpOverloadPacket,
-    has_storage,
-    tree_leaves,
-)
+from .. import _targets, _torch_private as private
+from .._torch_private import OpOverload, OpOverloadPacket, assumptions, has_storage, tree_leaves
 from ..fx_passes.graph import modules
+from ..fx_passes.graph.context import Options
 from ..fx_passes.graph.nodes import traced
 from ..kernels import cache
 from ..kernels.host.c_compiler import find_compiler
@@ -41,7 +32,7 @@ _LITERALS = (
     *(torch.SymInt, torch.SymFloat, torch.SymBool),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, assumptions.FakeTensor)
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter, private.FakeTensor)
 _NPU_VARIABLES = ("TORCH_NPU_", "INF_NAN_MODE_")
 
 
@@ -68,15 +59,11 @@ def key_of(module: GraphModule, inputs: Sequence[object], options: Options) -> K
         log.info("a graph is not cached, because it depends on %s", unknown)
         return None
     sharing = _sharing(inputs)
-    digest = cache.key_of(
-        contents.parts,
-        sharing,
-        # A memory budget is met for the sizes at hand.
-        assumptions.about_symbols(module, with_values=options.activation_memory is not None),
-        assumptions.settings(sorted({device.type for device in contents.devices})),
-        options,
-        _software(contents.devices, options),
-    )
+    # A memory budget is met for the sizes at hand.
+    symbols = assumptions.about_symbols(module, with_values=options.activation_memory is not None)
+    settings = assumptions.settings(sorted({device.type for device in contents.devices}))
+    software = _software(contents.devices, options)
+    digest = cache.key_of(contents.parts, sharing, symbols, settings, options, software)
     return Key(digest, module, len(set(sharing)) < len(sharing), frozenset(contents.functions))
 
 
@@ -84,9 +71,7 @@ class _Contents:
     """Describes a graph, and the graphs inside it."""
 
     def __init__(self) -> None:
-        self.parts: list[object] = []
-        self.devices: set[torch.device] = set()
-        self.functions: set[str] = set()
+        self.parts, self.devices, self.functions = list[object](), set[torch.device](), set[str]()
 
     def add_module(self, module: GraphModule) -> None:
         if module.meta.get("_checkpoint_context_fn"):
@@ -98,7 +83,7 @@ class _Contents:
         for value in (modules.attributes_of(module) | children).values():
             if isinstance(value, GraphModule):
                 self.add_module(value)
-            elif type(value) is torch.Tensor and value.layout == torch.strided:
+            elif type(value) is Tensor and value.layout == torch.strided:
                 with private.real_tensors():
                     data = value.cpu().flatten().contiguous().view(torch.uint8).tolist()
                 self.parts += [self._layout(value), value.is_neg(), data]
@@ -108,13 +93,13 @@ class _Contents:
     def _add_node(self, node: Node) -> None:
         if node.op == "call_function":
             self._add_callable(node.target)
-        elif node.op == "call_method" and hasattr(torch.Tensor, str(node.target)):
-            self._add_callable(getattr(torch.Tensor, str(node.target)))
+        elif node.op == "call_method" and hasattr(Tensor, str(node.target)):
+            self._add_callable(getattr(Tensor, str(node.target)))
         torch.fx.node.map_aggregate((node.args, node.kwargs), self._add_argument)  # type: ignore[arg-type]
         # Reports quote the user's lines, and annotations steer the partitioner.
         self.parts += [node.meta.get(name) for name in ("stack_trace", "custom", "recompute")]
         for value in tree_leaves(traced(node)):
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, Tensor):
                 kind = type(value)  # Even torch's own DTensor traces differently on each rank.
                 if kind not in _PLAIN_TENSORS and not kind.__module__.startswith(_PACKAGE):
                     raise _Unknown(f"the tensor subclass {kind.__name__}")
@@ -140,7 +125,7 @@ class _Contents:
             self.parts.append((name, target.__code__.co_firstlineno))
 
     @staticmethod
-    def _layout(x: torch.Tensor) -> str:
+    def _layout(x: Tensor) -> str:
         if x.layout != torch.strided or x.is_nested:
             raise _Unknown(f"a tensor of layout {x.layout}")
         place = x.shape, x.stride(), x.storage_offset(), x.device
@@ -159,7 +144,7 @@ def _require_known(target: object) -> None:
     elif isinstance(target, types.MethodDescriptorType | types.WrapperDescriptorType):
         origin = target.__objclass__.__module__
     else:
-        origin = "torch" if isinstance(target, HigherOrderOperator) else None
+        origin = "torch" if isinstance(target, private.HigherOrderOperator) else None
     _require_package(target, origin)
 
 
@@ -171,28 +156,18 @@ def _require_package(target: object, origin: str | None) -> None:
 def _sharing(inputs: Sequence[object]) -> list[int]:
     """For each tensor, the position of the first one with the same storage."""
     firsts: dict[int, int] = {}
-    return [
-        firsts.setdefault(x.untyped_storage()._cdata, position)
-        for position, x in enumerate(inputs)
-        if isinstance(x, torch.Tensor) and has_storage(x)
-    ]
+    stored = ((n, x) for n, x in enumerate(inputs) if isinstance(x, Tensor) and has_storage(x))
+    return [firsts.setdefault(x.untyped_storage()._cdata, position) for position, x in stored]
 
 
 def _software(devices: set[torch.device], options: Options) -> list[object]:
     compiler = find_compiler()
-    found: list[object] = [
-        _source_hash(),
-        (sys.version, torch.__version__, torch.version.git_version),
-        compiler and compiler.fingerprint,
-        [(d, _targets.target_for(d, options.strict)) for d in sorted(devices, key=str)],
-    ]
+    versions = _source_hash(), sys.version, torch.__version__, torch.version.git_version
+    targets = [(d, _targets.target_for(d, options.strict)) for d in sorted(devices, key=str)]
+    found: list[object] = [versions, compiler and compiler.fingerprint, targets]
     if any(device.type == "npu" for device in devices):
         variables = [item for item in os.environ.items() if item[0].startswith(_NPU_VARIABLES)]
-        found += [
-            npu_device.installation(),
-            npu_device.module().current_device(),
-            sorted(variables),
-        ]
+        found += npu_device.installation(), npu_device.module().current_device(), sorted(variables)
     return found
 
 
@@ -200,7 +175,5 @@ def _software(devices: set[torch.device], options: Options) -> list[object]:
 def _source_hash() -> str:
     package = Path(__file__).parents[1]
     folders = (package, package / "fx_passes", package / "kernels")  # A glob skips linked folders.
-    paths = {
-        path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".h")
-    }
+    paths = {path for own in folders for path in own.rglob("*") if path.suffix in (".py", ".h")}
     return cache.key_of(*(path.read_bytes() for path in sorted(paths)))

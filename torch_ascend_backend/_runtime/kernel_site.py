@@ -1,35 +1,30 @@
 """One kernel's place in a graph, and the choice of what runs there."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 import types
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from .._codegen.program import KernelPlan, Program
-from .._options import Options
+from ..fx_passes.graph.context import Options
 from ..kernels import progress
-from ..kernels.ascend.launch import rival_of
-from ..kernels.ascend.target import NpuTarget
-from ..kernels.notices import log, report_fault, warn_once
-from ..kernels.reasons import Cause, Reason
-from ..kernels.target import BuildError, Launcher
+from ..kernels.ascend.target import NpuTarget, rival_of
+from ..kernels.notices import Cause, Reason, log, report_fault, warn_once
+from ..kernels.target import BuildError, Loaded
 from . import npu_device, reproduction, tuning, verification
-from .reference import Function
+from .reference import Arguments, Function
 from .support import is_plain, obstacle_to_kernels
+from .verification import fault_in
 
+Names = dict[str, Any]  # The globals of a generated module.
 _ORIGINAL, _RIVAL = "the original operators", "the kernel with other tiles"
 # One input may always be empty, as a cache's first piece is, so checking has to stop some time.
 _PARTLY_EMPTY_CALLS = 8
 # By fingerprint and way, what was wrong or None: one check, and one warning, serve every layer.
-_verdicts: dict[tuple[str, str], str | None] = {}
-
-
-def forget_verdicts() -> None:
-    _verdicts.clear()
+verdicts: dict[tuple[str, str], str | None] = {}
 
 
 class VerificationError(RuntimeError):
@@ -40,40 +35,29 @@ class KernelSite:
     """Checks and times its kernel on the first real inputs, and then gets out of the way."""
 
     def __init__(
-        self,
-        program: Program,
-        plan: KernelPlan,
-        launcher: Launcher | BuildError,
-        namespace: dict[str, Function],
-        options: Options,
+        self, program: Program, plan: KernelPlan, launcher: Loaded, names: Names, options: Options
     ) -> None:
-        self.plan, self._program, self._namespace, self._options = plan, program, namespace, options
+        self.plan, self._program, self._names, self._options = plan, program, names, options
         self.replaced_because: Reason | None = None  # Set once something else runs instead.
         self.choice: str | None = None  # What tuning found.
         self.is_settled = False  # Whether calls have stopped checking and timing.
-        self._launch = self._chosen = namespace[f"launch_{plan.number}"]
-        self._original = namespace[f"original_{plan.number}"]
-        is_npu = plan.device.type == "npu"
-        self._verify = options.verify or ("first" if is_npu else "off")
-        self._must_tune = options.tune and is_npu
-        self._has_passed = False
+        self._launch = self._chosen = names[f"launch_{plan.number}"]
+        self._original = names[f"original_{plan.number}"]
+        self._verify = options.verify or ("first" if plan.device.type == "npu" else "off")
+        self._must_tune, self._has_passed = options.tune and plan.device.type == "npu", False
         self._trial_calls = 0  # Those that wrote anything.
         if isinstance(launcher, BuildError):
             self._fail_to_build(launcher)
             return
-        namespace[f"run_{plan.number}"] = launcher  # type: ignore[assignment]
+        names[f"run_{plan.number}"] = launcher
         self._kernel = self._launch if plan.target.name == "c" else self._launch_or_fall_back
         if self._verify == "off" and not self._must_tune:
             self._settle_on(self._kernel)
         else:
-            namespace[f"kernel_{plan.number}"] = self._on_trial
-
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        return tuning.fingerprint(self.plan)
+            names[f"kernel_{plan.number}"] = self._on_trial
 
     def _settle_on(self, function: Function, because: Reason | None = None) -> None:
-        self._namespace[f"kernel_{self.plan.number}"] = self._chosen = function
+        self._names[f"kernel_{self.plan.number}"] = self._chosen = function
         self.replaced_because, self.is_settled = because, True
 
     def _launch_or_fall_back(self, *args: object) -> Sequence[Tensor]:
@@ -95,8 +79,7 @@ class KernelSite:
         except VerificationError:
             raise
         except verification.KernelRaised as raised:
-            error = raised.__cause__
-            assert isinstance(error, Exception)
+            (error,) = raised.args
             if not (isinstance(error, BuildError) or npu_device.is_out_of_memory(error)):
                 return self._replace_kernel_that_raised(error, args)
             self._end_trial(error)
@@ -107,7 +90,7 @@ class KernelSite:
         self._trial_calls += any(isinstance(x, Tensor) and x.numel() for x in written)
         return results
 
-    def _try_out(self, args: Sequence[object]) -> None:
+    def _try_out(self, args: Arguments) -> None:
         is_telling = self._is_telling(args)
         if self._verify != "off":
             self._check(args, is_telling)
@@ -120,45 +103,44 @@ class KernelSite:
         if not self.is_settled and self._verify != "always":
             self._settle_on(self._kernel)
 
-    def _is_telling(self, args: Sequence[object]) -> bool:
+    def _is_telling(self, args: Arguments) -> bool:
         """Whether these inputs say anything about later ones. Empty tensors do not."""
         inputs = [x.numel() for x in args if isinstance(x, Tensor)]
         sizes = [x for x in args if isinstance(x, int)]  # Such as a tile's valid extent.
         is_whole = not self.plan.is_dynamic or all([*inputs, *sizes])
         return is_whole or self._trial_calls >= _PARTLY_EMPTY_CALLS - 1
 
-    def _check(self, args: Sequence[object], is_telling: bool) -> None:
-        key, name = (self._fingerprint, tuning.KERNEL), self.plan.kernel.name
-        is_new = not (found := _verdicts.get(key))
-        if key not in _verdicts or (self._verify == "always" and not found):
-            found = verification.fault_in(self._launch, self._original, self.plan, args)
+    def _check(self, args: Arguments, is_telling: bool) -> None:
+        key, name = (tuning.fingerprint(self.plan), tuning.KERNEL), self.plan.kernel.name
+        is_new = not (found := verdicts.get(key))
+        if key not in verdicts or (self._verify == "always" and not found):
+            found = fault_in(self._launch, self._original, self.plan, args)
             if found or is_telling:
-                _verdicts[key] = found
+                verdicts[key] = found
         if not found:
             return
+        saved = self._save_script(args) if is_new or self._options.strict else ""
         if self._options.strict:
-            saved = self._save_script(args)
             raise VerificationError(f"ascend backend: {name} differs from eager: {found}. {saved}")
         because = Cause.WRONG.because(f"its kernel failed verification: {found}")
         self._settle_on(self._original, because)
         if is_new:
-            saved = self._save_script(args)
             warn_once(f"{name} differs from eager, so its operators run in eager: {found}. {saved}")
 
-    def _tune(self, args: Sequence[object]) -> None:
+    def _tune(self, args: Arguments) -> None:
         def others() -> dict[str, Function]:
             found = {name: self._working(name, args) for name in (self.plan.vendor, _RIVAL) if name}
             return {_ORIGINAL: self._original} | {name: way for name, way in found.items() if way}
 
-        times = tuning.timings(self._launch, others, self._fingerprint, self.plan, args)
-        if not times:
+        if not (times := tuning.timings(self._launch, others, self.plan, args)):
             self.choice = "not tuned, since a copy of what it updates would take too much memory"
             return
         best, way = min(times, key=times.__getitem__), None
         while best in (self.plan.vendor, _RIVAL) and not (way := self._working(best, args)):
             del times[best]  # It worked when these times were saved.
             best = min(times, key=times.__getitem__)
-        unit = npu_device.time_unit()
+        # A runtime whose events follow a model, and no device, says so with this attribute.
+        unit = "modelled us" if getattr(npu_device.module().Event, "is_modelled", False) else "us"
         listed = ", ".join(f"{name} {time:.1f} {unit}" for name, time in times.items())
         self.choice = f"tuning chose {best} ({listed})"
         if way and best == _RIVAL:
@@ -173,28 +155,24 @@ class KernelSite:
         kernel = rival_of(self.plan.kernel, target.chip) if isinstance(target, NpuTarget) else None
         if not kernel or isinstance(launcher := target.load([kernel])[0], BuildError):
             return None
-        names = {**self._namespace, f"run_{self.plan.number}": launcher}
+        names = {**self._names, f"run_{self.plan.number}": launcher}
         return types.FunctionType(self._launch.__code__, names)
 
-    def _working(self, name: str, args: Sequence[object]) -> Function | None:
+    def _working(self, name: str, args: Arguments) -> Function | None:
         """Another way is no more trusted than the kernel: CANN releases differ."""
-        vendor = self._namespace.get(f"original_{self.plan.number}_vendor")
+        vendor = self._names.get(f"original_{self.plan.number}_vendor")
         if not (way := self._rival if name == _RIVAL else vendor):
             return None
-        if (key := (self._fingerprint, name)) not in _verdicts:
+        if (key := (tuning.fingerprint(self.plan), name)) not in verdicts:
             try:
-                _verdicts[key] = verification.fault_in(
-                    way, self._original, self.plan, args, may_round_less=way is vendor
-                )
+                verdicts[key] = fault_in(way, self._original, self.plan, args, way is vendor)
             except verification.KernelRaised as raised:
-                _verdicts[key] = repr(raised.__cause__)
-        if fault := _verdicts[key]:
+                verdicts[key] = repr(raised.__cause__)
+        if fault := verdicts[key]:
             log.info("%s is not used for %s: %s", name, self.plan.kernel.name, fault)
         return None if fault else way
 
-    def _replace_kernel_that_raised(
-        self, error: Exception, args: Sequence[object]
-    ) -> Sequence[Tensor]:
+    def _replace_kernel_that_raised(self, error: Exception, args: Arguments) -> Sequence[Tensor]:
         results = self._original(*args)  # If the inputs are at fault, eager says so best.
         if self._options.strict:
             raise error
@@ -205,8 +183,7 @@ class KernelSite:
     def _end_trial(self, error: Exception) -> None:
         """A check that cannot be made is no reason to stop training."""
         if isinstance(error, BuildError):
-            self._fail_to_build(error)
-            return
+            return self._fail_to_build(error)
         name, is_unchecked = self.plan.kernel.name, self._verify != "off" and not self._has_passed
         if not npu_device.is_out_of_memory(error):
             if self._options.strict:
@@ -217,10 +194,8 @@ class KernelSite:
         else:
             why = f"there is too little free memory to {'verify' if is_unchecked else 'tune'} it"
             if is_unchecked:
-                warn_once(
-                    f"{name} runs unchecked: {why}. To check it, run once with a smaller batch.",
-                    topic="no memory for a trial",
-                )
+                remedy = "To check it, run once with a smaller batch."
+                warn_once(f"{name} runs unchecked: {why}. {remedy}", topic="no memory for a trial")
         self.choice = f"unchecked: {why}" if is_unchecked else why
         self._settle_on(self._kernel)
 
@@ -230,12 +205,10 @@ class KernelSite:
             raise BuildError(f"{name} failed to build: {error}") from error
         because = Cause.BUILD_FAILED.because(f"its kernel failed to build: {error}")
         self._settle_on(self._original, because)
-        warn_once(
-            f"{name} failed to build, so its operators run in eager: {error}",
-            topic=f"build {self.plan.target.name}",
-        )
+        topic = f"build {self.plan.target.name}"
+        warn_once(f"{name} failed to build, so its operators run in eager: {error}", topic=topic)
 
-    def _save_script(self, args: Sequence[object]) -> str:
+    def _save_script(self, args: Arguments) -> str:
         try:
             script = reproduction.save(self._program, self.plan, args, self._options.dump_dir)
         except (OSError, RuntimeError, pickle.PicklingError) as error:

@@ -1,10 +1,6 @@
 """What the runtime asks of torch_npu. Nothing here is called unless a tensor is on an NPU."""
 
-from __future__ import annotations
-
-import contextlib
 import functools
-import importlib.metadata
 import math
 import os
 import sys
@@ -13,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..kernels.ascend import stacks
 
 # NCHW, NHWC, ND, NDHWC, NCDHW, NC and NCL only label plain memory. Every other format tiles it.
 _PLAIN_FORMATS = frozenset({0, 1, 2, 27, 30, 35, 47})
@@ -49,11 +47,6 @@ def spare_bytes(device: torch.device) -> float:
     return max(peak - held, held / 20, _ALWAYS_SPARE)
 
 
-def time_unit() -> str:
-    """A runtime whose events follow a model, and no device, says so with this attribute."""
-    return "modelled us" if getattr(module().Event, "is_modelled", False) else "us"
-
-
 def microseconds(run: Callable[[], object], device: torch.device, repeats: int) -> float:
     """The time of one call as the device sees it, which includes waiting for the host."""
     npu = module()
@@ -71,8 +64,6 @@ def microseconds(run: Callable[[], object], device: torch.device, repeats: int) 
 @functools.cache
 def installation() -> tuple[str | None, ...]:
     """Changes when the software that decides an operator's speed does."""
-    torch_npu, triton = sys.modules["torch_npu"], None
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        triton = importlib.metadata.version("triton-ascend")
+    torch_npu, triton = sys.modules["torch_npu"], stacks.installed("triton-ascend")
     cann = os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))  # Its version is in its path.
     return str(torch.__version__), torch_npu.__version__, torch_npu.__file__, triton, cann

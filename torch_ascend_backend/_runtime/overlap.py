@@ -3,33 +3,23 @@
 AOTAutograd assumes that inputs which were separate when it traced are separate on every call.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch.fx import GraphModule
 
-from .._codegen.program import EagerOp
-from .._torch_private.basics import has_storage
-from ..kernels.reasons import Cause
+from .._codegen.program import Compiled
+from .._torch_private import has_storage
+from ..kernels.notices import Cause
 from . import recordings
+from .support import span_of
 
-_Compiled = Callable[..., Sequence[object]]
-_REASON = Cause.OVERLAP.because(
-    "an input that the graph changes shares memory with another, so all of it ran in eager"
-)
-
-
-class _Span(NamedTuple):
-    start: int
-    end: int
-    is_written: bool
+_Span = tuple[int, int, bool]  # The first byte, the end, and whether it is written.
+_WHY = "an input that the graph changes shares memory with another, so all of it ran in eager"
 
 
-def guarded(compiled: _Compiled, captured: GraphModule, mutated: list[int]) -> _Compiled:
+def guarded(compiled: Compiled, captured: GraphModule, mutated: list[int]) -> Compiled:
     written = frozenset(mutated)
 
     def run(*args: object) -> Sequence[object]:
@@ -37,8 +27,7 @@ def guarded(compiled: _Compiled, captured: GraphModule, mutated: list[int]) -> _
             recording.before_write(args[position] for position in mutated)
         if not _overlaps(args, written):
             return compiled(*args)
-        for recording in recordings.active:
-            recording.uncompiled.append(EagerOp("the whole graph", "forward", _REASON, None))
+        recordings.note_eager("the whole graph", "forward", Cause.OVERLAP.because(_WHY))
         return captured(*args)
 
     return run
@@ -53,24 +42,12 @@ def _overlaps(args: Sequence[object], written: frozenset[int]) -> bool:
     spans: dict[Hashable, list[_Span]] = defaultdict(list)
     for position, storage in storages.items():
         if (x := tensors[position]).numel():
-            space, start = _location(x, storage)
-            spans[space].append(_Span(start, start + _extent(x), position in written))
+            # Subclasses may have no address: DDP also calls compiled graphs on fake tensors.
+            is_real = type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta
+            start = x.data_ptr() if is_real else int(x.storage_offset()) * x.itemsize
+            span = start, start + span_of(x) * x.itemsize, position in written
+            spans[x.device if is_real else storage._cdata].append(span)
     return any(map(_collide, spans.values()))
-
-
-def _location(x: torch.Tensor, storage: torch.UntypedStorage) -> tuple[Hashable, int]:
-    """An address space, and where in it `x` starts."""
-    # Subclasses may have no address: DDP also calls compiled graphs on fake tensors.
-    if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta:
-        return x.device, x.data_ptr()
-    return storage._cdata, int(x.storage_offset()) * x.element_size()
-
-
-def _extent(x: torch.Tensor) -> int:
-    if x.is_contiguous():
-        return x.numel() * x.element_size()
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    return (last + 1) * x.element_size()
 
 
 def _collide(spans: list[_Span]) -> bool:
@@ -79,7 +56,5 @@ def _collide(spans: list[_Span]) -> bool:
     for start, end, is_written in sorted(spans):
         if start < (any_end if is_written else written_end):
             return True
-        any_end = max(any_end, end)
-        if is_written:
-            written_end = max(written_end, end)
+        any_end, written_end = max(any_end, end), max(written_end, end * is_written)
     return False

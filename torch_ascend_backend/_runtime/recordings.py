@@ -1,13 +1,12 @@
 """Lets `explain` see which compiled graphs run. Global: a backward may have its own thread."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._codegen.program import EagerOp
+from ..kernels.notices import Reason
 
 
 @dataclass(eq=False)
@@ -30,6 +29,6 @@ def record(before_write: Callable[[Iterable[Any]], None] = lambda _: None) -> It
         active.remove(recording)
 
 
-def note_run(program: Any) -> None:
+def note_eager(what: str, phase: str, reason: Reason) -> None:
     for recording in active:
-        recording.runs.append(program)
+        recording.uncompiled.append(EagerOp(what, phase, reason, None))

@@ -1,23 +1,22 @@
 """Runs the operators that a kernel replaces on the host, where they take no device memory."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._codegen.program import KernelPlan
-from .._torch_private.basics import OpOverload, tree_leaves, tree_map
-from .support import copied, distinct_cells
+from .._torch_private import TorchDispatchMode, tree_leaves, tree_map, tree_map_only
+from .support import copied, distinct_cells, span_of
 
 Function = Callable[..., Sequence[Tensor]]
+Arguments = Sequence[object]
 
 HALVES = (torch.float16, torch.bfloat16)
 CASTS = ("aten._to_copy", "npu._npu_dtype_cast", "npu.npu_dtype_cast", "prims.convert_element_type")
@@ -28,15 +27,15 @@ _TEMPORARIES = 5
 
 def moved(x: Tensor, device: torch.device = _CPU) -> Tensor:
     """A copy with the same strides. Its memory crosses as it lies, which needs no launch."""
-    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride())) if x.numel() else 0
-    flat = x.detach().as_strided([span], [1]).to(device, copy=True)
+    flat = x.detach().as_strided([span_of(x)], [1]).to(device, copy=True)
     return flat.as_strided(x.shape, x.stride())
 
 
-def has_room_for(tensors: Sequence[Tensor]) -> bool:
+def require_room_for(tensors: Sequence[Tensor]) -> None:
     sizes = [4 * distinct_cells(x, x.stride()).numel() for x in tensors]
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # They all check at the same time.
-    return 2 * sum(sizes) + _TEMPORARIES * max(sizes, default=0) <= _free_host_bytes() / ranks
+    if 2 * sum(sizes) + _TEMPORARIES * max(sizes, default=0) > _free_host_bytes() / ranks:
+        raise MemoryError("the host is out of memory")
 
 
 def _free_host_bytes() -> float:
@@ -44,10 +43,8 @@ def _free_host_bytes() -> float:
     with contextlib.suppress(OSError):
         found = re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
         limits += [1024 * int(kilobytes) for kilobytes in found]
-    for most, used in (
-        ("memory.max", "memory.current"),
-        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-    ):
+    older = "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"
+    for most, used in (("memory.max", "memory.current"), older):
         with contextlib.suppress(OSError, ValueError):  # A container's. No limit is "max".
             limit, taken = (int(Path("/sys/fs/cgroup", own).read_text()) for own in (most, used))
             limits.append(max(limit - taken, limit // 4))  # What is taken includes cached files.
@@ -61,9 +58,7 @@ class Reference:
         self._original, self._plan, self._args = original, plan, args
         self.roundings = 0  # How many casts to a half type the last run met.
 
-    def run(
-        self, nudge: float = 0.0, seed: int = 0, unrounded: Collection[int] = ()
-    ) -> list[Tensor]:
+    def run(self, nudge: float = 0, seed: int = 0, unrounded: Collection[int] = ()) -> list[Tensor]:
         """The results, then the updated arguments. `unrounded` numbers the casts to leave out."""
         generator = torch.Generator().manual_seed(seed)
         args = [
@@ -89,20 +84,14 @@ def _nudged(x: object, step: float, generator: torch.Generator) -> object:
     return wide
 
 
-class _InFloat32(private.TorchDispatchMode):
+class _InFloat32(TorchDispatchMode):
     """Half types are rounded to only where the graph casts to them."""
 
     def __init__(self, device: torch.device, unrounded: Collection[int]) -> None:
         super().__init__()
         self._device, self._unrounded, self.roundings = device, unrounded, 0
 
-    def __torch_dispatch__(
-        self,
-        func: OpOverload,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> object:
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> object:
         dtype = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.dtype)), None)
         args, kwargs = tree_map(_widened_on_host, (args, kwargs or {}))
         source = args[0] if args else None
@@ -117,11 +106,8 @@ class _InFloat32(private.TorchDispatchMode):
         try:
             return func(*args, **kwargs or {})
         except NotImplementedError:  # Only the device has it.
-            args, kwargs = tree_map(self._on_device, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, lambda x: x.to(self._device), (args, kwargs))
             return tree_map(_widened_on_host, func(*args, **kwargs or {}))
-
-    def _on_device(self, value: object) -> object:
-        return value.to(self._device) if isinstance(value, Tensor) else value
 
 
 def _widened_on_host(value: object) -> object:

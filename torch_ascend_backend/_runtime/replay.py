@@ -4,20 +4,18 @@ A capture fixes every size, number and address that it was made with, so all of 
 that finds it. Inputs that change address are copied into buffers instead, and leave the key.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch_private as private
-from .._codegen.program import ReplayPlan
-from .._options import Options
+from .._codegen.program import Compiled, Program
+from ..fx_passes.graph.context import Options
 from ..kernels.notices import warn_once
 from . import npu_device
 from .capture import Capture, is_on_npu, storage_id
@@ -34,24 +32,19 @@ _anchors: weakref.WeakValueDictionary[int, Capture] = weakref.WeakValueDictionar
 _extra_captures: weakref.WeakSet[Capture] = weakref.WeakSet()
 _capturing = threading.Lock()  # torch_npu allows one capture at a time.
 
-_Key = tuple[
-    Hashable, tuple[int | None, ...]
-]  # A signature, and the addresses that are read in place.
+_Key = tuple[Hashable, tuple[int | None, ...]]  # A signature, and the addresses read in place.
 
 
 class Replayer:
     """Called as the graph is. `reason` says why the last call was not a replay, if it was not."""
 
     def __init__(
-        self,
-        graph: Callable[[list[object]], Sequence[object]],
-        plan: ReplayPlan,
-        phase: str,
-        sites: Sequence[KernelSite],
-        options: Options,
+        self, graph: Compiled, program: Program, sites: Sequence[KernelSite], options: Options
     ) -> None:
+        assert program.replay
         self.reason: str | None = None
-        self._graph, self._plan, self._phase, self._sites = graph, plan, phase, sites
+        self._graph, self._sites = graph, sites
+        self._plan, self._phase = program.replay, program.phase
         self._obstacle: str | None = None
         self._lock = threading.Lock()
         self._captures: dict[_Key, Capture] = {}
@@ -60,15 +53,14 @@ class Replayer:
         self._moving: set[int] = set()  # The inputs that have been seen in two places.
         self._kept: set[int] = set()  # The outputs that callers keep until the next call.
         self._replays = self._wasted = 0
-        if obstacle := plan.obstacle or _setting_in_the_way(options, sites):
+        if obstacle := self._plan.obstacle or _setting_in_the_way(options, sites):
             self._give_up(obstacle)
 
     def __call__(self, args: list[object]) -> Sequence[object]:
         if self._obstacle or not self._lock.acquire(blocking=False):
             return self._graph(args)
         try:
-            found = self._capture_for(args)
-            if isinstance(found, Capture):
+            if isinstance(found := self._capture_for(args), Capture):
                 outputs = found.replay(args, self._kept)
                 self.reason, self._replays = None, self._replays + 1
                 args.clear()
@@ -78,12 +70,15 @@ class Replayer:
         self.reason = found
         return self._graph(args)
 
-    def _capture_for(self, args: Sequence[object]) -> Capture | str:
+    def _capture_for(self, args: list[Any]) -> Capture | str:
         if npu_device.is_capturing(self._plan.device):
             return "it is part of a graph that the caller is capturing"
         if not all(is_plain(x) for x in args if isinstance(x, Tensor)):
             return "one of its inputs is not plain memory"
-        key = self._signature(args), self._addresses(args)
+        stream = npu_device.module().current_stream(self._plan.device).stream_id
+        signature = stream, torch.is_inference_mode_enabled(), *map(_described, args)
+        stays = [is_on_npu(x) and self._stays_put(n, x) for n, x in enumerate(args)]
+        key = signature, tuple(x.data_ptr() if own else None for x, own in zip(args, stays))
         if capture := self._captures.get(key):
             if not (held := capture.held_outputs()):
                 return capture
@@ -91,17 +86,7 @@ class Replayer:
                 return "the backward of an earlier call still needs what that call saved"
             self._kept.update(held)
             self._discard([key])
-        return self._why_not_yet(key[0]) or self._capture(key, args)
-
-    def _signature(self, args: Sequence[object]) -> Hashable:
-        stream = npu_device.module().current_stream(self._plan.device).stream_id
-        return stream, torch.is_inference_mode_enabled(), *map(_described, args)
-
-    def _addresses(self, args: Sequence[Any]) -> tuple[int | None, ...]:
-        return tuple(
-            x.data_ptr() if is_on_npu(x) and self._stays_put(position, x) else None
-            for position, x in enumerate(args)
-        )
+        return self._why_not_yet(signature) or self._capture(key, args)
 
     def _stays_put(self, position: int, x: Tensor) -> bool:
         """A guess that only affects speed. One graph may serve many layers, each with a capture."""
@@ -127,7 +112,8 @@ class Replayer:
             return "it is captured when the same sizes and numbers come a second time"
         if not all(site.is_settled for site in self._sites):
             return "one of its kernels has not been verified and tuned yet"
-        self._discard([key for key, capture in self._captures.items() if capture.is_stale()])
+        read = ((key, x) for key, capture in self._captures.items() for x in capture.read_in_place)
+        self._discard({key for key, storage in read if storage.expired()})
         if self._wasted > _WASTED_CAPTURES + self._replays // _WASTED_CAPTURES:
             return "its parameters, or the inputs that it changes, keep moving in memory"
         if len({signature, *(own for own, _ in self._captures)}) > _MOST_SIGNATURES:
@@ -139,7 +125,7 @@ class Replayer:
                 return "another capture would take too much of the device's memory"
         return None
 
-    def _capture(self, key: _Key, args: Sequence[Any]) -> Capture | str:
+    def _capture(self, key: _Key, args: list[Any]) -> Capture | str:
         moving = [n for n, x in enumerate(args) if is_on_npu(x) and key[1][n] is None]
         try:
             with _capturing:
@@ -151,11 +137,12 @@ class Replayer:
             _extra_captures.add(capture)
         self._captures[key] = capture
         if self._phase == "forward":
-            parameters = [storage_id(x) for x in args if isinstance(x, torch.nn.Parameter)]
-            _anchors.update(dict.fromkeys([*capture.storages(), *parameters], capture))
+            parameters = [x for x in args if isinstance(x, torch.nn.Parameter)]
+            lent = [block.whole for block in capture.blocks]
+            _anchors.update(dict.fromkeys(map(storage_id, lent + parameters), capture))
         return capture
 
-    def _discard(self, keys: Sequence[_Key]) -> None:
+    def _discard(self, keys: Collection[_Key]) -> None:
         if keys:
             npu_device.module().synchronize(self._plan.device)  # One of them may still be running.
         for key in keys:

@@ -1,8 +1,5 @@
 """Saves a kernel that failed verification as a script, and runs what was saved."""
 
-from __future__ import annotations
-
-import ast
 import re
 import tempfile
 from collections.abc import Sequence
@@ -14,11 +11,12 @@ import torch
 from torch import Tensor
 
 from .._codegen.program import KernelPlan, Program
-from ..fx_passes.graph.context import Constant
+from .._torch_private import tree_map_only
+from ..fx_passes.graph.context import loaded
 from ..kernels.cache import cache_root
 from ..kernels.target import BuildError
 from . import verification
-from .support import copied
+from .reference import moved
 
 _SCRIPT = '''"""Runs a kernel beside the operators that it replaces, and fails if they disagree.
 
@@ -37,8 +35,7 @@ if __name__ == "__main__":
 
 @dataclass
 class _Input:
-    data: Tensor  # On the CPU, and without the rest of its storage.
-    strides: tuple[int, ...]
+    data: Tensor  # On the CPU, with its strides, and without the rest of its storage.
     device: torch.device
 
 
@@ -50,12 +47,7 @@ def save(program: Program, plan: KernelPlan, args: Sequence[Any], root: str | No
     definitions = _definitions(program.source, plan.number)
     named = set(re.findall(r"\w+", definitions))
     objects = {name: value for name, value in program.objects.items() if name in named}
-    inputs = [
-        _Input(x.detach().to("cpu", copy=True), x.stride(), x.device)
-        if isinstance(x, Tensor)
-        else x
-        for x in args
-    ]
+    inputs = tree_map_only(Tensor, lambda x: _Input(moved(x), x.device), list(args))
     torch.save((plan, objects, inputs), folder / "case.pt")
     (folder / "kernel.txt").write_text(plan.target.source(plan.kernel), encoding="utf-8")
     script = folder / "reproduce.py"
@@ -65,27 +57,21 @@ def save(program: Program, plan: KernelPlan, args: Sequence[Any], root: str | No
 
 def _definitions(source: str, number: int) -> str:
     """The kernel's two functions, with the imports and operators that they name."""
-    statements = ast.parse(source).body
-    wanted = (f"original_{number}", f"launch_{number}")
-    functions = [ast.unparse(own) for own in statements if getattr(own, "name", None) in wanted]
-    named = set(re.findall(r"\w+", " ".join(functions)))
-    header = [
-        ast.unparse(own)
-        for own in statements
-        if isinstance(own, ast.Import | ast.ImportFrom)
-        or (isinstance(own, ast.Assign) and ast.unparse(own.targets[0]) in named)
-    ]
-    return "\n\n\n".join(["\n".join(header), *functions])
+    header, *functions = source.split("\n\n\n")
+    wanted = (f"def original_{number}(", f"def launch_{number}(")
+    functions = [text for text in functions if text.startswith(wanted)]
+    named = {"", "import", "from", *re.findall(r"\w+", " ".join(functions))}
+    lines = [line for line in header.splitlines() if line.partition(" ")[0] in named]
+    return "\n\n\n".join(["\n".join(lines).strip(), *functions])
 
 
 def run(script: str, namespace: dict[str, Any]) -> int:
     plan, objects, inputs = torch.load(Path(script).with_name("case.pt"), weights_only=False)
-    for name, value in objects.items():
-        namespace[name] = value.data.to(value.device) if isinstance(value, Constant) else value
+    namespace |= loaded(objects)
     if isinstance(launcher := plan.target.load([plan.kernel])[0], BuildError):
         raise launcher
     namespace[f"run_{plan.number}"] = launcher
-    args = [copied(x.data, x.strides, x.device) if isinstance(x, _Input) else x for x in inputs]
+    args = [moved(x.data, x.device) if isinstance(x, _Input) else x for x in inputs]
     launch, original = (namespace[f"{role}_{plan.number}"] for role in ("launch", "original"))
     found = verification.fault_in(launch, original, plan, args)
     print(f"{plan.kernel.name}: {found or 'agrees with eager'}")

@@ -1,20 +1,16 @@
 """What generated functions call. Above all the gate, which each tensor passes to reach a kernel."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from .._codegen.program import EagerOp
-from .._torch_private import empty_on_cpu
-from .._torch_private.basics import has_storage
-from ..kernels.reasons import Cause
+from .._torch_private import empty_on_cpu, has_storage  # noqa: F401
+from ..kernels.notices import Cause
 from . import recordings
 from .npu_device import has_private_format
 
-__all__ = ["Unfit", "admit", "as_traced", "empty_on_cpu", "note_unfit", "with_strides"]
-
 Sizes = tuple[int, ...]
+Device = torch.device
+DType = torch.dtype
 _USUAL_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -23,12 +19,7 @@ class Unfit(Exception):
 
 
 def admit(
-    x: Tensor,
-    shape: Sizes,
-    strides: Sizes,
-    dtype: torch.dtype,
-    device: torch.device,
-    is_written: bool = False,
+    x: Tensor, shape: Sizes, strides: Sizes, dtype: DType, device: Device, is_written: bool = False
 ) -> Tensor:
     """`x` or a copy of it: plain memory that holds its values exactly where tracing put them."""
     try:
@@ -76,9 +67,8 @@ def is_plain(x: Tensor) -> bool:
 
 
 def note_unfit(error: Unfit, kernel: str, phase: str) -> None:
-    for recording in recordings.active:
-        reason = Cause.UNSUPPORTED.because(f"one of its tensors {error}, so it ran in eager")
-        recording.uncompiled.append(EagerOp(kernel, phase, reason, None))
+    reason = Cause.UNSUPPORTED.because(f"one of its tensors {error}, so it ran in eager")
+    recordings.note_eager(kernel, phase, reason)
 
 
 def with_strides(x: Tensor, shape: Sizes, strides: Sizes) -> Tensor:
@@ -97,9 +87,7 @@ def _is_wrapped(x: Tensor) -> bool:
 
 
 def _moves(x: Tensor, strides: Sizes) -> bool:
-    return bool(x.numel()) and any(
-        n > 1 and a != b for n, a, b in zip(x.shape, x.stride(), strides)
-    )
+    return x.numel() > 0 and any(n > 1 and a != b for n, a, b in zip(x.shape, x.stride(), strides))
 
 
 def _overlaps_itself(shape: Sizes, strides: Sizes) -> bool:
@@ -123,13 +111,16 @@ def as_traced(x: Tensor, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Te
     return with_strides(x.reshape(shape).to(dtype), shape, strides)
 
 
-def copied(
-    x: Tensor, strides: Sizes, device: torch.device, dtype: torch.dtype | None = None
-) -> Tensor:
+def copied(x: Tensor, strides: Sizes, device: Device, dtype: torch.dtype | None = None) -> Tensor:
     """A copy with exactly these strides, which `clone` and `to` do not promise."""
     result = torch.empty_strided(x.shape, strides, dtype=dtype or x.dtype, device=device)
     distinct_cells(result, strides).copy_(distinct_cells(x, strides))
     return result
+
+
+def span_of(x: Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride())) if x.numel() else 0
 
 
 def distinct_cells(x: Tensor, strides: Sizes) -> Tensor:

@@ -1,11 +1,10 @@
 """Times the ways of running one kernel's work on an NPU, and remembers the times on disk."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
@@ -13,10 +12,11 @@ from torch import Tensor
 from .._codegen.program import KernelPlan
 from ..kernels import cache
 from . import npu_device
-from .reference import Function
+from .reference import Arguments, Function
 from .support import copied, distinct_cells
 
 KERNEL = "the kernel"
+Ways = Mapping[str, Function]
 
 _ROUNDS = 3
 _REPEATS = 4
@@ -25,28 +25,25 @@ _TEMPORARIES = 4  # The original operators take up to about this many times thei
 _BYTES_PER_US, _LAUNCH_US = 400e3, 15.0
 
 
+@functools.lru_cache(8)
 def fingerprint(plan: KernelPlan) -> str:
     """The same for the same kernel in any layer, graph or process."""
     anonymous = dataclasses.replace(plan.kernel, name="kernel", comments=())
-    return cache.key_of(
-        plan.target, plan.target.source(anonymous), [op for op, _ in plan.operators]
-    )
+    operators = [op for op, _ in plan.operators]
+    return cache.key_of(plan.target, plan.target.source(anonymous), operators)
 
 
 def timings(
-    kernel: Function,
-    others: Callable[[], Mapping[str, Function]],
-    name: str,
-    plan: KernelPlan,
-    args: Sequence[object],
+    kernel: Function, others: Callable[[], Ways], plan: KernelPlan, args: Arguments
 ) -> dict[str, float]:
     """Microseconds a call, for the ways that are worth timing. Nothing in `args` is changed.
 
-    `name` is the kernel's fingerprint. One result serves all sizes of about the same magnitude.
+    One result serves all sizes of about the same magnitude.
     """
     tensors = {n: x for n, x in enumerate(args) if isinstance(x, Tensor)}
     read = _bytes_of(list(tensors.values()))
-    key = cache.key_of(name, plan.vendor, read.bit_length() // 3, npu_device.installation())
+    magnitude = read.bit_length() // 3
+    key = cache.key_of(fingerprint(plan), plan.vendor, magnitude, npu_device.installation())
     if saved := cache.read("tuning", key):
         return dict(json.loads(saved))
     room = npu_device.spare_bytes(plan.device)
@@ -71,15 +68,12 @@ def _bytes_of(tensors: Sequence[Tensor]) -> int:
     return sum(distinct_cells(x, x.stride()).numel() * x.element_size() for x in tensors)
 
 
-def _measure(
-    ways: Mapping[str, Function], plan: KernelPlan, args: Sequence[object]
-) -> dict[str, float]:
+def _measure(ways: Ways, plan: KernelPlan, args: Arguments) -> dict[str, float]:
     calls = {name: functools.partial(way, *args) for name, way in ways.items()}
     for name in calls.keys() - {KERNEL}:
         calls[name]()  # A first call compiles, and grows the allocator's pool.
     # In turns, so that whatever else the machine is doing slows them alike.
-    rounds = [
-        {name: npu_device.microseconds(call, plan.device, _REPEATS) for name, call in calls.items()}
-        for _ in range(_ROUNDS)
-    ]
-    return {name: min(times[name] for times in rounds) for name in calls}
+    times = dict.fromkeys(calls, math.inf)
+    for name in [*calls] * _ROUNDS:
+        times[name] = min(times[name], npu_device.microseconds(calls[name], plan.device, _REPEATS))
+    return times

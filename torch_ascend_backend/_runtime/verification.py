@@ -5,19 +5,19 @@ reference runs on the host in fp32. Where terms cancel, rounding can be most of 
 that is not close gets second opinions: inputs moved slightly, and last of all eager on the device.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._codegen.program import KernelPlan
 from . import npu_device, reference
-from .reference import Function, Reference, moved
+from .reference import Arguments, Function, Reference, moved
 from .support import distinct_cells
 
+Tensors = list[Tensor]
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _NUDGES = {torch.float32: 2.0**-21, torch.float16: 2.0**-13, torch.bfloat16: 2.0**-10}
 _NOISE_ALLOWED = 4
@@ -29,53 +29,42 @@ _EXTREMA = "max min amax amin aminmax maximum minimum clamp clamp_min clamp_max 
 
 
 class KernelRaised(Exception):
-    """The function under test raised, and not the check. The cause is what it raised."""
+    """The function under test raised, and not the check. Its argument is what was raised."""
 
 
 def fault_in(
-    function: Function,
-    original: Function,
-    plan: KernelPlan,
-    args: Sequence[object],
-    may_round_less: bool = False,
+    function: Function, original: Function, plan: KernelPlan, args: Arguments, loosely: bool = False
 ) -> str | None:
-    """How `function` differs from the original operators, if by more than rounding can."""
+    """How `function` differs from the original operators, if by more than rounding can.
+
+    `loosely` lets it round less often than the program asks.
+    """
     call = _Call(original, plan, args)
     try:
         got = call.effects_of(function)
     except Exception as error:
-        raise KernelRaised from error
-    if found := disagreement(got, call, may_round_less):
-        return found
-    for probe in _with_a_nan(call):
-        if found := dropped_nan(probe.effects_of(function), probe):
-            return found
-    return None
+        raise KernelRaised(error) from error
+    probed = (dropped_nan(probe.effects_of(function), probe) for probe in _with_a_nan(call))
+    return disagreement(got, call, loosely) or next(filter(None, probed), None)
 
 
 class _Call:
     """A kernel's arguments, on the device and on the host."""
 
-    def __init__(self, original: Function, plan: KernelPlan, args: Sequence[object]) -> None:
+    def __init__(self, original: Function, plan: KernelPlan, args: Arguments) -> None:
         self.original, self.plan, self.args = original, plan, list(args)
         self.tensors = {n: x for n, x in enumerate(args) if isinstance(x, Tensor)}
-        self._require_room(list(self.tensors.values()))
-        self.on_host = {
-            n: x if x.is_cpu and n not in plan.updated else moved(x)
-            for n, x in self.tensors.items()
-        }
+        reference.require_room_for(list(self.tensors.values()))
+        copied = (n for n, x in self.tensors.items() if n in plan.updated or not x.is_cpu)
+        self.on_host = self.tensors | {n: moved(self.tensors[n]) for n in copied}
         on_host = [self.on_host.get(n, x) for n, x in enumerate(args)]
         self.reference = Reference(original, plan, on_host)
 
-    def _require_room(self, tensors: list[Tensor]) -> None:
-        if not reference.has_room_for(tensors):
-            raise MemoryError("the host is out of memory")
-
-    def effects_of(self, function: Function) -> list[Tensor]:
+    def effects_of(self, function: Function) -> Tensors:
         """Samples of the results, and then of the arguments that it overwrites, which are reset."""
         try:
             effects = [*function(*self.args), *(self.tensors[n] for n in self.plan.updated)]
-            self._require_room(effects)
+            reference.require_room_for(effects)
             return [_sample(moved(x)) for x in effects]
         finally:
             for n in self.plan.updated:
@@ -87,11 +76,11 @@ def _sample(x: Tensor) -> Tensor:
     return x.reshape(-1)[:: x.numel() // _COMPARED | 1].clone()
 
 
-def disagreement(got: Sequence[Tensor], call: _Call, may_round_less: bool) -> str | None:
-    def opinion(nudge: float = 0.0, seed: int = 0) -> list[Tensor]:
+def disagreement(got: Sequence[Tensor], call: _Call, loosely: bool) -> str | None:
+    def opinion(nudge: float = 0.0, seed: int = 0) -> Tensors:
         return [_sample(x) for x in call.reference.run(nudge, seed)]
 
-    def rounds() -> Iterator[tuple[list[list[Tensor]], list[list[Tensor]]]]:
+    def rounds() -> Iterator[tuple[list[Tensors], list[Tensors]]]:
         yield [], []
         step = _NUDGES[call.plan.coarsest]
         for seed in range(2):
@@ -99,7 +88,7 @@ def disagreement(got: Sequence[Tensor], call: _Call, may_round_less: bool) -> st
             yield nudged, []
         yield nudged, [call.effects_of(call.original)]
 
-    plain, nudged = opinion(), list[list[Tensor]]()
+    plain, nudged = opinion(), list[Tensors]()
     least, suspects = _TOLERANCES[call.plan.coarsest], {n: torch.empty(0) for n in range(len(got))}
     for moved_slightly, eager in rounds():
         for n in list(suspects):
@@ -108,35 +97,27 @@ def disagreement(got: Sequence[Tensor], call: _Call, may_round_less: bool) -> st
             if not len(suspects[n]):
                 del suspects[n]
         if not suspects:
-            return None if may_round_less else _skipped_rounding(got, plain, call)
+            return None if loosely else _skipped_rounding(got, plain, call)
     number, cells = next(iter(suspects.items()))
     ours, theirs = (own[number][cells[0]].item() for own in (got, eager[0]))
-    return (
-        f"{len(cells)} of the {len(got[number])} elements compared in result {number} differ, "
-        f"such as {ours:.6g} where eager gives {theirs:.6g}"
-    )
+    where = f"{len(cells)} of the {len(got[number])} elements compared in result {number}"
+    return f"{where} differ, such as {ours:.6g} where eager gives {theirs:.6g}"
 
 
-def _wrong_cells(
-    got: Tensor, plain: Tensor, nudged: list[Tensor], eager: list[Tensor], least: float
-) -> Tensor:
+def _wrong_cells(got: Tensor, plain: Tensor, nudged: Tensors, eager: Tensors, least: float) -> Any:
     """The positions of the elements that no reference accounts for."""
     others = torch.stack([x.to(got.dtype) for x in (plain, *nudged, *eager)])
     if not got.is_floating_point():
         return (got != others).all(0).nonzero().flatten()
     tolerance, tiny = max(least, _TOLERANCES.get(got.dtype, 0.0)), torch.finfo(got.dtype).tiny
     got, others = got.float(), others.float()
-    allowed = tolerance * (_finite(others.abs()) + _typical_magnitude(plain)) + tiny
+    allowed = tolerance * (others.abs().nan_to_num(0, 0) + _typical_magnitude(plain)) + tiny
     if nudged:
         # The spread of one element may be small by chance, so that of a typical one is added.
-        spread = _finite((others[1 : 1 + len(nudged)] - others[0]).abs()).amax(0)
+        spread = (others[1 : 1 + len(nudged)] - others[0]).abs().nan_to_num(0, 0).amax(0)
         allowed += _NOISE_ALLOWED * (spread + 4 * _typical_magnitude(spread, zeros=True))
     is_close = ((got - others).abs() <= allowed) | (got == others) | (got.isnan() & others.isnan())
     return (~is_close).all(0).nonzero().flatten()
-
-
-def _finite(magnitudes: Tensor) -> Tensor:
-    return magnitudes.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _typical_magnitude(flat: Tensor, zeros: bool = False) -> float:
@@ -146,7 +127,7 @@ def _typical_magnitude(flat: Tensor, zeros: bool = False) -> float:
     return float(sample.quantile(0.75 if zeros else 0.25)) if len(sample) else 0.0
 
 
-def _skipped_rounding(got: Sequence[Tensor], plain: list[Tensor], call: _Call) -> str | None:
+def _skipped_rounding(got: Sequence[Tensor], plain: Tensors, call: _Call) -> str | None:
     """Leaving out a cast is within any tolerance, so ask which of the two the result follows."""
     if not any(op in reference.CASTS for op, _ in call.plan.operators):
         return None
@@ -158,17 +139,13 @@ def _skipped_rounding(got: Sequence[Tensor], plain: list[Tensor], call: _Call) -
     for skipped in [casts, *([n] for n in casts[:_MOST_CASTS] if len(casts) > 1)]:
         unrounded, is_in_doubt = call.reference.run(unrounded=skipped), False
         for n in floats:
-            ours, asked, without = (
-                x.to(got[n].dtype).float() for x in (got[n], plain[n], _sample(unrounded[n]))
-            )
+            three = got[n], plain[n], _sample(unrounded[n])
+            ours, asked, without = (x.to(got[n].dtype).float() for x in three)
             # Where the cast changes the result by more than the order of fp32 operations could.
             gap = (asked - without).abs()
             telling = gap.isfinite() & (gap > 2.0**-16 * (asked.abs() + _typical_magnitude(asked)))
-            follows, strays = (
-                int((telling & ((ours - other).abs() < gap / 8)).sum())
-                for other in (asked, without)
-            )
-            count = int(telling.sum())
+            near = [telling & ((ours - other).abs() < gap / 8) for other in (asked, without)]
+            follows, strays, count = (int(cells.sum()) for cells in (*near, telling))
             is_in_doubt |= follows < 0.9 * count
             if count >= 8 and strays > 0.9 * count:
                 return (
@@ -202,7 +179,6 @@ def dropped_nan(got: Sequence[Tensor], probe: _Call) -> str | None:
 
     if first_that_drops([_sample(x) for x in probe.reference.run()]) is None:
         return None
-    number = first_that_drops(probe.effects_of(probe.original))
-    if number is None:
+    if (number := first_that_drops(probe.effects_of(probe.original))) is None:
         return None
     return f"given a NaN, result {number} has a number where eager gives NaN"

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..fx_passes.ops.tile_algebra import ValidShapeError
+from ..fx_passes.ops.tile_algebra import Sizes, ValidShapeError
 from ..fx_passes.ops.tile_markers import box_of, ops, write
 from .movement import reshaped
-from .padded import Padded, infer, lift
+from .padded import Function, Padded, infer, lift
 from .tile import CAN_TRACE, Tile, unwrap, wrap
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Function)
 
 
 def _traced_if_possible(function: F) -> F:
@@ -24,12 +24,7 @@ def _traced_if_possible(function: F) -> F:
 
 
 @_traced_if_possible
-def view(
-    x: Tensor,
-    shape: Sequence[int],
-    offsets: Sequence[int],
-    valid_shape: Sequence[int] | None = None,
-) -> Tensor:
+def view(x: Tensor, shape: Sizes, offsets: Sizes, valid_shape: Sizes | None = None) -> Tensor:
     """A tile of the fixed `shape`, read from `x` at `offsets`. It shares no memory with `x`.
 
     Whatever lies inside `x` is valid, and the rest is padding. `valid_shape` may narrow that box.
@@ -104,13 +99,13 @@ def assemble(tile: Tensor, offsets: Sequence[int], out: Tensor) -> None:
         write(out, data, offsets, box_of(x.extents, x.shape))
 
 
-def _padded(x: Any, caller: str) -> Padded:
+def _padded(x: object, caller: str) -> Padded:
     if not isinstance(x, Tensor):
         raise TypeError(f"{caller} takes a tensor or a tile, not {type(x).__name__}")
     return lift(unwrap(x))
 
 
-def _integers(values: Any, name: str, rank: int | None = None) -> list[int]:
+def _integers(values: object, name: str, rank: int | None = None) -> list[int]:
     if not isinstance(values, (list, tuple, torch.Size)):
         raise TypeError(f"{name} must be a list or tuple of integers, not {type(values).__name__}")
     if rank is not None and len(values) != rank:

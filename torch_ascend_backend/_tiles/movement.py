@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..fx_passes.ops.tile_algebra import Sizes, ValidShapeError, reshape_groups
-from .padded import (
-    Padded,
-    as_list,
-    broadcast_extents,
-    dim_of,
-    infer,
-    intersect,
-    is_full,
-    lift,
-    mask,
-    masked,
-)
+from . import padded
+from .padded import Function, Padded, as_list, data_of, dim_of, infer, is_full, lift, mask, masked
 
 
 def reshaped(x: Padded, data: Tensor, wanted: Sizes | None = None) -> Padded:
@@ -51,15 +41,14 @@ def reshaped(x: Padded, data: Tensor, wanted: Sizes | None = None) -> Padded:
     return Padded(data, extents)
 
 
-def _reshape(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Padded:
+def _reshape(func: Function, input: Any, *args: Any, **kwargs: Any) -> Padded:
     if any(isinstance(arg, torch.dtype) for arg in [*args, *kwargs.values()]):
         raise ValidShapeError("view(dtype) has no valid-shape rule. Convert the tile with `to`.")
     x = lift(input)
-    args = tuple(arg.data if isinstance(arg, Padded) else arg for arg in args)
-    return reshaped(x, func(x.data, *args, **kwargs))
+    return reshaped(x, func(x.data, *data_of(args), **kwargs))
 
 
-def _view(func: Any, input: Any, *args: Any, **kwargs: Any) -> Padded:
+def _view(func: object, input: Any, *args: Any, **kwargs: Any) -> Padded:
     # A tile's strides are not the user's choice, so they must not decide whether this works.
     if "size" in kwargs:
         args = (kwargs.pop("size"),)
@@ -70,25 +59,13 @@ def permute(x: Padded, order: Sequence[int]) -> Padded:
     return Padded(x.data.permute(list(order)), [x.extents[dim] for dim in order])
 
 
-def _permute(func: Any, input: Padded, *order: Any, dims: Any = None) -> Padded:
-    return permute(input, as_list(order) if dims is None else dims)
-
-
 def transpose(x: Padded, first: int, second: int) -> Padded:
     order = list(range(len(x.extents)))
     order[first], order[second] = order[second], order[first]
     return permute(x, order)
 
 
-def _transpose(func: Any, input: Padded, dim0: int, dim1: int) -> Padded:
-    return transpose(input, dim0, dim1)
-
-
-def _t(func: Any, input: Padded) -> Padded:
-    return Padded(input.data.t(), input.extents[::-1])
-
-
-def _movedim(func: Any, input: Padded, source: Any, destination: Any) -> Padded:
+def _movedim(func: object, input: Padded, source: Any, destination: Any) -> Padded:
     rank = len(input.extents)
     data = input.data.movedim(source, destination)
     moved = {new % rank: old % rank for old, new in zip(as_list([source]), as_list([destination]))}
@@ -97,27 +74,26 @@ def _movedim(func: Any, input: Padded, source: Any, destination: Any) -> Padded:
     return Padded(data, [input.extents[dim] for dim in order])
 
 
-def _expand(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Padded:
+def _expand(func: Function, input: Any, *args: Any, **kwargs: Any) -> Padded:
     x = lift(input)
-    data = func(x.data, *[arg.data if isinstance(arg, Padded) else arg for arg in args], **kwargs)
-    return masked(data, broadcast_extents(x.extents, x.shape, data.shape))
+    data = func(x.data, *data_of(args), **kwargs)
+    return masked(data, padded.broadcast_extents(x.extents, x.shape, data.shape))
 
 
 def _sliced(x: Padded, dim: int, data: Tensor, start: int, step: int = 1) -> Padded:
     extents = list(x.extents)
     if extents[dim] is not None:
-        extents[dim] = infer(
-            "slice", [extents[dim]], [x.shape[dim]], [start, step, data.shape[dim]]
-        )[0]
+        numbers = [start, step, data.shape[dim]]
+        extents[dim] = infer("slice", [extents[dim]], [x.shape[dim]], numbers)[0]
     return Padded(data, extents)
 
 
-def _narrow(func: Any, input: Padded, dim: int, start: int, length: int) -> Padded:
+def _narrow(func: object, input: Padded, dim: int, start: int, length: int) -> Padded:
     data = input.data.narrow(dim, start, length)
     return _sliced(input, dim, data, start + input.shape[dim] if start < 0 else start)
 
 
-def _select(func: Any, input: Padded, dim: int, index: int) -> Padded:
+def _select(func: object, input: Padded, dim: int, index: int) -> Padded:
     data = input.data.select(dim, index)
     return reshaped(_narrow(None, input, dim, index, 1), data)
 
@@ -132,7 +108,7 @@ def _slice(x: Padded, dim: int, part: slice) -> Padded:
     return _sliced(x, dim, data, start, 1 if part.step is None else part.step)
 
 
-def _getitem(func: Any, x: Any, index: Any) -> Padded:
+def _getitem(func: object, x: Any, index: Any) -> Padded:
     parts = list(index) if isinstance(index, tuple) else [index]
     for part in parts:
         is_basic = part is None or part is Ellipsis or isinstance(part, (slice, int, torch.SymInt))
@@ -162,7 +138,7 @@ def unsqueeze(x: Padded, dim: int) -> Padded:
     return Padded(x.data.unsqueeze(dim), [*x.extents[:dim], None, *x.extents[dim:]])
 
 
-def _split(func: Callable[..., Any], input: Padded, *args: Any, **kwargs: Any) -> list[Padded]:
+def _split(func: Function, input: Padded, *args: Any, **kwargs: Any) -> list[Padded]:
     # A list, because Dynamo does not look for tiles in a tuple that is passed on to `cat`.
     dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
     start, pieces = 0, []
@@ -172,11 +148,7 @@ def _split(func: Callable[..., Any], input: Padded, *args: Any, **kwargs: Any) -
     return pieces
 
 
-def _unbind(func: Any, input: Padded, dim: int = 0) -> list[Padded]:
-    return [_select(None, input, dim, index) for index in range(input.shape[dim])]
-
-
-def _cat(func: Any, tensors: Sequence[Any], dim: int = 0) -> Padded:
+def _cat(func: object, tensors: Sequence[Any], dim: int = 0) -> Padded:
     pieces = [lift(x) for x in tensors]
     data = torch.cat([x.data for x in pieces], dim)
     pieces = [x for x in pieces if len(x.extents) == data.dim()]  # `cat` ignores shape [0].
@@ -185,20 +157,16 @@ def _cat(func: Any, tensors: Sequence[Any], dim: int = 0) -> Padded:
     for own, size in enumerate(data.shape):
         along = [x.extents[own] for x in pieces]
         if own != dim or is_full(along):
-            extents.append(intersect(along, size))
+            extents.append(padded.intersect(along, size))
         else:
             extents += infer("concat", along, [x.shape[dim] for x in pieces], [dim])
     return masked(data, extents)
 
 
-def _stack(func: Any, tensors: Sequence[Any], dim: int = 0) -> Padded:
-    return _cat(None, [unsqueeze(lift(x), dim) for x in tensors], dim)
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("reshape", "reshape_as", "view_as", "ravel"), _reshape),
-    **dict.fromkeys(("flatten", "squeeze"), _reshape),
-    **dict.fromkeys(("transpose", "swapaxes", "swapdims"), _transpose),
+_SWAPS = ("transpose", "swapaxes", "swapdims")
+RULES: dict[str, Function] = {
+    **dict.fromkeys(("reshape", "reshape_as", "view_as", "ravel", "flatten", "squeeze"), _reshape),
+    **dict.fromkeys(_SWAPS, lambda func, input, dim0, dim1: transpose(input, dim0, dim1)),
     **dict.fromkeys(("movedim", "moveaxis"), _movedim),
     **dict.fromkeys(("expand", "expand_as", "broadcast_to"), _expand),
     **dict.fromkeys(("split", "split_with_sizes", "chunk"), _split),
@@ -206,13 +174,13 @@ RULES: dict[str, Callable[..., Any]] = {
     "view": _view,
     "unflatten": lambda func, *args, **kwargs: _reshape(torch.unflatten, *args, **kwargs),
     "unsqueeze": lambda func, input, dim: unsqueeze(input, dim),
-    "permute": _permute,
-    "t": _t,
+    "permute": lambda func, input, *order, dims=None: permute(input, dims or as_list(order)),
+    "t": lambda func, input: Padded(input.data.t(), input.extents[::-1]),
     "T": lambda func, x: permute(x, list(range(len(x.extents)))[::-1]),
     "mT": lambda func, x: transpose(x, -2, -1),
     "narrow": _narrow,
     "select": _select,
     "__getitem__": _getitem,
-    "unbind": _unbind,
-    "stack": _stack,
+    "unbind": lambda f, input, dim=0: [_select(f, input, dim, n) for n in range(input.shape[dim])],
+    "stack": lambda f, tensors, dim=0: _cat(f, [unsqueeze(lift(x), dim) for x in tensors], dim),
 }

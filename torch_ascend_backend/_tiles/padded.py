@@ -9,7 +9,7 @@ computed result, and one wherever cells are about to be summed, forward or backw
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor
 
 from ..fx_passes.ops.tile_algebra import Sizes
 from ..fx_passes.ops.tile_markers import Extents, ops
+
+Function = Callable[..., Any]  # One of torch's, or a rule, which is given that and its arguments.
 
 
 class Padded:
@@ -32,8 +34,14 @@ def lift(x: Padded | Tensor) -> Padded:
     return x if isinstance(x, Padded) else Padded(x, [None] * x.dim())
 
 
-def is_operand(x: Any) -> bool:
+def is_operand(x: object) -> bool:
     return isinstance(x, (Padded, Tensor))
+
+
+def data_of(x: object) -> Any:
+    if isinstance(x, (list, tuple)):
+        return [data_of(item) for item in x]
+    return x.data if isinstance(x, Padded) else x
 
 
 def is_full(extents: Extents) -> bool:
@@ -44,7 +52,7 @@ def infer(rule: str, extents: Extents, shape: Sizes, numbers: Sizes = (), count:
     return ops.tile_infer.default(rule, list(extents), list(shape), list(numbers), count)
 
 
-def mask(data: Tensor, extents: Extents, fill: Any = 0) -> Tensor:
+def mask(data: Tensor, extents: Extents, fill: float = 0) -> Tensor:
     return data if is_full(extents) else ops.tile_mask.default(data, fill, list(extents))
 
 
@@ -72,7 +80,12 @@ def broadcast_extents(extents: Extents, old: Sizes, new: Sizes) -> list[Tensor |
     return result
 
 
-def common_extents(boxes: Sequence[Extents], shape: Sizes) -> list[Tensor | None]:
+def common_extents(operands: Sequence[Padded], shape: Sizes, kept: int = 0) -> Extents:
+    """Those of the operands' broadcast to `shape`, apart from their last `kept` dimensions."""
+    boxes = []
+    for x in operands:
+        end = len(x.extents) - kept
+        boxes.append(broadcast_extents(x.extents[:end], x.shape[:end], shape))
     return [intersect([box[dim] for box in boxes], size) for dim, size in enumerate(shape)]
 
 

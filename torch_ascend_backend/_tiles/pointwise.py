@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..fx_passes.ops.tile_algebra import ValidShapeError
-from ..fx_passes.ops.tile_markers import Extents
-from .padded import Padded, broadcast_extents, common_extents, is_operand, lift, mask, masked
+from .padded import Function, Padded, common_extents, data_of, is_operand, lift, mask, masked
 
-
-def _names(text: str) -> list[str]:
-    return text.split()
-
-
-_DIVISIONS = _names(
-    "div divide floor_divide remainder fmod __floordiv__ __rfloordiv__ __mod__ __rmod__"
-)
-_OTHERS = _names(
-    """
+_DIVISIONS = "div divide floor_divide remainder fmod __floordiv__ __rfloordiv__ __mod__ __rmod__"
+_OTHERS = """
     add sub subtract rsub mul multiply true_divide pow float_power addcmul addcdiv lerp atan2 hypot
     maximum minimum fmax fmin clamp clip clamp_min clamp_max masked_fill nan_to_num copysign xlogy
     logaddexp neg negative positive abs absolute sign sgn reciprocal square sqrt rsqrt exp exp2
@@ -33,48 +23,31 @@ _OTHERS = _names(
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __div__ __rdiv__
     __pow__ __rpow__ __neg__ __pos__ __abs__ __invert__ __and__ __rand__ __or__ __ror__ __xor__
     __rxor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__
-    """
-)
-_CONVERSIONS = _names(
-    "to type_as float double half bfloat16 int long bool cpu npu clone contiguous detach"
-)
+"""
+_CONVERSIONS = "to type_as float double half bfloat16 int long bool cpu npu clone contiguous detach"
 
 
-def pointwise(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Padded:
-    return _map(func, args, kwargs, divides=False)
-
-
-def _divide(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Padded:
-    return _map(func, args, kwargs, divides=True)
-
-
-def _map(func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any], divides: bool) -> Padded:
+def pointwise(func: Function, *args: Any, divides: bool = False, **kwargs: Any) -> Padded:
     operands = [lift(x) for x in [*args, *kwargs.values()] if is_operand(x)]
     shape = list(torch.broadcast_shapes(*[x.shape for x in operands]))
-    extents = common_extents(
-        [broadcast_extents(x.extents, x.shape, shape) for x in operands], shape
-    )
+    extents = common_extents(operands, shape)
     shaped = [x.data for x in operands if x.extents]
 
-    def prepare(arg: Any) -> Any:
+    def prepare(arg: Any) -> object:
         if not is_operand(arg):
             return arg
         x = lift(arg)
         if divides and x.extents and not x.data.is_floating_point():
-            return mask(
-                x.data.expand(shape), extents, 1
-            )  # An integer 0 in the padding would raise.
-        if not (x.data.requires_grad and torch.is_grad_enabled()) or _is_box(x, shape, extents):
+            return mask(x.data.expand(shape), extents, 1)  # An integer 0 in the padding raises.
+        if not (x.data.requires_grad and torch.is_grad_enabled()):
+            return x.data
+        if x.shape == shape and all(own is extent for own, extent in zip(x.extents, extents)):
             return x.data
         # Masked after it is expanded, so that its gradient is masked before it is summed.
         return mask(_as_peer(x.data, shaped).expand(shape), extents)
 
     result = func(*[prepare(x) for x in args], **{key: prepare(x) for key, x in kwargs.items()})
     return masked(result, extents)
-
-
-def _is_box(x: Padded, shape: list[int], extents: Extents) -> bool:
-    return x.shape == shape and all(own is extent for own, extent in zip(x.extents, extents))
 
 
 def _as_peer(x: Tensor, shaped: list[Tensor]) -> Tensor:
@@ -85,34 +58,32 @@ def _as_peer(x: Tensor, shaped: list[Tensor]) -> Tensor:
     return x.to(shaped[0].device, floats[0] if floats and not x.is_complex() else x.dtype)
 
 
-def _masked_fill(func: Any, input: Any, mask: Any, value: Any) -> Padded:
+def _masked_fill(func: Function, input: Any, mask: Any, value: Any) -> Padded:
     if is_operand(value):  # It must stay 0-d for `masked_fill`.
         value = pointwise(torch.Tensor.to, value, lift(input).data.dtype)
         return pointwise(torch.where, mask, value, input)
     return pointwise(func, input, mask, value)
 
 
-def _where(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Padded:
+def _where(func: Function, *args: Any, **kwargs: Any) -> Padded:
     if len(args) + len(kwargs) == 1:
         raise ValidShapeError("where(condition) has no valid-shape rule. Assemble the tile first.")
     return pointwise(func, *args, **kwargs)
 
 
-def _convert(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Any:
+def _convert(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     """Any other tensor among the arguments lends only its type and device."""
     x = lift(input)
-    args = tuple(arg.data if isinstance(arg, Padded) else arg for arg in args)
-    kwargs = {key: arg.data if isinstance(arg, Padded) else arg for key, arg in kwargs.items()}
-    data = func(x.data, *args, **kwargs)
+    data = func(x.data, *data_of(args), **{key: data_of(arg) for key, arg in kwargs.items()})
     if x is not input:
         return data
     return x if data is x.data else masked(data, x.extents)
 
 
-RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_OTHERS, pointwise),
-    **dict.fromkeys(_DIVISIONS, _divide),
-    **dict.fromkeys(_CONVERSIONS, _convert),
+RULES: dict[str, Function] = {
+    **dict.fromkeys(_OTHERS.split(), pointwise),
+    **dict.fromkeys(_DIVISIONS.split(), lambda *args, **kw: pointwise(*args, divides=True, **kw)),
+    **dict.fromkeys(_CONVERSIONS.split(), _convert),
     "masked_fill": _masked_fill,
     "where": _where,
 }

@@ -3,34 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..fx_passes.ops.tile_algebra import ValidShapeError
+from . import padded
 from .movement import transpose, unsqueeze
-from .padded import (
-    Padded,
-    as_list,
-    broadcast_extents,
-    common_extents,
-    dim_of,
-    infer,
-    intersect,
-    is_full,
-    is_operand,
-    lift,
-    mask,
-    masked,
-)
+from .padded import Function, Padded, as_list, common_extents, lift, mask, masked
 from .pointwise import pointwise
 
+Dims = int | Sequence[int] | None
+Type = torch.dtype | None
 
-def _dims(x: Padded, dim: Any) -> list[int]:
+
+def _dims(x: Padded, dim: Dims) -> list[int]:
     chosen = [] if dim is None else as_list([dim])
-    return [dim_of(own, len(x.extents)) for own in chosen] or list(range(len(x.extents)))
+    return [padded.dim_of(own, len(x.extents)) for own in chosen] or list(range(len(x.extents)))
 
 
 def _extreme(dtype: torch.dtype, highest: bool) -> Any:
@@ -47,7 +38,7 @@ def _reduced(x: Padded, data: Tensor, dims: list[int]) -> Padded:
     return masked(data, [e for dim, e in enumerate(x.extents) if dim not in dims])
 
 
-def _reduce(func: Callable[..., Any], fill: Any, x: Padded, *args: Any, **kwargs: Any) -> Any:
+def _reduce(func: Function, fill: float, x: Padded, *args: Any, **kwargs: Any) -> Any:
     """`func` takes its dimensions first, and ignores cells that hold `fill`."""
     dim = args[0] if args else kwargs.get("dim", kwargs.get("axis"))
     result = func(mask(x.data, x.extents, fill), *args, **kwargs)
@@ -56,27 +47,27 @@ def _reduce(func: Callable[..., Any], fill: Any, x: Padded, *args: Any, **kwargs
     return Extremes(*[_reduced(x, part, _dims(x, dim)) for part in (result[0], result[1])])
 
 
-class Extremes:
+class Extremes(NamedTuple):
     """What `max` and `min` give along a dimension."""
 
-    def __init__(self, values: Padded, indices: Padded) -> None:
-        self.values, self.indices = values, indices
+    values: Any
+    indices: Any
 
 
-def _ignoring(fill: Any) -> Callable[..., Any]:
+def _ignoring(fill: float) -> Function:
     return lambda func, input, *args, **kwargs: _reduce(func, fill, input, *args, **kwargs)
 
 
-def _selecting(smallest: bool) -> Callable[..., Any]:
-    def rule(func: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(is_operand(arg) for arg in [*args, *kwargs.values()]):
+def _selecting(smallest: bool) -> Function:
+    def rule(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(padded.is_operand(arg) for arg in [*args, *kwargs.values()]):
             return pointwise(func, input, *args, **kwargs)
         return _reduce(func, _extreme(input.data.dtype, smallest), input, *args, **kwargs)
 
     return rule
 
 
-def _logsumexp(func: Callable[..., Any], input: Padded, *args: Any, **kwargs: Any) -> Padded:
+def _logsumexp(func: Function, input: Padded, *args: Any, **kwargs: Any) -> Padded:
     if not input.data.is_floating_point():
         input = _cast(input, torch.get_default_dtype())
     return _reduce(func, -math.inf, input, *args, **kwargs)
@@ -94,9 +85,9 @@ def _widened(x: Padded, name: str) -> Padded:
 
 def _count(x: Padded, dims: list[int]) -> Any:
     extents, sizes = [x.extents[dim] for dim in dims], [x.shape[dim] for dim in dims]
-    if is_full(extents):
+    if padded.is_full(extents):
         return math.prod(sizes)
-    return extents[0] if len(dims) == 1 else infer("product", extents, sizes)[0]
+    return extents[0] if len(dims) == 1 else padded.infer("product", extents, sizes)[0]
 
 
 def _average(x: Padded, dims: list[int], keepdim: bool, count: Any) -> Padded:
@@ -104,7 +95,7 @@ def _average(x: Padded, dims: list[int], keepdim: bool, count: Any) -> Padded:
 
 
 def _mean(
-    func: Any, input: Padded, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    _: object, input: Padded, dim: Dims = None, keepdim: bool = False, dtype: Type = None
 ) -> Padded:
     x, dims = input if dtype is None else _cast(input, dtype), _dims(input, dim)
     return _cast(_average(_widened(x, "mean"), dims, keepdim, _count(x, dims)), x.data.dtype)
@@ -115,28 +106,19 @@ def _centred(x: Padded, dims: list[int]) -> Padded:
 
 
 def _variance(
-    input: Padded,
-    dim: Any = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: Any = None,
+    x: Padded, dim: Dims = None, unbiased: Any = None, keepdim: bool = False, correction: Any = None
 ) -> Padded:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     if correction is None:
         correction = 1 if unbiased is None or unbiased else 0
-    x, dims = _widened(input, "var"), _dims(input, dim)
+    x, dims = _widened(x, "var"), _dims(x, dim)
     count = _count(x, dims) - correction
     count = count.clamp_min(0) if isinstance(count, Tensor) else max(count, 0)
     return _average(pointwise(torch.square, _centred(x, dims)), dims, keepdim, count)
 
 
-def _var(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padded:
-    return _cast(_variance(input, *args, **kwargs), input.data.dtype)
-
-
-def _std(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padded:
+def _std(func: object, input: Padded, *args: Any, **kwargs: Any) -> Padded:
     variance = _variance(input, *args, **kwargs)
     # Where the variance is 0, eager's gradient is 0 too, and that of `sqrt` is not.
     is_flat = variance.data == 0
@@ -145,7 +127,7 @@ def _std(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padded:
 
 
 def _vector_norm(
-    func: Any, x: Padded, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    _: object, x: Padded, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Type = None
 ) -> Padded:
     if isinstance(ord, str) or ord < 0:
         raise ValidShapeError(f"a norm of order {ord} has no valid-shape rule")
@@ -153,26 +135,19 @@ def _vector_norm(
     return _reduced(x, data, _dims(x, dim))
 
 
-def _norm(
-    func: Any,
-    input: Padded,
-    p: Any = "fro",
-    dim: Any = None,
-    keepdim: bool = False,
-    out: None = None,
-    dtype: Any = None,
-) -> Padded:
-    return _vector_norm(None, input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+def _norm(_: object, input: Padded, p: object = "fro", *args: Any, **kwargs: Any) -> Padded:
+    kwargs.pop("out", None)
+    return _vector_norm(None, input, 2 if p in ("fro", None) else p, *args[:2], *args[3:], **kwargs)
 
 
 def _normalize(
-    func: Any, input: Padded, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
+    func: object, input: Padded, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: None = None
 ) -> Padded:
     length = pointwise(torch.clamp_min, _vector_norm(None, input, p, dim, True), eps)
     return pointwise(torch.div, input, length)
 
 
-def _softmax(func: Callable[..., Tensor], input: Padded, *args: Any, **kwargs: Any) -> Padded:
+def _softmax(func: Function, input: Padded, *args: Any, **kwargs: Any) -> Padded:
     if not input.data.is_floating_point():
         raise TypeError(f"softmax of a tile needs a floating-point type, not {input.data.dtype}")
     return masked(func(mask(input.data, input.extents, -math.inf), *args, **kwargs), input.extents)
@@ -187,8 +162,7 @@ def _normalised(input: Any, shape: Any, weight: Any, bias: Any, eps: float, cent
     # Cells that the weight or bias lacks must not count in the statistics either.
     boxes = [x, *[own for own in (weight, bias) if isinstance(own, Padded)]]
     if len(boxes) > 1:
-        spread = [broadcast_extents(own.extents, own.shape, x.shape) for own in boxes]
-        x = masked(x.data, common_extents(spread, x.shape))
+        x = masked(x.data, common_extents(boxes, x.shape))
     if centre:
         x = _centred(x, dims)
     power = _average(pointwise(torch.square, x), dims, True, _count(x, dims))
@@ -201,11 +175,11 @@ def _normalised(input: Any, shape: Any, weight: Any, bias: Any, eps: float, cent
 
 
 def _layer_norm(
-    func: Any,
+    _: object,
     input: Any,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
+    normalized_shape: Dims,
+    weight: object = None,
+    bias: object = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Padded:
@@ -213,14 +187,14 @@ def _layer_norm(
 
 
 def _rms_norm(
-    func: Any, input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
+    _: object, input: Any, normalized_shape: Dims, weight: object = None, eps: float | None = None
 ) -> Padded:
     if eps is None:
         eps = torch.finfo(torch.promote_types(lift(input).data.dtype, torch.float32)).eps
     return _normalised(input, normalized_shape, weight, None, eps, centre=False)
 
 
-def _matmul(func: Any, input: Any, other: Any) -> Padded:
+def _matmul(func: object, input: Any, other: Any) -> Padded:
     a, b = lift(input), lift(other)
     if not a.extents or not b.extents:
         raise ValueError("both operands of matmul need at least one dimension")
@@ -234,9 +208,8 @@ def _matmul(func: Any, input: Any, other: Any) -> Padded:
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"tiles of shapes {a.shape} and {b.shape} cannot be multiplied")
     sizes = list(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
-    spread = [broadcast_extents(x.extents[:-2], x.shape[:-2], sizes) for x in (a, b)]
-    batch = common_extents(spread, sizes)
-    inner = intersect([a.extents[-1], b.extents[-2]], a.shape[-1])
+    batch = common_extents([a, b], sizes, kept=2)
+    inner = padded.intersect([a.extents[-1], b.extents[-2]], a.shape[-1])
 
     def zero_padded(x: Padded, matrix: list[Tensor | None]) -> Tensor:
         added = len(sizes) + 2 - len(x.extents)
@@ -252,7 +225,7 @@ def _matmul(func: Any, input: Any, other: Any) -> Padded:
     return masked(data, [*batch, a.extents[-2], b.extents[-1]])
 
 
-def _matmul_of_rank(rank: int) -> Callable[..., Padded]:
+def _matmul_of_rank(rank: int) -> Function:
     def rule(func: Any, input: Any, mat2: Any) -> Padded:
         if len(lift(input).extents) != rank or len(lift(mat2).extents) != rank:
             raise ValueError(f"{func.__name__} takes operands with {rank} dimension(s)")
@@ -261,14 +234,14 @@ def _matmul_of_rank(rank: int) -> Callable[..., Padded]:
     return rule
 
 
-def _linear(func: Any, input: Any, weight: Any, bias: Any = None) -> Padded:
+def _linear(func: object, input: Any, weight: Any, bias: Any = None) -> Padded:
     product = _matmul(None, input, transpose(lift(weight), 0, -1))
     if bias is None:
         return product
     return pointwise(torch.add, product, _cast(lift(bias), product.data.dtype))  # For autocast.
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Function] = {
     **dict.fromkeys(("sum", "nansum", "any", "count_nonzero"), _ignoring(0)),
     **dict.fromkeys(("prod", "all"), _ignoring(1)),
     **dict.fromkeys(("amax", "max", "argmax"), _selecting(smallest=False)),
@@ -278,7 +251,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "__rmatmul__": lambda func, right, left: _matmul(None, left, right),
     "logsumexp": _logsumexp,
     "mean": _mean,
-    "var": _var,
+    "var": lambda func, input, *args, **kw: _cast(_variance(input, *args, **kw), input.data.dtype),
     "std": _std,
     "norm": _norm,
     "linalg_vector_norm": _vector_norm,

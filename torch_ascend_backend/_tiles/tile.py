@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from .._torch_private.basics import (
-    InstructionTranslator,
-    UnsupportedFakeTensorException,
-    graph_break,
-    ignoring_subclasses,
-    skip_code,
-)
+from .. import _torch_private as private
 from ..fx_passes.ops.tile_algebra import ValidShapeError
 from ..fx_passes.ops.tile_markers import box_of, cells, ops
 from . import movement, pointwise, reductions
-from .padded import Padded, mask, masked
+from .padded import Function, Padded, data_of, mask, masked
 
 # Before torch 2.8 Dynamo cannot trace a tensor subclass, so tiles break the graph and run in eager.
 CAN_TRACE = torch.__version__ >= "2.8"
@@ -39,11 +33,6 @@ _DATA_PROPERTIES = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
 _PYTHON_METHODS = frozenset(name for name, own in vars(Tensor).items() if inspect.isfunction(own))
 
 
-class ValuesAndIndices(NamedTuple):
-    values: Tensor
-    indices: Tensor
-
-
 class Tile(Tensor):
     """A tensor of which only a box from the origin holds data. Made by `view`.
 
@@ -54,14 +43,12 @@ class Tile(Tensor):
     _extents: tuple[Tensor | None, ...]
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Function, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_traced = CAN_TRACE and torch.compiler.is_dynamo_compiling()
         dispatch = _dispatch if is_traced else _dispatch_in_eager
         return dispatch(func, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         box = box_of(self._extents, self._cells.shape)
         shapes = f"shape={tuple(self._cells.shape)}, valid_shape={tuple(box)}"
         return f"Tile({shapes}, valid cells:\n{cells(self._cells.detach(), box)})"
@@ -69,11 +56,11 @@ class Tile(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(repr(self), format_spec)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return wrap(Padded(copy.deepcopy(self._cells, memo), self._extents))
 
 
-def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _dispatch(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     name = f"{func.__name__}"
     if name == "__get__":
         name = f"{func.__self__.__name__}"  # type: ignore[attr-defined]
@@ -84,8 +71,8 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
         is_metadata = name in _METADATA
     if is_metadata:
         if torch.compiler.is_dynamo_compiling():
-            return func(*[_data(unwrap(arg)) for arg in args], **kwargs)
-        with ignoring_subclasses():
+            return func(*[data_of(unwrap(arg)) for arg in args], **kwargs)
+        with private.ignoring_subclasses():
             return func(*args, **kwargs)
     if name not in _RULES or kwargs.get("out") is not None or kwargs.get("inplace"):
         raise ValidShapeError(_no_rule(name))
@@ -96,7 +83,7 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
 # Dynamo may inline the rules into a user's function, but must not compile them by themselves after
 # a graph break: it does not guard on `func`, and would run one operator for another.
 _dispatch_in_eager = torch.compiler.disable(_dispatch)
-skip_code(Tile.__torch_function__.__code__)
+private.skip_code(Tile.__torch_function__.__code__)
 
 
 def _no_rule(name: str) -> str:
@@ -116,25 +103,23 @@ def unwrap(x: Any) -> Any:
     if isinstance(x, Tile):
         if not hasattr(x, "_cells"):
             raise ValidShapeError("iterating over a tile loses its valid shape: use tile.unbind()")
-        with ignoring_subclasses():
+        with private.ignoring_subclasses():
             if x.requires_grad and not x._cells.requires_grad and torch.is_grad_enabled():
                 _reconnect(x)
         return Padded(x._cells, x._extents)
-    if type(x) in (list, tuple):
-        return type(x)([unwrap(item) for item in x])
-    return x
+    return type(x)([unwrap(item) for item in x]) if type(x) in (list, tuple) else x
 
 
 @torch.compiler.disable
 def _reconnect(tile: Tile) -> None:
     """A custom `autograd.Function` gives its history to the tile, after the cells were made."""
-    with ignoring_subclasses():
+    with private.ignoring_subclasses():
         tile._cells = mask(tile.as_subclass(Tensor), tile._extents)
 
 
 @torch.compiler.assume_constant_result
 def _is_in_custom_function() -> bool:
-    tracer: Any = InstructionTranslator.current_tx().output.current_tracer
+    tracer: Any = private.InstructionTranslator.current_tx().output.current_tracer
     while tracer is not None and "autograd" not in str(tracer.source_target):
         tracer = tracer.parent
     return tracer is not None
@@ -144,7 +129,7 @@ def wrap(x: Any) -> Any:
     if type(x) in (list, tuple):
         return type(x)([wrap(item) for item in x])
     if isinstance(x, reductions.Extremes):
-        return ValuesAndIndices(wrap(x.values), wrap(x.indices))
+        return reductions.Extremes(wrap(x.values), wrap(x.indices))
     if not isinstance(x, Padded):
         return x
     if not x.extents:
@@ -152,14 +137,14 @@ def wrap(x: Any) -> Any:
     handle = x.data
     if torch.compiler.is_dynamo_compiling():
         if _is_in_custom_function():  # Traced, it would give no gradient to the tile's cells.
-            graph_break()
+            private.graph_break()
         handle = ops.tile_handle.default(x.data)
     tile = handle.as_subclass(Tile)
     tile._cells, tile._extents = x.data, tuple(x.extents)
     return tile
 
 
-def require_rules_were_applied(graph: Graph, inputs: Sequence[Any]) -> None:
+def require_rules_were_applied(graph: Graph, inputs: Sequence[object]) -> None:
     """Refuse a graph in which Dynamo has taken a tile for a plain tensor.
 
     It does so for `abs(tile)`, and for tiles passed in a tuple. This kind of exception makes it run
@@ -169,35 +154,21 @@ def require_rules_were_applied(graph: Graph, inputs: Sequence[Any]) -> None:
     tiles += graph.find_nodes(op="call_function", target=ops.tile_handle.default)
     for user in (user for tile in tiles for user in tile.users if user.op != "output"):
         name = getattr(user.target, "__name__", user.target)
-        raise UnsupportedFakeTensorException(
+        raise private.UnsupportedFakeTensorException(
             f"torch.compile traced {name} on a tile without its valid-shape rule. Pass tiles in a "
             "list and not a tuple, as in torch.cat([a, b]), and write tile.abs() for abs(tile)"
         )
 
 
-def _data(x: Any) -> Any:
-    if isinstance(x, (list, tuple)):
-        return [_data(item) for item in x]
-    return x.data if isinstance(x, Padded) else x
+def _backward(func: Function, *args: object, **kwargs: object) -> Any:
+    return func(*data_of(args), **{key: data_of(value) for key, value in kwargs.items()})
 
 
-def _backward(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return func(*_data(args), **{key: _data(value) for key, value in kwargs.items()})
-
-
-def _grad(func: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _grad(func: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     found = _backward(func, outputs, inputs, *args, **kwargs)
-    return tuple(
-        masked(grad, x.extents) if isinstance(x, Padded) and grad is not None else grad
-        for grad, x in zip(found, inputs)
-    )
+    tiles = (isinstance(x, Padded) and grad is not None for grad, x in zip(found, inputs))
+    return tuple(masked(g, x.extents) if own else g for g, x, own in zip(found, inputs, tiles))
 
 
 _UPDATES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__set__"])
-_RULES: dict[str, Callable[..., Any]] = {
-    **pointwise.RULES,
-    **movement.RULES,
-    **reductions.RULES,
-    "backward": _backward,
-    "grad": _grad,
-}
+_RULES = pointwise.RULES | movement.RULES | reductions.RULES | dict(backward=_backward, grad=_grad)

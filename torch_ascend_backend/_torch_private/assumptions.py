@@ -1,7 +1,5 @@
 """What tracing has assumed, and which of torch's settings it reads."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
@@ -9,7 +7,6 @@ import sympy
 import torch
 import torch._inductor.config
 from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -48,37 +45,27 @@ def watching_guards(module: GraphModule) -> Iterator[Callable[[], bool]]:
     on_aliasing = context.guards_context.aotautograd_guards if context else []
     known, aliasing = len(on_symbols), len(on_aliasing)
     kept = _integer_inputs(module)
-    yield (
-        lambda: (
-            len(on_aliasing) > aliasing
-            or any(not guard.expr.free_symbols <= kept for guard in on_symbols[known:])
-        )
-    )
+
+    def would_lose_a_guard() -> bool:
+        added = (guard.expr.free_symbols for guard in on_symbols[known:])
+        return len(on_aliasing) > aliasing or not all(symbols <= kept for symbols in added)
+
+    yield would_lose_a_guard
 
 
 def settings(device_types: Iterable[str]) -> list[object]:
     """The switches that change what one of torch's functions expands into."""
-    attention = torch.backends.cuda  # Every device's attention reads these.
+    backends, attention = torch.backends, torch.backends.cuda  # Every device reads the second.
+    autocast = filter(torch.amp.is_autocast_available, device_types)
     return [
-        torch.get_default_dtype(),
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.mkldnn.enabled,
-        torch.backends.mha.get_fastpath_enabled(),
-        (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
-        attention.flash_sdp_enabled(),
-        attention.mem_efficient_sdp_enabled(),
-        attention.math_sdp_enabled(),
-        attention.fp16_bf16_reduction_math_sdp_allowed(),
-        torch._C._get_overrideable_sdp_enabled(),
-        torch._C._get_sdp_priority_order(),
-        torch.is_autocast_cache_enabled(),
-        [
-            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-            for kind in device_types
-            if torch.amp.is_autocast_available(kind)
-        ],
+        (torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        (torch.are_deterministic_algorithms_enabled(), torch.is_autocast_cache_enabled()),
+        [(own, torch.is_autocast_enabled(own), torch.get_autocast_dtype(own)) for own in autocast],
+        (backends.mkldnn.enabled, backends.mha.get_fastpath_enabled()),
+        (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
+        (attention.flash_sdp_enabled(), attention.mem_efficient_sdp_enabled()),
+        (attention.math_sdp_enabled(), attention.fp16_bf16_reduction_math_sdp_allowed()),
+        (torch._C._get_overrideable_sdp_enabled(), torch._C._get_sdp_priority_order()),
     ]
 
 
@@ -87,8 +74,6 @@ def vouching_for(names: Iterable[str]) -> Iterator[None]:
     """Let AOTAutograd cache calls of these functions, and traced gradients: our key covers both."""
     config = torch._inductor.config
     marked = {**config.unsafe_marked_cacheable_functions, **dict.fromkeys(names, "")}
-    with (
-        config.patch(unsafe_marked_cacheable_functions=marked),
-        aot_settings(autograd_cache_allow_custom_autograd_functions=True),
-    ):
+    gradients = aot_settings(autograd_cache_allow_custom_autograd_functions=True)
+    with config.patch(unsafe_marked_cacheable_functions=marked), gradients:
         yield

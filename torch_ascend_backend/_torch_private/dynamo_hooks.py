@@ -1,16 +1,19 @@
-"""The private places where Dynamo takes a registration."""
+"""The private places where Dynamo takes a registration, and what tracing a step our way needs."""
 
-from __future__ import annotations
-
+import inspect
+import itertools
 import sys
+import traceback
 import types
 from collections.abc import Callable, Hashable
+from types import FunctionType
 
 import torch
 import torch._dynamo
 from torch._dynamo import trace_rules
-from torch._dynamo.comptime import comptime
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable
 from torch.utils.hooks import RemovableHandle
 
 _were_allowed: list[bool] = []
@@ -35,11 +38,8 @@ def _restore_side_effects(_: object) -> None:
     tracer["allow_side_effects_under_checkpoint"] = _were_allowed.pop()
 
 
-_unchecked: Callable[..., object] = getattr(
-    torch._dynamo.utils,
-    "_disable_side_effect_safety_checks_for_current_subtracer",
-    _unchecked_on_older_torch,
-)
+_SWITCH = "_disable_side_effect_safety_checks_for_current_subtracer"
+_unchecked: Callable[..., object] = getattr(torch._dynamo.utils, _SWITCH, _unchecked_on_older_torch)
 _UNMARKED: dict[str, types.FunctionType] = {}
 
 
@@ -122,9 +122,57 @@ class LoggedWhileTracing:
 
     def register(self) -> None:
         """Dynamo's settings belong to a thread, so each one that compiles must call this."""
-        config = torch._dynamo.config
-        is_new = hasattr(config, "ignore_logging_functions")
-        entries: set[object] = getattr(
-            config, "ignore_logging_functions" if is_new else "ignore_logger_methods"
-        )
-        entries.add(self)
+        config, names = torch._dynamo.config, ("ignore_logging_functions", "ignore_logger_methods")
+        next(getattr(config, name) for name in names if hasattr(config, name)).add(self)
+
+
+def plain_step(wrapped: Callable[..., object]) -> FunctionType:
+    """An optimizer's own `step`, beneath the wrappers of the hooks and of a scheduler."""
+    return inspect.unwrap(wrapped, stop=lambda f: not hasattr(f, "hooked"))
+
+
+def function_being_looked_up() -> object:
+    """In a callback of `whenever_dynamo_meets`: what Dynamo has met."""
+    code = trace_rules._maybe_init_lazy_module.__code__
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
+    return next((frame.f_locals.get("obj") for frame, _ in callers if frame.f_code is code), None)
+
+
+def trace_into(function: Callable[..., object]) -> None:
+    """Let Dynamo inline a function of a file that it skips."""
+    trace_rules.get_torch_obj_rule_map().setdefault(function, UserFunctionVariable)
+
+
+def backend_name(context: ComptimeContext) -> str | None:
+    compiler = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.compiler_fn
+    return getattr(compiler, "_compiler_name", None)
+
+
+def real_object(context: ComptimeContext, name: str) -> object:
+    """What a local variable of the function being traced stands for."""
+    variable = context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+    return getattr(variable, "value", None)
+
+
+def keep_numbers_unknown(context: ComptimeContext) -> None:
+    """Make inputs of the floats in the local `numbers`, without the recompile that Dynamo needs."""
+    variable = context.get_local("numbers")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    with torch._dynamo.config.patch(assume_static_by_default=False):
+        LazyVariableTracker.realize_all(variable)
+
+
+def note_step_for_schedulers(optimizer: torch.optim.Optimizer) -> None:
+    """Dynamo drops what traced code stores on an optimizer, so a scheduler would warn."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def make_state(optimizer: torch.optim.Optimizer, lists: int) -> None:
+    """Give each parameter that has a gradient the state that a first step would."""
+    for group in optimizer.param_groups:
+        optimizer._init_group(group, *([] for _ in range(lists)))  # type: ignore[attr-defined]
+
+
+def take_foreach_devices_as_constant() -> None:
+    """torch_npu's version asks the device for its name, which would cut every optimizer's graph."""
+    function = sys.modules["torch.optim.optimizer"]._get_foreach_kernels_supported_devices
+    torch.compiler.assume_constant_result(function)

@@ -1,7 +1,5 @@
 """Follows what Dynamo does with each Python frame, which it never tells a backend."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import logging
@@ -10,15 +8,16 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
-import torch._dynamo
 from torch._dynamo import convert_frame, exc
+from torch.fx import GraphModule
 
 from ..kernels.notices import log
 
+Place = tuple[str, str | None]  # A reason, and the user's line.
 TORCH_FOLDER = torch.__path__[0] + "/"
 _CHECKPOINT_CALL = re.compile(r"checkpoint\w*\(")
 
@@ -43,11 +42,7 @@ class Attempt:
     breaks: list[Ending] = field(default_factory=list)
 
 
-def follow(
-    backend: str,
-    during: Callable[[CodeType], contextlib.AbstractContextManager[object]],
-    after: Callable[[Attempt], None],
-) -> None:
+def follow(backend: str, during: Callable[..., Any], after: Callable[[Attempt], None]) -> None:
     """For the frames that are compiled for `backend`. Other backends' are left alone."""
     underway, breaks, start = contextlib.ExitStack(), torch._dynamo.utils.graph_break_reasons, 0
 
@@ -107,13 +102,9 @@ class _Lasting(list[Callable[..., None]]):
         del self[1:]
 
 
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    return (own for own, _ in traceback.walk_stack(frame)) if frame else iter(())
-
-
 def _current(backend: str) -> Attempt | None:
     entry = convert_frame.CatchErrorsWrapper.__call__.__code__
-    outer = list(_callers(sys._getframe()))
+    outer = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     if (depth := next((n for n, own in enumerate(outer) if own.f_code is entry), None)) is None:
         return None
     compiler, frame = (outer[depth].f_locals[name] for name in ("self", "frame"))
@@ -154,3 +145,29 @@ def ending_of(reason: str, stack: Sequence[traceback.FrameSummary]) -> Ending:
     line = next((f"{f.filename}:{f.lineno}: {f.line}" for f in (own or stack)[-1:]), None)
     is_in_checkpoint = any(_CHECKPOINT_CALL.search(frame.line or "") for frame in stack)
     return Ending(": ".join([*lines[:1], *detail[:1]]), line, is_in_checkpoint)
+
+
+def graph_break_of(module: GraphModule) -> Place | None:
+    """Why Dynamo ended this graph early, and where."""
+    own = getattr(module, "compile_subgraph_reason", None)
+    return ending_of(own.reason, own.user_stack)[:2] if own and own.graph_break else None
+
+
+@contextlib.contextmanager
+def watching_graph_breaks() -> Iterator[list[Place]]:
+    """Collects the breaks that Dynamo meets, those that leave no graph included."""
+    seen, found = torch._dynamo.utils.graph_break_reasons, list[Place]()
+    counted = torch._dynamo.utils.counters["graph_break"]
+    start, before = len(seen), dict(counted)
+    yield found
+    found += [ending_of(own.reason, own.user_stack)[:2] for own in seen[start:] if own.graph_break]
+    fresh = [ending_of(why, ()).reason for why, n in counted.items() if n > before.get(why, 0)]
+    found += [(reason, None) for reason in fresh if reason not in dict(found)]
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `function` came from `torch.compile`, or is a module compiled in place."""
+    if isinstance(function, torch.nn.Module):
+        wrapped = isinstance(function, torch._dynamo.OptimizedModule)
+        return wrapped or function._compiled_call_impl is not None
+    return hasattr(function, "_torchdynamo_orig_callable")

@@ -1,16 +1,16 @@
-"""What compiling one of Dynamo's graphs in several pieces needs to know of torch."""
-
-from __future__ import annotations
+"""Fake tensors, and what compiling one of Dynamo's graphs in pieces needs to know of torch."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from . import aot_settings
 
@@ -80,3 +80,27 @@ def compiling_pieces() -> Iterator[bool]:
 def run_on_fakes(module: GraphModule, inputs: list[object]) -> tuple[object, ...]:
     with TracingContext.get().fake_mode, enable_python_dispatcher():  # type: ignore[union-attr]
         return torch.fx.Interpreter(module).run(*inputs)
+
+
+@contextlib.contextmanager
+def calling_on_fakes(like: torch.Tensor) -> Iterator[None]:
+    """Operators give fake tensors, as when `like` was traced, and add no guard."""
+    assert isinstance(like, FakeTensor)
+    mode = like.fake_mode
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, unguarded, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def stand_ins(typical: int = 1 << 24) -> Callable[[bool, torch.Tensor], torch.Tensor]:
+    """Makes a fake vector, or else one number, like a model. Its length is no graph's symbol."""
+    mode = FakeTensorMode(shape_env=(env := ShapeEnv()))
+    symbol = env.create_symbol(typical, ConstantSource("length"), DimDynamic.DYNAMIC)
+    length = env.create_symintnode(symbol, hint=typical)
+
+    def like(is_flat: bool, model: torch.Tensor) -> torch.Tensor:
+        dtype, device = model.dtype, model.device
+        with mode:
+            return torch.empty([length] * is_flat, dtype=dtype, device=device)
+
+    return like

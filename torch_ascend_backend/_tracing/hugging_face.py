@@ -4,8 +4,6 @@ Nothing here imports those libraries or changes what they do in eager. Where a l
 moved one of these, the graph breaks there again, and `explain` says so.
 """
 
-from __future__ import annotations
-
 import functools
 import gc
 import logging
@@ -16,15 +14,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
-from .._torch_private import dynamo_hooks
+from .._torch_private import dynamo_hooks, real_tensors
 
 _CAPTURING = "transformers.utils.output_capturing"
 _HOOK_MAKERS = ("transformers.modeling_utils", "peft.peft_model", "peft.utils.other", _CAPTURING)
 _ONLY_THAT = ("requires_grad_",)
 _substituted: set[types.FunctionType] = set()
 
-with private.real_tensors(), torch.inference_mode(False):
+with real_tensors(), torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 

@@ -5,8 +5,6 @@ fix the learning rate in it. Whatever is not covered here, other backends includ
 break where it met one before, and is then traced as torch wrote it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
@@ -16,16 +14,13 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from .. import _targets
-from .. import _torch_private as private
-from .._torch_private import dynamo_hooks
-from .._torch_private import optimizer_tracing as tracing
-from .._torch_private.basics import graph_break
-from .._torch_private.optimizer_tracing import ComptimeContext, comptime
+from .._torch_private import dynamo_hooks, graph_break, real_tensors
+from .._torch_private.dynamo_hooks import ComptimeContext, comptime
 from ..fx_passes.ops import optimizer_steps  # noqa: F401
 
 Group = Mapping[str, Any]
 
-_STEPS = tracing.plain_step(Adam.step), tracing.plain_step(SGD.step)
+_STEPS = dynamo_hooks.plain_step(Adam.step), dynamo_hooks.plain_step(SGD.step)
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _is_covered = False  # Of the step that is being traced. Dynamo's compile lock is held.
 
@@ -36,16 +31,12 @@ def install() -> None:
     dynamo_hooks.whenever_dynamo_meets("torch", _trace_through_schedulers)
 
 
-def with_torch_npu() -> None:
-    tracing.take_foreach_devices_as_constant()
-
-
 def _trace_through_schedulers() -> None:
     """A scheduler wraps its optimizer's `step` in a new closure, in a file that Dynamo skips."""
-    function = tracing.function_being_looked_up()
+    function = dynamo_hooks.function_being_looked_up()
     is_wrapper = isinstance(function, FunctionType) and hasattr(function, "_wrapped_by_lr_sched")
-    if is_wrapper and callable(function) and tracing.plain_step(function) in _STEPS:
-        tracing.trace_into(function)
+    if is_wrapper and callable(function) and dynamo_hooks.plain_step(function) in _STEPS:
+        dynamo_hooks.trace_into(function)
 
 
 def _step(self: Optimizer, closure: Callable[[], float] | None = None) -> None:
@@ -95,16 +86,12 @@ def _sgd(group: Group, parameters: list[Tensor], state: Mapping[Tensor, Group]) 
 
 
 def _as_tensors(numbers: Sequence[float | Tensor]) -> list[Tensor]:
-    comptime(_keep_numbers_unknown)
+    comptime(dynamo_hooks.keep_numbers_unknown)
     one = torch.ones((), dtype=torch.float64, device="cpu")
     return [x.reshape(()) if isinstance(x, Tensor) else one * x for x in numbers]
 
 
 # The rest runs while Dynamo traces, on the real objects.
-
-
-def _keep_numbers_unknown(context: ComptimeContext) -> None:
-    tracing.keep_floats_unknown(context, "numbers")
 
 
 @torch.compiler.assume_constant_result
@@ -115,18 +102,18 @@ def _was_covered() -> bool:
 def _prepare(context: ComptimeContext) -> None:
     """Make the state now, as Dynamo does for torch's steps, so the first graph serves them all."""
     global _is_covered
-    optimizer = tracing.real_object(context, "self")
+    optimizer = dynamo_hooks.real_object(context, "self")
     _is_covered = False
-    if tracing.backend_name(context) != "ascend" or type(optimizer) not in (Adam, AdamW, SGD):
+    if dynamo_hooks.backend_name(context) != "ascend" or type(optimizer) not in (Adam, AdamW, SGD):
         return
     assert isinstance(optimizer, Optimizer)
-    tracing.note_step_for_schedulers(optimizer)
-    with private.real_tensors():
+    dynamo_hooks.note_step_for_schedulers(optimizer)
+    with real_tensors():
         _is_covered = all(map(_covers, optimizer.param_groups))
         if _is_covered and isinstance(optimizer, SGD):
             _make_velocities(optimizer)
         elif _is_covered:
-            tracing.make_state(optimizer, lists=6)
+            dynamo_hooks.make_state(optimizer, lists=6)
 
 
 def _covers(group: Group) -> bool:

@@ -1,7 +1,5 @@
 """Notes the code that Dynamo leaves in eager, and warns when that is much of a model."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import re

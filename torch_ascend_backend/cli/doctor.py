@@ -3,8 +3,6 @@
 Anything that imports torch runs in a process of its own, since that import may fail or crash.
 """
 
-from __future__ import annotations
-
 import importlib.metadata
 import json
 import os
@@ -14,17 +12,16 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, NamedTuple
 
-from torch_ascend_backend.kernels.ascend import stacks
-from torch_ascend_backend.kernels.ascend.chips import find_chip
-from torch_ascend_backend.simulator import installation, session
+from ..kernels.ascend import stacks
+from ..kernels.ascend.chips import find_chip
+from ..simulator import installation, session
 
-__all__: list[str] = []
-
-_OLDEST_TORCH = (2, 7, 1)
+_run = partial(subprocess.run, capture_output=True, text=True, errors="replace")
+_OLDEST_TORCH = "2.7.1"
 _TOOLKIT_ROOTS = ("/usr/local/Ascend", "~/Ascend")
 _MISSING_CANN = re.compile(r"lib(hccl|ascendcl|acl_\w+|ge_runner|graph|ascend_hal)\.so")
 
@@ -52,21 +49,17 @@ answer = {"kernels": len(torch_ascend_backend.explain(f, x).kernels)}
 """
 
 
-class _Answer(TypedDict, total=False):
-    count: int
-    soc: str
-    cann: str
-    kernels: int
-    error: str  # Its last line.
-    log: str
+_Answer = dict[str, Any]  # What a probe found, or its "log" and the last line of its "error".
 
 
-@dataclass(frozen=True)
-class _Finding:
-    state: Literal["ok", "note", "FAULT"]
+class _Finding(NamedTuple):
+    state: str
     subject: str
     detail: str
     remedy: str = ""
+
+
+_ok, _note, _fault = (partial(_Finding, state) for state in ("ok", "note", "FAULT"))
 
 
 def report() -> int:
@@ -82,11 +75,14 @@ def report() -> int:
 
 
 def _examine() -> Iterator[_Finding]:
-    yield _Finding("ok", "Python", f"{platform.python_version()} on {platform.machine()}")
+    yield _ok("Python", f"{platform.python_version()} on {platform.machine()}")
     torch, torch_npu = stacks.installed("torch"), stacks.installed("torch-npu")
     yield _torch(torch)
-    device: _Answer = _probe(_DEVICE_PROBE) if torch else {}
-    cann = None if session.is_simulated() else device.get("cann") or _cann_on_disk()
+    device = _probe(_DEVICE_PROBE) if torch else {}
+    # Where torch_npu is missing or does not load, an installation's folder has its version.
+    home = os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))
+    on_disk = [None, *re.findall(r"\d+\.\d+\.\w+", home)][-1]
+    cann = None if session.is_simulated() else device.get("cann") or on_disk
     stack = stacks.stack_in_use(cann, torch_npu)
     yield _torch_npu(torch_npu, torch, stack)
     if "error" in device:
@@ -97,7 +93,7 @@ def _examine() -> Iterator[_Finding]:
     on_npu = "soc" in device and find_chip(device["soc"]) is not None
     yield _triton(needed=on_npu, stack=stack)
     if session.is_simulated():
-        yield _Finding("note", "stack", installation.describe())
+        yield _note("stack", installation.describe())
     elif on_npu and stacks.installed("triton-ascend"):
         yield _stack(cann, torch_npu, stack)
     yield _compiler("C compiler", os.environ.get("CC") or "cc", "gcc", needed=True)
@@ -112,23 +108,12 @@ def _examine() -> Iterator[_Finding]:
         yield _simulator(has_torch=bool(torch))
 
 
-def _dotted(release: tuple[int, ...]) -> str:
-    return ".".join(map(str, release))
-
-
 def _probe(code: str, autoload: bool = True) -> _Answer:
     """The `answer` that the code sets, or its `error` and its `log`."""
     script = f"import contextlib, importlib.util, json\n{code}\nprint('\\n=' + json.dumps(answer))"
     environment = os.environ | ({} if autoload else {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     try:
-        done = subprocess.run(
-            [sys.executable, "-c", script],
-            env=environment,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=300,
-        )
+        done = _run([sys.executable, "-c", script], env=environment, timeout=300)
     except subprocess.TimeoutExpired:
         return {"error": "no answer in five minutes", "log": ""}
     if answers := re.findall(r"^=(\{.*)", done.stdout, re.MULTILINE):
@@ -139,33 +124,31 @@ def _probe(code: str, autoload: bool = True) -> _Answer:
 
 
 def _torch(version: str | None) -> _Finding:
-    remedy = f"pip install 'torch>={_dotted(_OLDEST_TORCH)}'"
-    if version is None:
-        return _Finding("FAULT", "torch", "not installed", remedy)
-    if stacks.release(version) < _OLDEST_TORCH:
-        return _Finding("FAULT", "torch", f"{version} is too old", remedy)
-    return _Finding("ok", "torch", version)
+    if version and stacks.release(version) >= stacks.release(_OLDEST_TORCH):
+        return _ok("torch", version)
+    detail = f"{version} is too old" if version else "not installed"
+    return _fault("torch", detail, f"pip install 'torch>={_OLDEST_TORCH}'")
 
 
 def _torch_npu(version: str | None, torch: str | None, stack: stacks.Stack | None) -> _Finding:
     fitting = stack and stack.torch_npu_for(torch or "")
-    wanted = fitting or f"{_dotted(stacks.release(torch or ''))}.*"
+    wanted = fitting or f"{stacks.dotted(torch)}.*"
     remedy = f"pip install 'torch-npu=={wanted}'" if torch else ""
     if version is None:
         remedy = remedy and f"on a machine with an NPU and CANN: {remedy}"
-        return _Finding("note", "torch_npu", "not installed, so only the CPU is used", remedy)
+        return _note("torch_npu", "not installed, so only the CPU is used", remedy)
     if torch and stacks.release(version) != stacks.release(torch):
-        return _Finding("FAULT", "torch_npu", f"{version} does not fit torch {torch}", remedy)
-    return _Finding("ok", "torch_npu", version)
+        return _fault("torch_npu", f"{version} does not fit torch {torch}", remedy)
+    return _ok("torch_npu", version)
 
 
 def _failed_import(probe: _Answer, has_torch_npu: bool) -> _Finding:
     if missing := _MISSING_CANN.search(probe["log"]):
         detail = f"torch_npu cannot load {missing[0]}, so `import torch` fails"
-        return _Finding("FAULT", "CANN", detail, _cann_remedy())
+        return _fault("CANN", detail, _cann_remedy())
     packages = "torch torch-npu" if has_torch_npu else "torch"
     remedy = f"see `python -c 'import torch'`; to start afresh: pip uninstall {packages}"
-    return _Finding("FAULT", "import torch", probe["error"], remedy)
+    return _fault("import torch", probe["error"], remedy)
 
 
 def _cann_remedy() -> str:
@@ -179,34 +162,26 @@ def _cann_remedy() -> str:
     )
 
 
-def _cann_on_disk() -> str | None:
-    """Where torch_npu is missing or does not load: an installation's folder has its version."""
-    found = re.findall(r"\d+\.\d+\.\w+", os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/")))
-    return found[-1] if found else None
-
-
 def _cann(version: str | None) -> _Finding:
     if session.is_simulated():
-        return _Finding("note", "CANN", "the simulator's stand-in")
+        return _note("CANN", "the simulator's stand-in")
     if "ASCEND_HOME_PATH" not in os.environ:
-        return _Finding("FAULT", "CANN", "ASCEND_HOME_PATH is not set", _cann_remedy())
+        return _fault("CANN", "ASCEND_HOME_PATH is not set", _cann_remedy())
     version = version or "an unknown version"
-    return _Finding("ok", "CANN", f"{version} in {os.environ['ASCEND_HOME_PATH']}")
+    return _ok("CANN", f"{version} in {os.environ['ASCEND_HOME_PATH']}")
 
 
 def _chip(device: _Answer, stack: stacks.Stack | None) -> _Finding:
     if "soc" not in device:
-        remedy = (
-            "run `npu-smi info`, and check ASCEND_RT_VISIBLE_DEVICES and access to /dev/davinci*"
-        )
-        return _Finding("FAULT", "chip", "torch_npu sees no NPU", remedy)
+        remedy = "run `npu-smi info`; check ASCEND_RT_VISIBLE_DEVICES and access to /dev/davinci*"
+        return _fault("chip", "torch_npu sees no NPU", remedy)
     found = f"{device['count']} x {device['soc']}{' (simulated)' * session.is_simulated()}"
     if chip := find_chip(device["soc"]):
         if lack := stacks.lacking_compiler(stack, chip):
-            return _Finding("FAULT", "chip", f"{found} gets no fused kernels", lack)
+            return _fault("chip", f"{found} gets no fused kernels", lack)
         sizes = f"{chip.cores} vector cores, {chip.buffer_bytes // 1024} KiB of buffer each"
-        return _Finding("ok", "chip", f"{found}: {sizes}")
-    return _Finding("note", "chip", f"{found} is older or unknown: torch_npu's operators are used")
+        return _ok("chip", f"{found}: {sizes}")
+    return _note("chip", f"{found} is older or unknown: torch_npu's operators are used")
 
 
 def _triton(needed: bool, stack: stacks.Stack | None) -> _Finding:
@@ -216,27 +191,27 @@ def _triton(needed: bool, stack: stacks.Stack | None) -> _Finding:
     if not ascend:
         found = f"upstream {upstream} has no Ascend backend" if upstream else "not installed"
         if not needed:
-            return _Finding("note", "Triton", f"{found}; only an NPU needs triton-ascend")
+            return _note("Triton", f"{found}; only an NPU needs triton-ascend")
         remedy = reinstall if upstream else install
-        return _Finding("FAULT", "Triton", f"{found}, so the NPU gets no fused kernels", remedy)
+        return _fault("Triton", f"{found}, so the NPU gets no fused kernels", remedy)
     # From 3.2.1 it requires upstream Triton, and means to overwrite it.
     is_exclusive = stacks.release(ascend) < (3, 2, 1)
     if upstream and is_exclusive and _location("triton") == _location("triton-ascend"):
         detail = f"triton {upstream} and triton-ascend {ascend} have overwritten each other"
-        return _Finding("FAULT", "Triton", detail, reinstall)
+        return _fault("Triton", detail, reinstall)
     if needed and not stacks.installed("pybind11"):
-        return _Finding("FAULT", "Triton", "it needs pybind11", "pip install pybind11")
-    return _Finding("ok", "Triton", f"triton-ascend {ascend}")
+        return _fault("Triton", "it needs pybind11", "pip install pybind11")
+    return _ok("Triton", f"triton-ascend {ascend}")
 
 
 def _stack(cann: str | None, torch_npu: str | None, stack: stacks.Stack | None) -> _Finding:
     """Whether an unmatched set works is for the test kernel to say."""
     triton = stacks.installed("triton-ascend")
     if (mismatch := stacks.mismatch(cann, torch_npu, triton)) is None:
-        return _Finding("ok", "stack", "CANN, torch_npu and triton-ascend are a matched set")
+        return _ok("stack", "CANN, torch_npu and triton-ascend are a matched set")
     is_mendable = stack and stack.triton not in (None, triton)
     remedy = stacks.triton_install_command(stack) if is_mendable else ""
-    return _Finding("note", "stack", mismatch, remedy)
+    return _note("stack", mismatch, remedy)
 
 
 def _location(distribution: str) -> str:
@@ -245,9 +220,7 @@ def _location(distribution: str) -> str:
 
 def _banner(command: str) -> str | None:
     try:
-        done = subprocess.run(
-            [*shlex.split(command), "--version"], capture_output=True, text=True, timeout=30
-        )
+        done = _run([*shlex.split(command), "--version"], timeout=30)
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return None
     return done.stdout.partition("\n")[0] if done.returncode == 0 else None
@@ -255,12 +228,12 @@ def _banner(command: str) -> str | None:
 
 def _compiler(subject: str, command: str, package: str, needed: bool) -> _Finding:
     if banner := _banner(command):
-        return _Finding("ok", subject, banner)
+        return _ok(subject, banner)
     install = f"apt install {package} (or dnf install {package.replace('g++', 'gcc-c++')})"
     remedy = "unset CC, or point it at a compiler" if os.environ.get("CC") else install
     if needed:
-        return _Finding("FAULT", subject, f"`{command}` does not run", remedy)
-    return _Finding("note", subject, f"`{command}` does not run; only an NPU needs it")
+        return _fault(subject, f"`{command}` does not run", remedy)
+    return _note(subject, f"`{command}` does not run; only an NPU needs it")
 
 
 def _kernel(device: str, autoload: bool) -> _Finding:
@@ -268,16 +241,16 @@ def _kernel(device: str, autoload: bool) -> _Finding:
     answer = _probe(f"device = {device!r}\n{_KERNEL_PROBE}", autoload)
     if "InvalidBackend" in answer.get("log", ""):
         remedy = "pip install torch-ascend-backend, or `pip install -e .` in its source folder"
-        return _Finding("FAULT", subject, 'torch.compile does not know "ascend"', remedy)
+        return _fault(subject, 'torch.compile does not know "ascend"', remedy)
     if not answer.get("kernels"):
         detail = answer.get("error", "the test function ran, but with no generated kernel")
-        return _Finding("FAULT", subject, detail, "mend the faults above; if none, report this")
+        return _fault(subject, detail, "mend the faults above; if none, report this")
     where = " (simulated)" if device == "npu" and session.is_simulated() else ""
-    return _Finding("ok", subject, f"builds, runs and agrees with eager{where}")
+    return _ok(subject, f"builds, runs and agrees with eager{where}")
 
 
 def _simulator(has_torch: bool) -> _Finding:
     if has_torch and installation.is_set_up():
-        return _Finding("ok", "simulator", f"set up in {installation.folder()}")
+        return _ok("simulator", f"set up in {installation.folder()}")
     remedy = "to run NPU scripts with no NPU: ascend-backend simulate --setup"
-    return _Finding("note", "simulator", "not set up", remedy)
+    return _note("simulator", "not set up", remedy)

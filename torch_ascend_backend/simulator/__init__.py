@@ -3,6 +3,6 @@
 Importing this package imports no torch, because the command line needs it where torch is broken.
 """
 
-from torch_ascend_backend.simulator.timeline import record_launches
+from .timeline import record_launches
 
 __all__ = ["record_launches"]

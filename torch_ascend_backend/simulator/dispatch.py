@@ -1,7 +1,5 @@
 """Puts a Python kernel in front of torch_npu's, and keeps a way to call the one behind."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib
@@ -14,8 +12,8 @@ from pathlib import Path
 import torch
 from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator import installation
-from torch_ascend_backend.simulator.errors import SimulatorError
+from . import installation
+from .errors import SimulatorError
 
 Kernel = Callable[..., object]
 

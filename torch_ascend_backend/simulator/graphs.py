@@ -1,20 +1,19 @@
 """Where device work goes: it runs at once, or is kept for the `NPUGraph` being captured."""
 
-from __future__ import annotations
-
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ascend_backend.simulator import timeline
-from torch_ascend_backend.simulator.memory import footprint, plain_cpu
+from . import timeline
+from .memory import footprint, plain_cpu
 
 REPLAY_LAUNCH = "aclmdlRIExecuteAsync"
+Tensors = Iterable[Tensor]
 
 
 @dataclass
@@ -29,48 +28,37 @@ class _Recording:
 _open: _Recording | None = None
 
 
-def _recording() -> _Recording | None:
-    capturing = _open is not None and torch.get_device_module("npu").is_current_stream_capturing()
-    return _open if capturing else None
-
-
-def is_capturing() -> bool:
-    return _recording() is not None
+def capturing() -> _Recording | None:
+    is_open = _open is not None and torch.get_device_module("npu").is_current_stream_capturing()
+    return _open if is_open else None
 
 
 def submit(step: Callable[[], object]) -> None:
     """Run a step on the host, now or at each replay."""
-    if recording := _recording():
+    if recording := capturing():
         recording.steps.append(step)
     else:
         with plain_cpu():
             step()
 
 
-def account(
-    names: Sequence[str],
-    reads: Iterable[Tensor] = (),
-    writes: Iterable[Tensor] = (),
-    generated: bool = False,
-) -> None:
+def account(names: list[str], reads: Tensors, writes: Tensors, ours: bool = False) -> None:
     """Count launches. Captured ones only add their bytes to the replay's."""
-    if recording := _recording():
+    if recording := capturing():
         recording.bytes_read += footprint(reads)
         recording.bytes_written += footprint(writes)
     else:
-        timeline.account(names, footprint(reads), footprint(writes), generated)
+        timeline.account(names, footprint(reads), footprint(writes), ours)
 
 
-def launch_generated(
-    name: str, reads: Iterable[Tensor], writes: Iterable[Tensor], run: Callable[[], object]
-) -> None:
+def launch_generated(name: str, reads: Tensors, writes: Tensors, run: Callable[[], object]) -> None:
     """Launch a generated kernel on the current stream.
 
     `run` computes on `host_view`s taken beforehand. A captured graph keeps it and calls it at each
     replay, so it must not hold the device tensors themselves.
     """
     submit(run)
-    account([name], reads, writes, generated=True)
+    account([name], reads, writes, ours=True)
 
 
 def next_seed(generator: torch.Generator | None, device: torch.device) -> Callable[[], int]:
@@ -80,7 +68,7 @@ def next_seed(generator: torch.Generator | None, device: torch.device) -> Callab
     generator's own. So a replay draws what the same launches would have drawn one by one.
     """
     seed, offset = _state(generator or _default_generator(device.index))
-    if recording := _recording():
+    if recording := capturing():
         return lambda: _mix(recording.random_state[0], recording.random_state[1] + offset)
     return lambda: _mix(seed, offset)
 
@@ -109,9 +97,7 @@ def install() -> None:
         setattr(graph_class, name, functools.partialmethod(extension, getattr(graph_class, name)))
 
 
-def _capture_begin(
-    graph: Any, original: Callable[..., None], *args: object, **kwargs: object
-) -> None:
+def _capture_begin(graph: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     global _open
     # torch_npu would refuse by itself, had the simulator not turned its queue off.
     if os.environ.get("TASK_QUEUE_ENABLE") == "2":
@@ -136,4 +122,4 @@ def _replay(graph: Any, original: Callable[..., None]) -> None:
     with plain_cpu():
         for step in recording.steps:
             step()
-    timeline.account([REPLAY_LAUNCH], recording.bytes_read, recording.bytes_written)
+    timeline.account([REPLAY_LAUNCH], recording.bytes_read, recording.bytes_written, False)

@@ -3,8 +3,6 @@
 Each part is made under a temporary name and renamed when whole, so a part that exists is complete.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import importlib.util
@@ -14,14 +12,14 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from torch_ascend_backend.kernels.ascend import stacks
-from torch_ascend_backend.kernels.cache import cache_root
-from torch_ascend_backend.simulator import stand_in
-from torch_ascend_backend.simulator.errors import SimulatorError
+from ..kernels.ascend import stacks
+from ..kernels.cache import cache_root
+from . import stand_in
+from .errors import SimulatorError
 
 # Those whose compiler is published by itself.
 CANN_RELEASES = tuple(stack.cann for stack in stacks.STACKS if stack.compiler)
@@ -49,39 +47,29 @@ def stack(cann: str | None = None) -> stacks.Stack:
     return found
 
 
-def torch_release() -> str:
-    version = stacks.installed("torch")
-    if version is None:
-        raise SimulatorError("torch is not installed: run `pip install torch`")
-    return ".".join(map(str, stacks.release(version)))
-
-
 def _torch_npu_version(cann: str | None) -> str:
     """torch_npu must fit torch, so it is another stack's if this one has none that does."""
-    torch = torch_release()
+    if (torch := stacks.installed("torch")) is None:
+        raise SimulatorError("torch is not installed: run `pip install torch`")
     fitting = (own.torch_npu_for(torch) for own in (stack(cann), *stacks.STACKS))
-    return next(filter(None, fitting), torch)
+    return next(filter(None, fitting), stacks.dotted(torch))
 
 
 def _triton_version(cann: str | None) -> str:
     own = stack(cann).triton
-    return own if own and _site("triton-ascend", own).is_dir() else _COMMON_TRITON
-
-
-def _site(distribution: str, version: str | None) -> Path:
-    return folder() / f"{distribution}-{version}"
+    return own if own and (folder() / f"triton-ascend-{own}").is_dir() else _COMMON_TRITON
 
 
 def torch_npu_site(cann: str | None = None) -> Path:
-    return _site("torch-npu", _torch_npu_version(cann))
+    return folder() / f"torch-npu-{_torch_npu_version(cann)}"
 
 
 def triton_site(cann: str | None = None) -> Path:
-    return _site("triton-ascend", _triton_version(cann))
+    return folder() / f"triton-ascend-{_triton_version(cann)}"
 
 
 def compiler_site(cann: str | None = None) -> Path:
-    return _site("ascendnpu-ir", stack(cann).compiler)
+    return folder() / f"ascendnpu-ir-{stack(cann).compiler}"
 
 
 def support_site() -> Path:
@@ -95,7 +83,7 @@ def describe(cann: str | None = None) -> str:
     if triton != own.triton:
         mixed.append(f"its triton-ascend {own.triton} could not be installed")
     if torch_npu not in own.torch_npu:
-        mixed.append(f"it has no torch_npu for torch {torch_release()}")
+        mixed.append(f"it has no torch_npu for torch {stacks.dotted(torch_npu)}")
     parts = f"compiler {own.compiler}, triton-ascend {triton}, torch_npu {torch_npu}"
     verdict = f"Mixed, because {' and '.join(mixed)}." if mixed else "A matched set."
     return f"CANN {own.cann}: {parts}. {verdict}"
@@ -109,32 +97,27 @@ def is_set_up(cann: str | None = None) -> bool:
 def require_set_up(cann: str | None = None) -> None:
     if not is_set_up(cann):
         flag = "" if stack(cann).cann == DEFAULT_CANN else f" --cann {stack(cann).cann}"
-        raise SimulatorError(
-            f"the simulator is not set up: run `ascend-backend simulate --setup{flag}`"
-        )
+        remedy = f"run `ascend-backend simulate --setup{flag}`"
+        raise SimulatorError(f"the simulator is not set up: {remedy}")
 
 
 def set_up(cann: str | None = None) -> Path:
     """Fetch and build whatever is missing, and return the folder."""
     own = stack(cann)
-    wheels = {
-        torch_npu_site(cann): (f"torch-npu=={_torch_npu_version(cann)}",),
-        compiler_site(cann): (f"ascendnpu-ir=={own.compiler}",),
-        support_site(): _SUPPORT_WHEELS,
-    }
-    for site, requirements in wheels.items():
-        make_once(site, partial(_pip_install, requirements))
+    make_once(torch_npu_site(cann), partial(_pip, [f"torch-npu=={_torch_npu_version(cann)}"]))
+    make_once(compiler_site(cann), partial(_pip, [f"ascendnpu-ir=={own.compiler}"]))
+    make_once(support_site(), partial(_pip, _SUPPORT_WHEELS))
     if own.triton and own.triton != _COMMON_TRITON:
         with contextlib.suppress(SimulatorError):
-            make_once(_site("triton-ascend", own.triton), partial(_try_triton, own.triton))
-    make_once(triton_site(cann), partial(_pip_install, (f"triton-ascend=={_COMMON_TRITON}",)))
+            make_once(folder() / f"triton-ascend-{own.triton}", partial(_try_triton, own.triton))
+    make_once(triton_site(cann), partial(_pip, (f"triton-ascend=={_COMMON_TRITON}",)))
     libraries(cann)
     return folder()
 
 
 def _try_triton(version: str, target: Path) -> None:
     """Install a release that the index may lack, and keep it only if it can lower a kernel."""
-    _pip_install((f"triton-ascend=={version}",), target, output=subprocess.DEVNULL)
+    _pip((f"triton-ascend=={version}",), target, output=subprocess.DEVNULL)
     trial = [*worker_command(target), "--try-front-end"]
     if subprocess.run(trial, capture_output=True, env=worker_environment()).returncode:
         raise SimulatorError(f"triton-ascend {version} does not run without CANN")
@@ -176,7 +159,7 @@ def make_once(part: Path, make: Callable[[Path], None]) -> None:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _pip_install(requirements: tuple[str, ...], target: Path, output: int | None = None) -> None:
+def _pip(requirements: Sequence[str], target: Path, output: int | None = None) -> None:
     if importlib.util.find_spec("pip") is None:
         raise SimulatorError(f"setup needs pip: run `{sys.executable} -m ensurepip`")
     print(f"Installing {' '.join(requirements)}", file=sys.stderr, flush=True)

@@ -1,35 +1,29 @@
 """Runs a generated program in Triton's interpreter, on host tensors."""
 
-from __future__ import annotations
-
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 
-from torch_ascend_backend.kernels.ascend.driver import define
-from torch_ascend_backend.kernels.ascend.emit.triton_emitter import Program
+from ..kernels.ascend.driver import define
+from ..kernels.ascend.emit.triton_emitter import Program
 
-_functions: dict[tuple[object, ...], Any] = {}
+_defined = functools.cache(define)
 
 
-def run(program: Program, arguments: tuple[Any, ...]) -> None:
-    import numpy
-
+def run(program: Program, arguments: Sequence[object]) -> None:
     _mend_interpreter()
-    if program.key not in _functions:
-        _functions[program.key] = define(program)
     # The interpreter copies each tensor onto itself afterwards. It needs only the address.
-    pointers = [_first_element(x) if isinstance(x, torch.Tensor) else x for x in arguments]
+    tensors = {n: x.detach() for n, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
+    firsts = {n: x.as_strided((min(1, x.numel()),), (1,)) for n, x in tensors.items()}
+    pointers = [firsts.get(n, x) for n, x in enumerate(arguments)]
     # Lanes past the end hold anything, and the interpreter's loops use a deprecated conversion.
     with numpy.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
-        _functions[program.key][(program.grid,)](*pointers, **program.constants)
-
-
-def _first_element(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().as_strided((min(1, tensor.numel()),), (1,))
+        _defined(program.source, program.name)[(program.grid,)](*pointers, **program.constants)
 
 
 @functools.cache
@@ -46,8 +40,6 @@ def _mend_interpreter() -> None:
 
 def _splat(_builder: object, scalar: Any, shape: list[int]) -> Any:
     """The interpreter's own turns the result of a comparison back into the compared type."""
-    import numpy
-
     return type(scalar)(numpy.full(shape, scalar.data.flat[0]), scalar.dtype.scalar)
 
 
@@ -62,8 +54,6 @@ def _convert_float(array: Any, source: Any, result: Any, _rounding: object) -> A
 
 def _reduce_by_halves(reduction: Any, operands: tuple[Any, ...]) -> Any:
     """The interpreter's own widens a sum of int32, and calls other functions element by element."""
-    import numpy
-
     (operand,) = operands
     array = operand.handle.data
     while (length := array.shape[reduction.axis]) > 1:

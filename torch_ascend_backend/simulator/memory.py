@@ -1,16 +1,13 @@
 """Simulated device memory is host memory, so CPU operators can work on it in place."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_CPU = torch.device("cpu")
+_CPU, _storage_at = torch.device("cpu"), torch._C._construct_storage_from_data_pointer
 
 
 @contextmanager
@@ -40,9 +37,7 @@ def host_view(tensor: Tensor) -> Tensor:
         if tensor.numel() == 0:
             return view.new_empty(tensor.shape)
         storage = tensor.untyped_storage()
-        shared = torch._C._construct_storage_from_data_pointer(
-            storage.data_ptr(), _CPU, storage.nbytes()
-        )
+        shared = _storage_at(storage.data_ptr(), _CPU, storage.nbytes())
         view.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
         torch._C._set_conj(view, tensor.is_conj())
         torch._C._set_neg(view, tensor.is_neg())
@@ -50,7 +45,7 @@ def host_view(tensor: Tensor) -> Tensor:
         return view
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """The tensors in nested lists and tuples."""
     if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]

@@ -5,25 +5,23 @@ names its launches, which compute nothing. If it launched anything itself, a CPU
 fills the outputs. If it only called other operators, their values are already right.
 """
 
-from __future__ import annotations
-
 import ctypes
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator import dispatch, graphs, references, session
-from torch_ascend_backend.simulator.memory import host_view, is_on_device, plain_cpu, tensors_in
-from torch_ascend_backend.simulator.no_values import results, values
-from torch_ascend_backend.simulator.references.evaluation import Evaluation
+from . import dispatch, graphs, session
+from .memory import host_view, is_on_device, plain_cpu, tensors_in
+from .no_values import values
+from .references.evaluation import Evaluation
 
 # These launch nothing. Were one to, the stand-in runtime would refuse the launch.
 _METADATA_ONLY = """
@@ -32,9 +30,8 @@ _METADATA_ONLY = """
     _local_scalar_dense is_pinned _pin_memory is_set_to record_stream get_npu_format
     get_storage_size _has_compatible_shallow_copy_type _fused_sdp_choice
 """
-_OVERWRITE_SELF = (
-    "copy_ fill_ zero_ normal_ uniform_ random_ bernoulli_ _foreach_copy_ _foreach_zero_"
-)
+_OVERWRITE_SELF = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_"}
+_OVERWRITE_SELF |= {"_foreach_copy_", "_foreach_zero_"}
 # These have no gradient, and launch straight from their autograd kernel.
 _LAUNCH_EARLY = ("one_hot", "argsort")
 _INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
@@ -60,24 +57,17 @@ class _Call:
         self.needs_reference |= bool(log)
         if names := [name for name in log if name != _SKIPPED_COPY]:
             self.launched = True
-            graphs.account(names)
+            graphs.account(names, (), ())
 
     def back_up(self, about_to_change: list[Tensor]) -> None:
         """Keep what the reference will need, should this call turn out to need one."""
         changing = {_address(tensor) for tensor in about_to_change}
         for tensor in [t for t in self.updated_in_place if _address(t) in changing]:
             self.updated_in_place = [t for t in self.updated_in_place if t is not tensor]
-            self._keep(host_view(tensor))
-
-    def _keep(self, view: Tensor) -> None:
-        with plain_cpu():
-            saved = torch.empty_like(view)
-        graphs.submit(lambda: saved.copy_(view))
-        self.backups.append((view, saved))
-
-    def restore(self) -> None:
-        if backups := self.backups:
-            graphs.submit(lambda: [view.copy_(saved) for view, saved in reversed(backups)])
+            with plain_cpu():
+                saved = torch.empty_like(view := host_view(tensor))
+            graphs.submit(partial(saved.copy_, view))
+            self.backups.append((view, saved))
 
 
 class _Thread(threading.local):
@@ -87,7 +77,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _runtime: ctypes.CDLL
-_skips_values = session.skips_values()
+_skips_values = session.mode() == "no-values"
 _registrations: list[torch.library.Library] = []
 
 
@@ -106,13 +96,13 @@ class _Operator:
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        return Evaluation(self.op, references.find(self.op))
+        return Evaluation(self.op)
 
     def run(self, keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
         evaluation, calls = self.evaluation, _thread.calls
         given = dict(zip(evaluation.names, args)) | kwargs
         written = tensors_in([given.get(name) for name in evaluation.written])
-        unread = evaluation.outs | ({"self"} if self._overwrites_self else set())
+        unread = evaluation.outs | ({"self"} if self.op._opname in _OVERWRITE_SELF else set())
         read = tensors_in([value for name, value in given.items() if name not in unread])
 
         if calls:
@@ -123,26 +113,25 @@ class _Operator:
                 enclosing.back_up(written)
         seed = None
         if evaluation.is_random and not discarded:
-            seed = graphs.next_seed(given.get("generator"), _device_of(given))
+            devices = (t.device for t in tensors_in([*given.values()]) if is_on_device(t))
+            device = next(devices, given.get("device") or torch.device("npu"))
+            seed = graphs.next_seed(given.get("generator"), device)
 
         addresses_read = {_address(tensor) for tensor in read} if written else set()
         updated = [t for t in written if _address(t) in addresses_read and not _any_unset([t])]
         call = _Call(updated, discarded, _any_unset(read + written))
         with self._steered_by_data(given):
-            outputs = self._rehearse(call, keys, self._with_tensor_operands(args), kwargs)
+            outputs = self._rehearse(call, keys, _as_tensors(args, evaluation.tensors), kwargs)
         if call.needs_reference and not discarded:
-            call.restore()
+            for view, saved in reversed(call.backups):
+                graphs.submit(partial(view.copy_, saved))
             is_unset = call.is_unset or _any_unset(tensors_in(outputs))
-            fill = results.fill if is_unset else Evaluation.fill
+            fill = values.fill_plausibly if is_unset else Evaluation.fill
             outputs = fill(evaluation, given, outputs, seed)
             _runtime.sim_take_launches()  # resizing an output may have asked for a copy
         if call.launched:
             graphs.account([], read, written + tensors_in(outputs))
         return outputs
-
-    @cached_property
-    def _overwrites_self(self) -> bool:
-        return self.op._opname in _OVERWRITE_SELF.split()
 
     @contextmanager
     def _steered_by_data(self, given: dict[str, Any]) -> Iterator[None]:
@@ -175,22 +164,18 @@ class _Operator:
             _runtime.sim_skip_copies(bool(_thread.calls) and _thread.calls[-1].is_unset)
             call.collect_launches()
 
-    def _with_tensor_operands(self, args: tuple[Any, ...]) -> list[Any]:
-        """The 2 of `x * 2` is a tensor in C++, but reaches a Python kernel as a number."""
-        operands = list(args)
-        for position in self.evaluation.tensor_positions:
-            if position < len(args) and isinstance(number := args[position], (int, float, complex)):
-                with plain_cpu():
-                    partner = next(iter(tensors_in(args)), number)
-                    exact = torch.float64 if isinstance(number, float) else None
-                    wrapped = torch.tensor(number, dtype=exact, device="cpu")
-                    operands[position] = wrapped.to(torch.result_type(partner, number))
-        return operands
 
-
-def _device_of(given: dict[str, Any]) -> torch.device:
-    devices = [t.device for t in tensors_in(list(given.values())) if is_on_device(t)]
-    return devices[0] if devices else given.get("device") or torch.device("npu")
+def _as_tensors(args: tuple[object, ...], positions: list[int]) -> list[object]:
+    """The 2 of `x * 2` is a tensor in C++, but reaches a Python kernel as a number."""
+    operands = list(args)
+    for position in positions:
+        if position < len(args) and isinstance(number := args[position], (int, float, complex)):
+            with plain_cpu():
+                partner = next(iter(tensors_in(args)), number)
+                exact = torch.float64 if isinstance(number, float) else None
+                wrapped = torch.tensor(number, dtype=exact, device="cpu")
+                operands[position] = wrapped.to(torch.result_type(partner, number))
+    return operands
 
 
 def install(runtime: ctypes.CDLL) -> None:

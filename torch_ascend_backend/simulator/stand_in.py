@@ -1,16 +1,13 @@
 """Builds the libraries that torch_npu loads in place of CANN's."""
 
-from __future__ import annotations
-
 import hashlib
-import mmap
 import os
 import re
 import shlex
 import subprocess
 from pathlib import Path
 
-from torch_ascend_backend.simulator.errors import SimulatorError
+from .errors import SimulatorError
 
 _SOURCE = Path(__file__).with_name("stand_in.c")
 
@@ -43,57 +40,38 @@ def build(torch_npu: Path, into: Path) -> None:
     written = _SOURCE.read_text()
     defined = set(re.findall(r"^\w[\w *]*?(\w+)\(", written, re.MULTILINE))
     generated = [text for name, text in _placeholders(torch_npu).items() if name not in defined]
-    _compile("\n".join([written, *generated]), into / "libascendcl.so")
+    # `-x c`, because triton-ascend's users point CC at a C++ compiler.
+    cc = [*shlex.split(os.environ.get("CC") or "cc"), "-shared", "-fPIC", "-w", "-x", "c", "-"]
+    _run([*cc, "-o", str(into / "libascendcl.so")], "\n".join([written, *generated]))
     forward = [f"-L{into}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lascendcl"]
     for name in _FORWARDERS.split():
-        _compile("", into / f"lib{name}.so", *forward)
+        _run([*cc, "-o", str(into / f"lib{name}.so"), *forward])
 
 
 def _placeholders(torch_npu: Path) -> dict[str, str]:
     """A C definition, by name, for each CANN function that the wheel needs."""
-    bodies = {
-        name: "0" if _DESCRIBES_OPERANDS.match(name) else f'sim_unsupported("{name}")'
-        for name in _linked_symbols(torch_npu)
-    }
+    libraries = [*torch_npu.glob("_C.*.so"), *torch_npu.glob("lib/*.so")]
+    undefined = _run(["nm", "-D", "-u", *map(str, libraries)])
+    linked = re.findall(r" U ((?:acl|rt[A-Z]|Hccl|Msprof|_ZNK?2ge)\w*)$", undefined, re.MULTILINE)
+    bodies = {name: f'sim_unsupported("{name}")' for name in linked}
+    bodies |= dict.fromkeys(filter(_DESCRIBES_OPERANDS.match, linked), "0")
     bodies |= dict.fromkeys(_SUCCEED.split(), "0")
     bodies |= dict.fromkeys(_OPAQUE_HANDLES.split(), "8")
     for kind in _OPERAND_KINDS.split():
         bodies |= {f"aclCreate{kind}": "8", f"aclDestroy{kind}": "0"}
-    for name in _kernel_names(torch_npu):
+    # Kernels are looked up at run time, so their names are strings and not symbols.
+    strings = (torch_npu / "lib" / "libtorch_npu.so").read_bytes()
+    for name in map(bytes.decode, re.findall(rb"(acl(?:nn|[A-Z])\w+?)GetWorkspaceSize\0", strings)):
         bodies |= {name: f'sim_launch("{name}")', f"{name}GetWorkspaceSize": "0"}
     return {name: f"long {name}(void) {{ return {body}; }}" for name, body in bodies.items()}
-
-
-def _linked_symbols(torch_npu: Path) -> list[str]:
-    libraries = [*torch_npu.glob("_C.*.so"), *torch_npu.glob("lib/*.so")]
-    undefined = _run(["nm", "-D", "-u", *map(str, libraries)])
-    pattern = r" U ((?:acl|rt[A-Z]|Hccl|Msprof|_ZNK?2ge)\w*)$"
-    return sorted(set(re.findall(pattern, undefined, re.MULTILINE)))
-
-
-def _kernel_names(torch_npu: Path) -> list[str]:
-    """Kernels are looked up at run time, so their names are strings and not symbols."""
-    with (
-        (torch_npu / "lib" / "libtorch_npu.so").open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents,
-    ):
-        names = re.findall(rb"(acl(?:nn|[A-Z])\w+?)GetWorkspaceSize\0", contents)
-    return sorted({name.decode() for name in names})
-
-
-def _compile(source: str, library: Path, *link: str) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    # `-x c`, because triton-ascend's users point CC at a C++ compiler.
-    _run([*compiler, "-shared", "-fPIC", "-w", "-x", "c", "-", "-o", str(library), *link], source)
 
 
 def _run(command: list[str], given: str = "") -> str:
     try:
         done = subprocess.run(command, input=given, capture_output=True, text=True)
     except OSError as error:
-        raise SimulatorError(
-            f"cannot run {command[0]}: install a C compiler and binutils, or set CC"
-        ) from error
+        remedy = "install a C compiler and binutils, or set CC"
+        raise SimulatorError(f"cannot run {command[0]}: {remedy}") from error
     if done.returncode:
         raise SimulatorError(f"{command[0]} failed on the stand-in runtime:\n{done.stderr}")
     return done.stdout

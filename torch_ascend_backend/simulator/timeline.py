@@ -1,24 +1,11 @@
 """What has been launched on the simulated device, and the clock that launches advance."""
 
-from __future__ import annotations
-
 import ctypes
-import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-from torch_ascend_backend.simulator.errors import SimulatorError
-
-
-@dataclass(frozen=True)
-class ClockModel:
-    """A launch takes its fixed cost plus bytes over bandwidth. A model, not a measurement."""
-
-    launch_us: float = 10.0
-    generated_launch_us: float = 10.0
-    bytes_per_us: float = 1e6
+from .errors import SimulatorError
 
 
 class Launches(list[str]):
@@ -30,19 +17,9 @@ class Launches(list[str]):
 
 _lock = threading.Lock()
 _records: dict[int, Launches] = {}
-_model = ClockModel()
-_clock_us: ctypes.c_double | None = None
-
-
-def attach_clock(clock_us: ctypes.c_double) -> None:
-    """Drive the runtime's clock, which events read when they are recorded."""
-    global _clock_us
-    _clock_us = clock_us
-
-
-def is_active() -> bool:
-    """Whether this process has loaded torch_npu over the stand-in runtime."""
-    return _clock_us is not None
+# A launch takes its fixed cost plus bytes over bandwidth. A model, not a measurement.
+model = {"launch_us": 10.0, "generated_launch_us": 10.0, "bytes_per_us": 1e6}
+clock_us: ctypes.c_double | None = None  # The runtime's, which events read. Set by activation.
 
 
 @contextmanager
@@ -53,7 +30,7 @@ def record_launches() -> Iterator[Launches]:
     """
     import torch  # noqa: F401  (loads torch_npu, and with it the simulator)
 
-    if not is_active():
+    if clock_us is None:
         raise SimulatorError("record_launches works only under `ascend-backend simulate`")
     launches = Launches()
     with _lock:
@@ -65,26 +42,12 @@ def record_launches() -> Iterator[Launches]:
             del _records[id(launches)]
 
 
-@contextmanager
-def clock_model(**changes: float) -> Iterator[ClockModel]:
-    """Change fields of the `ClockModel` for the length of a block."""
-    global _model
-    previous, _model = _model, dataclasses.replace(_model, **changes)
-    try:
-        yield _model
-    finally:
-        _model = previous
-
-
-def account(
-    names: Sequence[str], bytes_read: int, bytes_written: int, generated: bool = False
-) -> None:
+def account(names: Sequence[str], bytes_read: int, bytes_written: int, generated: bool) -> None:
     """Note launches that between them moved these bytes, and advance the clock."""
-    assert _clock_us is not None
-    fixed_us = _model.generated_launch_us if generated else _model.launch_us
+    assert clock_us is not None
     with _lock:
-        _clock_us.value += len(names) * fixed_us
-        _clock_us.value += (bytes_read + bytes_written) / _model.bytes_per_us
+        clock_us.value += len(names) * model["generated_launch_us" if generated else "launch_us"]
+        clock_us.value += (bytes_read + bytes_written) / model["bytes_per_us"]
         for launches in _records.values():
             launches.extend(names)
             launches.bytes_read += bytes_read

@@ -4,52 +4,40 @@ While it is traced, transformers cannot look at its mask, so it passes a dense o
 key heads. The graph still shows how both were made.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 
-from ...graph import match
-from ...graph.context import Context
+from ...graph import Context
 from ...graph.nodes import argument, traced
 from ...ops import attention as ops
-from ...ops.attention_mask import Band
 from . import fused
 from .formulas import Formulas
 from .fused import Attention, Operand
 from .masks import Masks
-from .scopes import Scopes, is_on_npu, is_plain
+from .scopes import is_plain
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    if not is_on_npu(graph):
-        return graph
-    scopes, done = Scopes(graph, context.attributes), []
-    known = Formulas(scopes)
-    for node in scopes.nodes:
-        if match.kind(node) != "scaled_dot_product_attention" or not (found := _read(node)):
-            continue
-        masks, mask = (
-            Masks(scopes, known, context, node, found.sizes),
-            argument(node, 3, "attn_mask"),
-        )
-        if mask is None:
-            masking = masks.of_band(Band(after=0) if argument(node, 5, "is_causal") else Band())
-        else:
-            masking = masks.of_booleans([(mask, True)], blind_rows_are_zero=True)
-        done.append(fused.replace(found, masking, scopes))
-    for description in dict.fromkeys(done):
-        context.record(f"{done.count(description)} fused attention(s): {description}")
-    return graph
+    return fused.each("scaled_dot_product_attention", _fuse, "fused attention(s)", graph, context)
+
+
+def _fuse(node: Node, known: Formulas, context: Context) -> str | None:
+    if not (found := _read(node)):
+        return None
+    masks = Masks(known, context, node, found.sizes)
+    if (mask := argument(node, 3, "attn_mask")) is None:
+        masking = masks.of_band(ops.Band(after=0) if argument(node, 5, "is_causal") else ops.Band())
+    else:
+        masking = masks.of_booleans([(mask, True)], blind_rows_are_zero=True)
+    return fused.replace(found, masking, known.scopes)
 
 
 def _read(node: Node) -> Attention | None:
     """None where eager would not fuse it either."""
     query, key, value = (argument(node, *own) for own in enumerate(("query", "key", "value")))
     mask, result = traced(argument(node, 3, "attn_mask")), traced(node)
-    if not all(is_plain(own) for own in (query, key, value)):
-        return None
-    if result.device.type != "npu" or (mask is not None and mask.dtype != torch.bool):
+    is_boolean = mask is None or mask.dtype == torch.bool
+    if not is_boolean or not all(map(is_plain, (query, key, value))):
         return None
     if not ops.can_fuse(traced(query), traced(key), traced(value), result.dtype):
         return None

@@ -6,6 +6,7 @@ So `tril`, a comparison of two `arange`s and transformers' search for packed seq
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -31,9 +32,7 @@ _CASTS = ("cast", "bool", "int", "long", "copy", "expand")
 _FILLS = {"ones": 1, "new_ones": 1, "ones_like": 1, "zeros": 0, "new_zeros": 0, "zeros_like": 0}
 _FILLED_WITH = {"full": 1, "new_full": 2, "full_like": 1, "tensor": 0, "scalar_tensor": 0}
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_COMPARISONS = {
-    "le": sympy.Le, "lt": sympy.Lt, "ge": sympy.Ge, "gt": sympy.Gt, "eq": sympy.Eq, "ne": sympy.Ne,
-}  # fmt: skip
+_COMPARISONS = {name: getattr(sympy, name.title()) for name in ("le", "lt", "ge", "gt", "eq", "ne")}
 
 
 class _Unknown(Exception):
@@ -64,21 +63,19 @@ class Formulas:
     """Booleans are held as 0 and 1."""
 
     def __init__(self, scopes: Scopes, is_guess: bool = False) -> None:
-        self._scopes, self._is_guess = scopes, is_guess
+        self.scopes, self._is_guess = scopes, is_guess
         self._known: dict[Node, sympy.Expr | None] = {}
 
     @functools.cached_property
     def guesses(self) -> Formulas:
         """What they would be if each integer input counted up from 0, as positions mostly do."""
-        return Formulas(self._scopes, is_guess=True)
+        return Formulas(self.scopes, is_guess=True)
 
     def of(self, node: Node) -> sympy.Expr | None:
-        node = self._scopes.outer(node)
-        if node not in self._known:
-            try:
+        if (node := self.scopes.outer(node)) not in self._known:
+            self._known[node] = None
+            with contextlib.suppress(_Unknown):
                 self._known[node] = self._checked(node)
-            except _Unknown:
-                self._known[node] = None
         return self._known[node]
 
     def constant(self, value: object) -> float | None:
@@ -97,7 +94,7 @@ class Formulas:
         return compare(sympy.Ne, self._value(value), _ZERO)
 
     def _checked(self, node: Node) -> sympy.Expr:
-        _require(is_tensor(node) and self._scopes.is_settled(node))
+        _require(is_tensor(node) and self.scopes.is_settled(node))
         value, dtype = traced(node), traced(node).dtype
         _require(value.dim() <= len(AXES) and not value.requires_grad)
         _require(not {"alpha", "out"} & node.kwargs.keys())
@@ -141,9 +138,7 @@ class Formulas:
             relation = sympy.Le if kind == "tril" else sympy.Ge
             kept = relation(KEY - QUERY, self._value(argument(node, 1, "diagonal", 0)))
             return sympy.Piecewise((self._value(args[0]), kept), (0, True))
-        if kind in ("diff", "cumsum"):
-            return self._along_last_axis(node)
-        return self._pointwise(node)
+        return self._along_last_axis(node) if kind in ("diff", "cumsum") else self._pointwise(node)
 
     def _pointwise(self, node: Node) -> sympy.Basic:
         kind, args = match.kind(node), node.args

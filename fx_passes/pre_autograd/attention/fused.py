@@ -1,21 +1,22 @@
 """Puts the fused operator in an attention's place, with no repeated heads and no copies."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from ...graph import match, nodes
+from ...graph import Context, match, nodes
 from ...graph.nodes import argument, is_tensor, shape_of, traced
 from ...ops import attention as ops
+from .formulas import Formulas
 from .masks import Masking
-from .scopes import Scopes, add, is_sliced, readers
+from .scopes import Scopes, add, is_plain, is_sliced, readers
 
+Fuser = Callable[[Node, Formulas, Context], str | None]
 Order = tuple[int, ...]  # As `permute` takes it.
 BNSD, BSND = (0, 1, 2, 3), (0, 2, 1, 3)  # Batch, number of heads, sequence, depth.
 
@@ -29,8 +30,7 @@ class Operand:
 
     @functools.cached_property
     def value(self) -> Tensor:
-        whole: Tensor = traced(self.node)
-        whole = whole.permute(self.order)
+        whole = traced(self.node).permute(self.order)
         return whole if whole.dim() == 4 else whole.unsqueeze(1)
 
 
@@ -50,6 +50,17 @@ class Attention:
         return [query.size(0), int(query.size(1)), query.size(2), key.size(2)]
 
 
+def each(kind: str, fuse: Fuser, what: str, graph: Graph, context: Context) -> Graph:
+    """Offers `fuse` each call of that kind on an NPU, and records what it says that it did."""
+    if any(map(nodes.is_on_npu, graph.nodes)):
+        known = Formulas(scopes := Scopes(graph, context.attributes))
+        calls = (n for n in scopes.nodes if match.kind(n) == kind and is_plain(n))
+        done = Counter(fuse(node, known, context) for node in calls if nodes.is_on_npu(node))
+        for description in filter(None, done):
+            context.record(f"{done[description]} {what}: {description}")
+    return graph
+
+
 def replace(found: Attention, masking: Masking, scopes: Scopes) -> str:
     """Says what the operator was given."""
     result, (query, key, value) = found.result, found.operands
@@ -66,22 +77,21 @@ def replace(found: Attention, masking: Masking, scopes: Scopes) -> str:
     dtype, heads = traced(result.node).dtype, int(query.value.size(1))
     settings = {"head_num": heads, "input_layout": name, "scale": found.scale}
 
-    def build(
-        operands: list[Tensor], mask: Tensor | None, bias: Tensor | None, blind: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def build(operands: list[Tensor], mask: ops.Maybe, bias: ops.Maybe, blind: ops.Maybe) -> object:
         q, k, v = (_arranged(*own, layout, dtype) for own in zip(operands, (query, key, value)))
         if blind is not None:
             q = q.masked_fill(blind.permute(layout), masking.blind_query).contiguous()
         if bias is not None:  # The operator would scale the bias along with the scores.
             q, settings["scale"] = (q * found.scale).contiguous(), 1.0
         ways = [settings | way for way in masking.ways]
-        mixed = ops.fused(q, k, v, bias, mask, found.keep_prob, *ways)
+        mixed = ops.fused((q, k, v), bias, mask, found.keep_prob, *ways)
         as_before = mixed.permute(layout) if len(result.order) == 4 else mixed.squeeze(1)
         return mixed, as_before.permute(_inverse(result.order))
 
     given = [masking.mask, masking.bias, masking.blind_rows]
-    if len(result.order) == 3:
-        given = [_batch_first(own, result.node) for own in given]
+    for n, own in enumerate(given if len(result.order) == 3 else ()):
+        if own and traced(own).dim() == 4:  # Its heads are the batch.
+            (given[n],) = add(result.node, result.node, lambda x: x.transpose(0, 1), own)
     operands = [own.node for own in (query, key, value)]
     mixed, as_before = add(result.node, result.node, build, operands, *given)
     result.node.replace_all_uses_with(as_before)
@@ -90,16 +100,8 @@ def replace(found: Attention, masking: Masking, scopes: Scopes) -> str:
         if view is not None and view is not result.node:
             view.replace_all_uses_with(mixed)
             scopes.remove(view)
-    shared = int(key.value.size(1))
-    return (
-        f"{heads} heads{f' in {shared} groups' * (shared < heads)}, {name}, {masking.description}"
-    )
-
-
-def _batch_first(mask: Node | None, user: Node) -> Node | None:
-    if mask is None or traced(mask).dim() != 4:
-        return mask
-    return add(user, user, lambda x: x.transpose(0, 1), mask)[0]
+    groups = f" in {shared} groups" if (shared := int(key.value.size(1))) < heads else ""
+    return f"{heads} heads{groups}, {name}, {masking.description}"
 
 
 def _arranged(x: Tensor, operand: Operand, layout: Order, dtype: torch.dtype) -> Tensor:
@@ -160,9 +162,7 @@ def _unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
     if kind == "repeat_interleave" and match.number(argument(node, 1, "repeats")):
         return Operand(source, order) if argument(node, 2, "dim") in (axis, axis - 4) else None
     source = match.source(source, lambda own: match.kind(own) == "copy")
-    if not (
-        match.is_reshape(node) and match.kind(source) == "expand" and len(shape_of(source)) == 5
-    ):
+    if not match.is_reshape(node) or match.kind(source) != "expand" or len(shape_of(source)) != 5:
         return None
     single, (groups, run) = source.all_input_nodes[0], shape_of(source)[axis : axis + 2]
     # With these shapes, plain indexing can only have added the axis.
@@ -170,11 +170,8 @@ def _unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
     if not (is_view and has(source, groups, run) and has(single, groups, 1)):
         return None
     heads = single.all_input_nodes[0]
-    return (
-        Operand(heads, order)
-        if has(heads, groups) and scopes.is_settled(heads, since=node)
-        else None
-    )
+    is_same = has(heads, groups) and scopes.is_settled(heads, since=node)
+    return Operand(heads, order) if is_same else None
 
 
 def _read_as_bsnd(result: Operand, scopes: Scopes) -> Iterator[Node | None]:

@@ -1,7 +1,5 @@
 """Turns a mask into the fused operator's arguments, built once for all the layers that use it."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -13,16 +11,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...graph import match
-from ...graph.context import Context
-from ...graph.nodes import is_tensor, shape_of, size_of, traced
+from ...graph import Context, match
+from ...graph.nodes import shape_of, size_of, traced
 from ...ops import attention as ops
-from ...ops.attention_mask import Band
 from . import formulas
 from .formulas import AXES, KEY, QUERY, Formulas
-from .scopes import Scopes, is_sliced, readers
+from .scopes import is_sliced, readers
 
 Term = tuple[Node, bool]  # A tensor, and the truth value in it that means "visible".
+Sizes = list[ops.Length]
 _Terms = list[tuple[Tensor, bool]]
 
 _AHEAD = sympy.Symbol("ahead", integer=True)  # How far a key lies ahead of its query.
@@ -43,19 +40,12 @@ class Masking:
 class Masks:
     """For one call, whose scores are (batch, heads, rows, columns)."""
 
-    def __init__(
-        self,
-        scopes: Scopes,
-        known: Formulas,
-        context: Context,
-        call: Node,
-        sizes: Sequence[ops.Length],
-    ) -> None:
-        self._scopes, self._known, self._context = scopes, known, context
+    def __init__(self, known: Formulas, context: Context, call: Node, sizes: Sizes) -> None:
+        self._scopes, self._known, self._context = known.scopes, known, context
         self._call, self._sizes = call, tuple(sizes)
         self._rows, self._columns = map(size_of, sizes[2:])
 
-    def of_band(self, band: Band) -> Masking:
+    def of_band(self, band: ops.Band) -> Masking:
         if band.is_everything:
             return Masking(band.name, [{}])
         (mask,) = self._scopes.shared(self._call, ops.compressed_mask, traced(self._call).device)
@@ -122,14 +112,14 @@ class Masks:
         values = (self._known.constant(own) for own in formulas.selection(node)[1:])
         return all(own is not None and (own == 0 or own <= formulas.HIDING) for own in values)
 
-    def _is_worth_a_wait(self, band: Band, rest: list[Term]) -> bool:
+    def _is_worth_a_wait(self, band: ops.Band, rest: list[Term]) -> bool:
         """Whether to ask the device if anything is padded, as transformers does in eager."""
-        # A budget for memory needs the mask's size beforehand.
-        if self._context.replay or self._context.activation_memory or self._rows == 1:
+        options = self._context.options  # A budget for memory needs the mask's size beforehand.
+        if options.replay or options.activation_memory or self._rows == 1:
             return False
         return not band.is_everything or ops.is_broadcast(_values(rest), 2)
 
-    def _shape(self, terms: list[Term]) -> list[ops.Length]:
+    def _shape(self, terms: list[Term]) -> Sizes:
         return ops.mask_shape(self._sizes, _values(terms))
 
     def _wrapped(self, node: Node) -> Iterator[Node]:
@@ -146,14 +136,9 @@ class Masks:
 
     def _is_open(self, node: Node, operands: Sequence[object]) -> bool:
         """Whether the operands may be read later in place of the node."""
-        own = traced(node).dtype, traced(node).device
-        return all(
-            isinstance(x, Node)
-            and is_tensor(x)
-            and (traced(x).dtype, traced(x).device) == own
-            and self._scopes.is_settled(x)
-            for x in (node, *operands)
-        )
+        if not all(isinstance(x, Node) and self._scopes.is_settled(x) for x in (node, *operands)):
+            return False
+        return len({(traced(x).dtype, traced(x).device) for x in (node, *operands)}) == 1
 
     def _terms(self, node: Node, visible: bool) -> Iterator[Term]:
         """A key is visible if it is so in each of these."""
@@ -169,7 +154,7 @@ class Masks:
         else:
             yield node, visible
 
-    def _split(self, terms: list[Term], known: Formulas) -> tuple[Band | None, list[Term]]:
+    def _split(self, terms: list[Term], known: Formulas) -> tuple[ops.Band | None, list[Term]]:
         """The band that some of the terms make, and the other terms."""
         bounds = {}
         for node, visible in terms:
@@ -188,9 +173,8 @@ class Masks:
             if not isinstance(own, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt):
                 return None
             slack = own.gts - own.lts - int(isinstance(own, sympy.Lt | sympy.Gt))
-            limit, slope = sympy.expand(slack.xreplace({KEY: place})).as_independent(
-                _AHEAD, as_Add=True
-            )
+            slack = sympy.expand(slack.xreplace({KEY: place}))
+            limit, slope = slack.as_independent(_AHEAD, as_Add=True)
             if slope not in (_AHEAD, -_AHEAD) or limit.has(*AXES) or not limit.is_integer:
                 return None
             furthest = (self._rows if slope == _AHEAD else self._columns) - 1
@@ -198,19 +182,19 @@ class Masks:
                 limits[slope / _AHEAD].append(limit)
         return [sympy.Min(*limits[side]) for side in (1, -1)]
 
-    def _band(self, condition: sympy.Basic) -> Band | None:
+    def _band(self, condition: sympy.Basic) -> ops.Band | None:
         """None unless the operator has a mode for it, in which every query sees a key."""
         if (bounds := self._bounds(condition)) is None:
             return None
         before, after = bounds
         if before == sympy.oo and after in (0, sympy.oo):
-            return Band(after=0) if after == 0 else Band()
+            return ops.Band(after=0) if after == 0 else ops.Band()
         cached = sympy.sympify(self._columns - self._rows)
         limits = [sympy.Min(own, ops.UNLIMITED) for own in (before + cached, after - cached)]
         is_plain = all(own.is_Integer and own >= 0 for own in limits)
         if not (is_plain and self._context.shapes.proves(cached >= 0)):
             return None
-        return Band(int(limits[0]), int(limits[1]), is_from_end=True)
+        return ops.Band(int(limits[0]), int(limits[1]), is_from_end=True)
 
 
 def _values(terms: list[Term]) -> list[Tensor]:
@@ -221,9 +205,7 @@ def _values(terms: list[Term]) -> list[Tensor]:
 
 
 def _allowed(terms: _Terms) -> Tensor:
-    return functools.reduce(
-        operator.and_, (x.bool() if visible else ~x.bool() for x, visible in terms)
-    )
+    return functools.reduce(operator.and_, (x.bool() if shows else ~x.bool() for x, shows in terms))
 
 
 def _hidden(terms: _Terms, shape: Sequence[int]) -> Tensor:
@@ -245,9 +227,8 @@ def _bias(addends: list[Tensor], terms: _Terms, shape: Sequence[int], dtype: tor
     total = functools.reduce(operator.add, addends).float()
     total = torch.where(_allowed(terms), total, -math.inf) if terms else total
     is_infinite = total == -math.inf
-    if (
-        dtype == torch.bfloat16
-    ):  # In eager's sum, scores are lost beside a mask 2**16 times smaller.
+    # In eager's sum, scores are lost beside a mask 2**16 times smaller.
+    if dtype == torch.bfloat16:
         total = torch.where(total <= -8192, total * 2**16, total)
     total = total.clamp(min=-1e30).masked_fill(is_infinite, -1e32)
     total = total.masked_fill(is_infinite.all(-1, keepdim=True), math.nan)

@@ -1,7 +1,5 @@
 """Dynamo's graph and its checkpoints' bodies as one program, in which layers can share work."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -11,10 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from .... import _torch_private as private
-from ...._torch_private.basics import tree_leaves, tree_map_only
-from ...._torch_private.fake_calls import calling_on_fakes
-from ...._torch_private.layers import is_fake, was_changed
+from ...._torch_private import StorageWeakRef, layers, tree_leaves, tree_map_only
 from ...graph import match
 from ...graph.nodes import is_tensor, size_of, traced
 
@@ -31,9 +26,7 @@ class Scopes:
     def __init__(self, graph: Graph, attributes: Mapping[str, object]) -> None:
         self._callers: dict[Graph, Node] = {}
         self.nodes = list(self._walk(graph, attributes))  # As they run.
-        self._positions: dict[Node | None, int] = {
-            node: position for position, node in enumerate(self.nodes)
-        }
+        self._positions: dict[object, int] = {node: at for at, node in enumerate(self.nodes)}
         self._last_writes = {
             _storage(target): position
             for position, node in enumerate(self.nodes)
@@ -45,7 +38,7 @@ class Scopes:
 
     def _walk(self, graph: Graph, attributes: Mapping[str, object]) -> Iterator[Node]:
         for node in graph.nodes:
-            if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
+            if node.target is layers.CHECKPOINT:
                 name = node.all_input_nodes[0]
                 body = attributes[str(name.target)]
                 if isinstance(body, GraphModule) and len(name.users) == 1:
@@ -57,9 +50,8 @@ class Scopes:
         """Whether nothing writes to the tensor's memory, ever or from `since` on."""
         if not is_plain(node):
             return False
-        unknown = math.inf if was_changed(traced(node)) else -1
-        last = self._last_writes.get(_storage(node), unknown)
-        return last < self._positions.get(since, 0)
+        unknown = math.inf if layers.was_changed(traced(node)) else -1
+        return self._last_writes.get(_storage(node), unknown) < self._positions.get(since, 0)
 
     def outer(self, node: Node) -> Node:
         """What a body's input is outside that body."""
@@ -74,8 +66,7 @@ class Scopes:
         if node.graph is graph:
             return node
         caller = self._callers[graph]
-        node = self._inside(node, caller.graph)
-        if node not in caller.args:
+        if (node := self._inside(node, caller.graph)) not in caller.args:
             with graph.inserting_before(_first_step(graph)):
                 graph.placeholder(node.name).meta["example_value"] = traced(node)
             caller.args = (*caller.args, node)
@@ -100,11 +91,8 @@ class Scopes:
             if not all(_holder(caller, x) for x in leaves if isinstance(x, torch.SymInt)):
                 break
             anchor = caller
-        key = (
-            anchor.graph,
-            build,
-            *(size_of(x) if isinstance(x, torch.SymInt) else x for x in leaves),
-        )
+        plain = (size_of(x) if isinstance(x, torch.SymInt) else x for x in leaves)
+        key = anchor.graph, build, *plain
         if key not in self._shared:
             args = self._at(anchor, args)
             # Ahead of the first layer, which must stay like the others.
@@ -140,31 +128,28 @@ def add(place: Node, model: Node, build: Callable[..., object], *args: object) -
 
     A device among the arguments becomes an empty tensor on it, from which to make others.
     """
-    graph, last = place.graph, place.prev
+    graph, last, like = place.graph, place.prev, traced(model)
     tracer = GraphAppendingTracer(graph)
+
+    def empty_on(device: torch.device) -> Node:
+        return graph.call_function(torch.empty, (0,), {"device": device})
+
     with graph.inserting_before(place):
-        args = tree_map_only(
-            torch.device, lambda on: graph.call_function(torch.empty, (0,), {"device": on}), args
-        )
+        args = tree_map_only(torch.device, empty_on, args)
         results = build(*tree_map_only(Node, lambda node: Proxy(node, tracer), args))
         made = [result.node for result in tree_leaves(results)]
     while (last := last.next) is not place:
         last.meta.update({key: model.meta[key] for key in _NOTES if key in model.meta})
         values, named = map_arg((last.args, last.kwargs), traced)
-        with calling_on_fakes(traced(model)), torch.set_grad_enabled(traced(model).requires_grad):
+        with layers.calling_on_fakes(like), torch.set_grad_enabled(like.requires_grad):
             call = getattr(Tensor, last.target) if isinstance(last.target, str) else last.target
             last.meta["example_value"] = call(*values, **named)
     return made
 
 
-def is_on_npu(graph: Graph) -> bool:
-    values = [x for node in graph.nodes for x in tree_leaves(traced(node))]
-    return any(isinstance(x, Tensor) and x.device.type == "npu" for x in values)
-
-
 def is_plain(node: object) -> bool:
     """Whether it is a tensor, and not a subclass such as a sharded one."""
-    return is_tensor(node) and is_fake(traced(node))
+    return is_tensor(node) and layers.is_fake(traced(node))
 
 
 def is_sliced(node: Node) -> bool:
@@ -182,9 +167,7 @@ def readers(node: Node) -> list[Node]:
 
 def reads_values(node: Node) -> bool:
     kind = match.kind(node) or ""
-    return not (
-        kind == "size" or kind.endswith("_like") or kind in ("new_zeros", "new_ones", "new_full")
-    )
+    return kind not in ("size", "new_zeros", "new_ones", "new_full") and not kind.endswith("_like")
 
 
 def _drop_unread_sizes(node: Node) -> None:
@@ -197,7 +180,7 @@ def _drop_unread_sizes(node: Node) -> None:
 
 
 def _storage(node: object) -> Hashable:
-    return private.StorageWeakRef(traced(node).untyped_storage())
+    return StorageWeakRef(traced(node).untyped_storage())
 
 
 def _inputs(graph: Graph) -> list[Node]:

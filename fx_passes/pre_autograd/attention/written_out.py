@@ -3,27 +3,24 @@
 Only if nothing else reads the scores or the weights, which then never exist.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import operator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ...graph import match
-from ...graph.context import Context
+from ...graph import Context, match
 from ...graph.nodes import argument, is_tensor, shape_of, traced
 from ...ops import attention as ops
-from ...ops.attention_mask import Band
 from . import formulas, fused
 from .formulas import Formulas
 from .fused import Attention, Operand
 from .masks import Masking, Masks, Term
-from .scopes import Scopes, add, is_on_npu, is_plain, readers, reads_values
+from .scopes import add, is_plain, readers, reads_values
 
 _PRODUCTS = ("matmul", "bmm", "einsum")
 _MOST_HEADS = 256  # CANN's documented limit.
@@ -42,22 +39,11 @@ class _Steps:
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    if not is_on_npu(graph):
-        return graph
-    scopes, done = Scopes(graph, context.attributes), []
-    known = Formulas(scopes)
-    for node in scopes.nodes:
-        if match.kind(node) == "softmax" and (text := _fuse(node, scopes, known, context)):
-            done.append(text)
-    for description in dict.fromkeys(done):
-        context.record(f"{done.count(description)} written-out attention(s) fused: {description}")
-    return graph
+    return fused.each("softmax", _fuse, "written-out attention(s) fused", graph, context)
 
 
-def _fuse(softmax: Node, scopes: Scopes, known: Formulas, context: Context) -> str | None:
-    if not is_plain(softmax) or traced(softmax).device.type != "npu":
-        return None
-    rank, steps = traced(softmax).dim(), _Steps()
+def _fuse(softmax: Node, known: Formulas, context: Context) -> str | None:
+    rank, steps, scopes = traced(softmax).dim(), _Steps(), known.scopes
     if rank not in (3, 4) or argument(softmax, 1, "dim") not in (-1, rank - 1):
         return None
     second, first = _follow_weights(softmax, steps), _follow_scores(softmax, steps, known)
@@ -67,7 +53,7 @@ def _fuse(softmax: Node, scopes: Scopes, known: Formulas, context: Context) -> s
     read += [factor for factor, _ in steps.factors]
     if not all(scopes.is_settled(node, since=first) for node in read):
         return None
-    masks = Masks(scopes, known, context, second, found.sizes)
+    masks = Masks(known, context, second, found.sizes)
     if not (masking := _masking(steps, masks, traced(second).dtype)):
         return None
     for factor, divides in steps.factors:  # The operator's own scale is a number.
@@ -111,8 +97,7 @@ def _follow_scores(softmax: Node, steps: _Steps, known: Formulas) -> Node | None
     reader, node = softmax, softmax.args[0] if softmax.args else None
     while isinstance(node, Node) and is_tensor(node) and shape_of(node) == shape_of(softmax):
         # After the statement `x.mul_(2)`, Dynamo's nodes go on reading `x`.
-        edits = sorted((user for user in readers(node) if user is not reader), reverse=True)
-        for edit in edits:
+        for edit in sorted((user for user in readers(node) if user is not reader), reverse=True):
             is_statement = match.is_in_place(edit) and not edit.users and edit < reader
             if not is_statement or _step(edit, steps, known) is not node:
                 return None
@@ -170,7 +155,7 @@ def _masking(steps: _Steps, masks: Masks, dtype: torch.dtype) -> Masking | None:
     if steps.addends:
         return masks.of_sum(steps.addends, terms, dtype) if values <= {-math.inf} else None
     if not terms:
-        return masks.of_band(Band())
+        return masks.of_band(ops.Band())
     value = values.pop()
     if values or not value <= formulas.HIDING:
         return None
@@ -210,16 +195,13 @@ def _labelled(product: Node) -> list[tuple[Node, str]] | None:
     equation = ",".join(own[-rank:] for own in ("bhij", "bhjk", "bhik"))
     if match.kind(product) == "einsum":
         equation, factors = str(factors[0]).replace(" ", "").replace("->", ","), factors[1:]
-    labelled = list(zip((*factors, product), equation.split(",")))
-    found = [
-        (node, labels)
-        for node, labels in labelled
-        if isinstance(node, Node)
-        and is_plain(node)
-        and labels.isalpha()
-        and traced(node).dim() == len(set(labels)) == len(labels) == rank
-    ]
-    return found if len(found) == len(factors) + 1 == 3 and not product.kwargs else None
+    found: list[tuple[Any, str]] = list(zip((*factors, product), equation.split(",")))
+    is_known = all(
+        is_plain(node) and own.isalpha() and traced(node).dim() == len(set(own)) == len(own) == rank
+        for node, own in found
+    )
+    is_binary = len(found) == len(factors) + 1 == 3 and not product.kwargs
+    return found if is_known and is_binary else None
 
 
 def _operand(node: Node, labels: str, leading: list[str]) -> Operand | None:

@@ -4,27 +4,14 @@ Transfers are counted in blocks of their own, twice over. The compiler can squee
 by lending those blocks out, but then one tile's transfers must wait for another's arithmetic.
 """
 
-from __future__ import annotations
-
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from ...ir import (
-    ITEM_BYTES,
-    Accumulate,
-    Apply,
-    Axis,
-    Index,
-    Load,
-    Nest,
-    Reduce,
-    Store,
-    Sweep,
-    Value,
-)
+from ... import ir
+from ...ir import Access, Accumulate, Apply, Axis, Load, Nest, Reduce, Store, Sweep, Value
 from .forms import Peak, Piece, Step, in_order, operands_of
-from .tile import Access, Dims, Tiling, movable_values, reads_zeros
+from .tile import Dims, Tiling, movable_values, reads_zeros
 
 _ALIGNMENT = 32  # Bytes, to which the last dimension of every block is padded.
 _RESERVE = 1024  # Bytes, for single numbers.
@@ -44,7 +31,7 @@ class Footprint:
         self._nest = nest
         self._accesses = nest.accesses()
         # Padding spreads from the narrowest type to all that is computed with it.
-        narrowest = min(ITEM_BYTES[access.buffer.dtype] for access in self._accesses)
+        narrowest = min(ir.ITEM_BYTES[access.buffer.dtype] for access in self._accesses)
         self._shortest_row = _ALIGNMENT // min(4, narrowest)
         self._movable = movable_values(nest)
         self._steps = {s: in_order(nest, s.values, [*s.writes, *s.reductions]) for s in nest.sweeps}
@@ -67,14 +54,18 @@ class Footprint:
                     transfers[turn] += self._transfer(access, tiling)
         moving = transfers.pop(None, 0) + max(transfers.values(), default=0)
         needed = moving + self._lasting(tiling) + self._temporaries(tiling, early)
-        return math.ceil(needed * self._dilution(tiling)) + _RESERVE
+        # A strided lane has each element padded on its own, and so has all that it meets.
+        strided = [access for access in self._accesses if self._is_strided(access, tiling)]
+        in_lanes = (x for x in strided if tiling.memory_dims(x.at)[-1] in self._lanes(tiling))
+        items = [ir.ITEM_BYTES[access.buffer.dtype] for access in in_lanes]
+        return math.ceil(needed * (_ALIGNMENT // min(4, *items) if items else 1)) + _RESERVE
 
     def _lasting(self, tiling: Tiling) -> int:
         """Partial results, and the blocks that the compiler fills once, before the loops."""
         nest = self._nest
         blocks: dict[object, Collection[Axis]] = {}
         for step in (*nest.all_values(), *nest.all_writes()):
-            if isinstance(step, Index):
+            if isinstance(step, ir.Index):
                 blocks[step] = step.axes
             elif isinstance(step, Apply) and _spreads_a_number(step):
                 blocks[step.axes, tuple(x for x in step.operands if not x.axes)] = step.axes
@@ -88,13 +79,6 @@ class Footprint:
                         blocks[axis] = blocks[axis, "limit"] = [axis]
         return sum(self._block(tiling, axes) for axes in blocks.values())
 
-    def _dilution(self, tiling: Tiling) -> int:
-        """A strided lane has each element padded on its own, and so has all that it meets."""
-        lanes = self._lanes(tiling)
-        strided = [access for access in self._accesses if self._is_strided(access, tiling)]
-        types = [a.buffer.dtype for a in strided if tiling.memory_dims(a.at)[-1] in lanes]
-        return max((_ALIGNMENT // min(4, ITEM_BYTES[dtype]) for dtype in types), default=1)
-
     def _is_strided(self, access: Access, tiling: Tiling) -> bool:
         dims = tiling.memory_dims(access.at)
         is_dense = not dims or access.at.stride(dims[-1]) == 1
@@ -106,7 +90,7 @@ class Footprint:
         return [lane for scope in scopes for lane in tiling.dims(scope)[-1:]]
 
     def _transfer(self, access: Access, tiling: Tiling) -> int:
-        dims, item = tiling.memory_dims(access.at), ITEM_BYTES[access.buffer.dtype]
+        dims, item = tiling.memory_dims(access.at), ir.ITEM_BYTES[access.buffer.dtype]
         size = self._bytes(tiling, dims, item)
         if tiling.strands(access, self._accesses):
             return size + tiling.cells(dims) * _WOVEN_BYTES[type(access)]
@@ -135,16 +119,14 @@ class Footprint:
                 dying[operand, loop if is_local else None] = position if is_local else ends[loop]
         used = {value for value, _ in dying}
         kept = sum(self._size(tiling, value) for value in early if value in used)
-        freed: dict[int, list[Value]] = {}
+        freed, live, peak = defaultdict(list), dict[Step, int](), 0.0
         for (value, _), position in dying.items():
-            freed.setdefault(position, []).append(value)
-
-        live: dict[Step, int] = {}
-        peak = 0.0
+            freed[position].append(value)
         for position, (step, _) in enumerate(steps):
-            dead = sum(live.pop(value, 0) for value in freed.get(position, ()))
+            dead = sum(live.pop(value, 0) for value in freed[position])
             # A float32 load is used where it lands.
-            if isinstance(step, Value) and not (isinstance(step, Load) and _is_float32(step)):
+            is_in_place = isinstance(step, Load) and step.buffer.dtype == "float32"
+            if isinstance(step, Value) and not is_in_place:
                 live[step] = 0 if isinstance(step, Peak) else self._size(tiling, step)
             scratch = self._scratch(tiling, step)
             # Plain arithmetic writes over an operand that is no longer needed.
@@ -162,9 +144,8 @@ class Footprint:
         if isinstance(step, Apply):
             blocks = _SCRATCH_BLOCKS.get(step.op, 1)
             if step.dtype != "float32" or step.op == "where":  # Broadcasts are made in full.
-                blocks += sum(
-                    0 < len(tiling.dims(x.axes)) < len(tiling.dims(axes)) for x in operands
-                )
+                rank = len(tiling.dims(axes))
+                blocks += sum(0 < len(tiling.dims(x.axes)) < rank for x in operands)
         elif isinstance(step, Reduce | Accumulate | Peak):
             over = getattr(step, "over", self._nest.axes) if not isinstance(step, Peak) else axes
             is_masked = any(tiling.has_tail(i) and not reads_zeros(step, i) for i in over)
@@ -174,11 +155,11 @@ class Footprint:
         else:
             axes |= step.at.axes if isinstance(step, Load | Store) else frozenset()
             blocks = isinstance(step, Load | Store) and step.buffer.dtype in ("bool", "int64")
-        items = [ITEM_BYTES[x.dtype] for x in (*operands, step) if isinstance(x, Value)]
+        items = [ir.ITEM_BYTES[x.dtype] for x in (*operands, step) if isinstance(x, Value)]
         return blocks * self._block(tiling, axes, max(4, *items))
 
     def _size(self, tiling: Tiling, value: Value) -> int:
-        return self._block(tiling, value.axes, max(2, ITEM_BYTES[value.dtype]))
+        return self._block(tiling, value.axes, max(2, ir.ITEM_BYTES[value.dtype]))
 
     def _block(self, tiling: Tiling, axes: Collection[Axis], item_bytes: int = 4) -> int:
         return self._bytes(tiling, tiling.dims(axes), item_bytes)
@@ -188,14 +169,9 @@ class Footprint:
         return tiling.cells(dims[:-1]) * row * item_bytes
 
 
-def _is_float32(load: Load) -> bool:
-    return load.buffer.dtype == "float32"
-
-
 def _spreads_a_number(value: Apply) -> bool:
     """Whether the instruction has no form that takes a single number there."""
+    is_number = [not x.axes for x in value.operands]
     if value.op == "div":
-        return not value.operands[0].axes
-    return value.op == "rsqrt" or (
-        value.dtype == "bool" and not all(x.axes for x in value.operands)
-    )
+        return is_number[0]
+    return value.op == "rsqrt" or (value.dtype == "bool" and any(is_number))

@@ -1,25 +1,20 @@
 """What a nest may hold, besides the kernel IR, once it is rewritten for a chip; and how to."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from ...ir import Accumulate, Apply, Axis, Constant, Load, Nest, Reduce, Size, Store, Sweep, Value
+from ...ir import Apply, Axis, Constant, Load, Nest, Reduce, Size, Store, Sweep, Value, Write
 from ...ir.ops import FLOAT32_MAX
 from ...schedule.nests import nest_of, reachable
 
-Write = Store | Accumulate
 Step = Value | Write
 
 
-@dataclass(frozen=True, eq=False)
 class Piece(Axis):
     """A stretch of a row, with sweeps of its own. The pieces take turns with the same buffers."""
 
 
-@dataclass(frozen=True, eq=False)
 class Part(Axis):
     """Numbers the programs that share one row."""
 
@@ -61,12 +56,13 @@ class Patch(Store):
     step: Size
 
 
+def constant(number: float, dtype: str) -> Value:
+    return Constant(dtype, frozenset(), (), number)
+
+
 def applied(op: str, first: Value, *rest: Value | float) -> Value:
     """An operator whose result has the type of its first operand."""
-    values = [
-        x if isinstance(x, Value) else Constant(first.dtype, frozenset(), (), x)
-        for x in (first, *rest)
-    ]
+    values = [first, *(x if isinstance(x, Value) else constant(x, first.dtype) for x in rest)]
     return Apply(first.dtype, first.axes.union(*(x.axes for x in values)), tuple(values), op)
 
 
@@ -120,9 +116,8 @@ def in_order(nest: Nest, values: Sequence[Value], ends: Sequence[Write | Reduce]
     last: list[Step] = []
     for end in ends:
         # An update waits for the old value's loads, and a strand for its fellows.
-        waits = isinstance(end, Store) and (
-            end.buffer in loaded or any(step in (2, 4) for _, step in end.at.terms)
-        )
+        is_strand = isinstance(end, Store) and any(step in (2, 4) for _, step in end.at.terms)
+        waits = is_strand or (isinstance(end, Store) and end.buffer in loaded)
         (last if waits else after.get(operands_of(end)[0], last)).append(end)
     return [step for value in values for step in (value, *after[value])] + last
 

@@ -1,7 +1,5 @@
 """Triton functions that the operator table calls, as text. A module gets those that it uses."""
 
-from __future__ import annotations
-
 import re
 
 _TEXT = """

@@ -3,25 +3,11 @@
 An int64 value that provably fits in 32 bits is *narrow*, and is computed as an int32.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 
-from ...ir import (
-    Accumulate,
-    Apply,
-    Axis,
-    Buffer,
-    Constant,
-    Index,
-    Kernel,
-    Load,
-    Nest,
-    Reduce,
-    Size,
-    Value,
-)
+from ... import ir
+from ...ir import Accumulate, Apply, Axis, Load, Nest, Reduce, Size, Value
 from ...ir.ops import OPS
 
 Sizes = Mapping[str, int]
@@ -42,28 +28,29 @@ def points(axes: Iterable[Axis], sizes: Sizes) -> int:
     return math.prod(number(axis.size, sizes) for axis in axes)
 
 
+def _furthest(at: ir.Affine, sizes: Sizes) -> int:
+    steps = (abs(number(step, sizes)) * points([axis], sizes) for axis, step in at.terms)
+    return abs(number(at.offset, sizes)) + sum(steps)
+
+
 def reach(nest: Nest, sizes: Sizes) -> int:
     """The largest offset of any access."""
-    largest = 0
-    for access in nest.accesses():
-        steps = (abs(number(step, sizes)) * points([i], sizes) for i, step in access.at.terms)
-        largest = max(largest, abs(number(access.at.offset, sizes)) + sum(steps))
-    return largest
+    return max((_furthest(access.at, sizes) for access in nest.accesses()), default=0)
 
 
 class Integers:
     """Bounds on the magnitudes of a kernel's int64 values, at the given sizes."""
 
-    def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
+    def __init__(self, kernel: ir.Kernel, sizes: Sizes) -> None:
         self._sizes = sizes
         self._bounds: dict[Value, float] = {}
-        self._partials: dict[Buffer, float] = {}
+        self._partials: dict[ir.Buffer, float] = {}
         for nest in kernel.nests():
             for value in nest.all_values():
                 if value.dtype == "int64":
                     self._bounds[value] = self._derive(value)
-            for write in nest.all_writes():
-                if isinstance(write, Accumulate) and write.op == "sum":
+            for write in nest.accumulates():
+                if write.op == "sum":
                     total = self._sum(write.value, nest.axes)
                     self._partials[write.buffer] = max(total, self._partials.get(write.buffer, 0))
 
@@ -92,14 +79,13 @@ class Integers:
 
     def needs_int64_arithmetic(self, value: Value) -> bool:
         if isinstance(value, Apply):
-            compares = OPS[value.op].gives_bool
-            dtype = self.compared_type(value) if compares else self.held_type(value)
+            dtype = self.compared_type(value) if OPS[value.op].gives_bool else self.held_type(value)
             return dtype == "int64" and bool(value.axes) and value.op not in _VECTOR_INT64_OPS
-        is_computed = isinstance(value, Reduce) or (isinstance(value, Index) and bool(value.axes))
-        return is_computed and self.held_type(value) == "int64"
+        is_index = isinstance(value, ir.Index) and bool(value.axes)
+        return (is_index or isinstance(value, Reduce)) and self.held_type(value) == "int64"
 
     def _bound(self, value: Value) -> float:
-        if value.dtype == "int32" and isinstance(value, Constant | Index):
+        if value.dtype == "int32" and isinstance(value, ir.Constant | ir.Index):
             return min(self._derive(value), INT32_LIMIT)
         return self._bounds.get(value, {"bool": 1, "int32": INT32_LIMIT}.get(value.dtype, math.inf))
 
@@ -107,13 +93,10 @@ class Integers:
         return self._bound(value) * max(1, points(axes, self._sizes))
 
     def _derive(self, value: Value) -> float:
-        if isinstance(value, Constant):
+        if isinstance(value, ir.Constant):
             return abs(value.number)
-        if isinstance(value, Index):
-            steps = (
-                number(step, self._sizes) * points([i], self._sizes) for i, step in value.at.terms
-            )
-            return abs(number(value.at.offset, self._sizes)) + sum(map(abs, steps))
+        if isinstance(value, ir.Index):
+            return _furthest(value.at, self._sizes)
         if isinstance(value, Load):
             return self._partials.get(value.buffer, math.inf)
         if isinstance(value, Reduce):

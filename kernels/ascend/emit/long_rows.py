@@ -1,27 +1,19 @@
-"""Rewrites for rows that are too long for the buffer. Each gives a new nest, or the same one."""
-
-from __future__ import annotations
+"""Rewrites for rows that are too long for the buffer, or too few to keep every core busy."""
 
 import dataclasses
 import functools
+import math
+from collections.abc import Iterator, Mapping
 
+from ... import ir
 from ...ir import Affine, Apply, Axis, Constant, Index, Load, Nest, Reduce, Store, Value
 from ...ir.ops import REDUCTIONS
-from ...schedule.affine import along, shift, substitute, without
+from ...schedule.affine import along, flatten, shift, substitute, without
+from ...schedule.algebra import is_op, is_zero
 from ...schedule.nests import reachable, reductions_under
-from .forms import (
-    Patch,
-    Peak,
-    Picked,
-    Piece,
-    Rescaled,
-    Write,
-    applied,
-    bounded,
-    moved,
-    renested,
-    with_operands,
-)
+from . import forms
+from .forms import Part, Peak, Piece, applied, bounded, constant, moved, renested, with_operands
+from .tile import Tiling
 
 
 def in_pieces(nest: Nest, row: Axis, length: int) -> Nest:
@@ -69,7 +61,7 @@ def in_one_pass(nest: Nest) -> Nest:
             peak = peaks.setdefault(largest, Peak(x.dtype, x.axes, (x,), largest))
             term = applied("exp", applied("sub", x, peak))
             term = applied("mul", term, *weights) if weights else term
-            early = Rescaled(total.dtype, total.axes, (term,), "sum", total.over, largest)
+            early = forms.Rescaled(total.dtype, total.axes, (term,), "sum", total.over, largest)
             factor = applied("exp", applied("sub", bounded(largest), centre))
             new[value] = applied("mul", factor, early)
     writes = [moved(write, new) for write in nest.all_writes()]
@@ -78,9 +70,9 @@ def in_one_pass(nest: Nest) -> Nest:
 
 def _exponential_sum(total: Reduce) -> tuple[Reduce, Value, Value, list[Value]] | None:
     (term,) = total.operands
-    factors = term.operands if _is(term, "mul") else (term,)
+    factors = term.operands if is_op(term, "mul") else (term,)
     for n, factor in enumerate(factors if total.op == "sum" else ()):
-        if not (_is(factor, "exp") and _is(factor.operands[0], "sub")):
+        if not (is_op(factor, "exp") and is_op(factor.operands[0], "sub")):
             continue
         (x, centre), weights = factor.operands[0].operands, [*factors[:n], *factors[n + 1 :]]
         if centre.axes & total.over or set(reductions_under(weights)) - set(reductions_under([x])):
@@ -105,9 +97,9 @@ def with_picks(nest: Nest, row: Axis) -> Nest:
     for value in reachable(write.value for write in nest.all_writes()):
         is_affected = value is test or any(x in affected for x in value.operands)
         if value is test:
-            plain[value] = Constant("bool", frozenset(), (), False)
+            plain[value] = constant(False, "bool")
         elif isinstance(value, Reduce) and is_affected:
-            if value.op != "sum" or not _is_zero(plain[value.operands[0]]):
+            if value.op != "sum" or not is_zero(plain[value.operands[0]]):
                 return nest
             plain[value] = picked[value.operands[0]]
         else:
@@ -117,9 +109,8 @@ def with_picks(nest: Nest, row: Axis) -> Nest:
             picked[value] = plain[value]
         elif isinstance(value, Load):
             at, step = without(value.at, row), value.at.stride(row)
-            picked[value] = Picked(
-                value.dtype, at.axes | label.axes, (position,), value.buffer, at, step
-            )
+            axes = at.axes | label.axes
+            picked[value] = forms.Picked(value.dtype, axes, (position,), value.buffer, at, step)
         elif isinstance(value, Index):
             if value.dtype != "int32" or value.at != Affine(first, ((row, 1),)):
                 return nest
@@ -129,26 +120,23 @@ def with_picks(nest: Nest, row: Axis) -> Nest:
         if is_affected and row in value.axes:
             affected.add(value)
 
-    writes: list[Write] = [moved(write, plain) for write in nest.all_writes()]
+    writes = [moved(write, plain) for write in nest.all_writes()]
     for write in nest.all_writes():
         if write.value in affected:
             if not isinstance(write, Store) or any(x.buffer is write.buffer for x in nest.loads()):
                 return nest
             at, step = without(write.at, row), write.at.stride(row)
-            writes.append(Patch(write.buffer, at, picked[write.value], position, step))
-    rows = [axis for axis in nest.axes if axis is not row]
-    new = renested(nest, rows, writes, row)
+            writes.append(forms.Patch(write.buffer, at, picked[write.value], position, step))
+    new = renested(nest, [axis for axis in nest.axes if axis is not row], writes, row)
     return new if any(row in sweep.axes for sweep in new.sweeps) else nest
 
 
 def _label_test(value: Value, row: Axis) -> tuple[int, Value] | None:
     """The row's first position and the label, if `value` tests a position against a label."""
-    pairs = (value.operands, value.operands[::-1]) if _is(value, "eq") else ()
+    pairs = (value.operands, value.operands[::-1]) if is_op(value, "eq") else ()
     for index, label in pairs:
-        is_position = isinstance(index, Index) and index.at.terms == ((row, 1),)
-        is_given = row not in label.axes and not reductions_under([label])
-        if is_position and is_given and index.dtype == "int32":
-            assert isinstance(index, Index)
+        fits = index.dtype == "int32" and row not in label.axes and not reductions_under([label])
+        if isinstance(index, Index) and index.at.terms == ((row, 1),) and fits:
             return (index.at.offset, label) if isinstance(index.at.offset, int) else None
     return None
 
@@ -158,7 +146,7 @@ def _without_zeros(value: Value) -> Value:
         case Apply(op="where", operands=(Constant(number=False), _, otherwise)):
             return otherwise
         case Apply(op="cast" | "round_float16" | "round_bfloat16", operands=(Constant(number=0),)):
-            return Constant(value.dtype, frozenset(), (), 0.0 if value.dtype == "float32" else 0)
+            return constant(0.0 if value.dtype == "float32" else 0, value.dtype)
         case Apply(op="add" | "sub", operands=(x, Constant(number=0))):
             return x
         case Apply(op="add", operands=(Constant(number=0), x)):
@@ -169,9 +157,67 @@ def _without_zeros(value: Value) -> Value:
     return value
 
 
-def _is(value: Value, op: str) -> bool:
-    return isinstance(value, Apply) and value.op == op
+def in_parts(
+    nest: Nest, tiling: Tiling, count: int, spares: Mapping[str, ir.Spare], first: int
+) -> tuple[list[Nest], int] | None:
+    """Shares each row between `count` cores, with a nest for each pass, which is a launch.
+
+    Also gives where the partial results that start at `first` end.
+    """
+    part, gathered = Part(-1, count), Axis(-2, count)
+    # Whichever the next launch reads along is dense.
+    layout = [part, *nest.axes] if nest.lane in nest.axes else [*nest.axes, part]
+    extents = [count if axis is part else tiling.extents[axis] for axis in layout]
+    cell = flatten([along(axis) for axis in layout], extents)
+    places: dict[Reduce, Affine] = {}
+    for total in (total for sweep in nest.sweeps for total in sweep.reductions):
+        places[total] = shift(cell, first)
+        first += math.prod(extents)
+    if first > ir.SPARE_ELEMENTS or any(total.dtype not in spares for total in places):
+        return None
+
+    def partials(total: Reduce) -> Value:
+        at = substitute(places[total], part, along(gathered))
+        return Load(total.dtype, at.axes, (), spares[total.dtype], at)
+
+    finished: dict[Value, Value] = {}
+    launches = []
+    for sweeps in _passes(nest):
+        totals = [total for sweep in sweeps for total in sweep.reductions]
+        writes = [Store(spares[total.dtype], places[total], total) for total in totals]
+        own = [*writes, *(write for sweep in sweeps for write in sweep.writes)]
+        new = forms.rewritten((write.value for write in own), finished.get)
+        launch = renested(nest, (*nest.axes, part), [moved(w, new) for w in own], nest.lane)
+        launch.body = [_dealt(step, part, gathered, tiling) for step in launch.body]
+        launches.append(launch)
+        for total in sorted(totals, key=lambda total: isinstance(total, forms.Rescaled)):
+            value = partials(total)
+            if isinstance(total, forms.Rescaled):
+                gap = applied("sub", bounded(partials(total.peak)), bounded(finished[total.peak]))
+                value = applied("mul", value, applied("exp", gap))
+            over = frozenset([gathered])
+            finished[total] = Reduce(total.dtype, value.axes - over, (value,), total.op, over)
+    if nest.writes:
+        new = forms.rewritten((write.value for write in nest.writes), finished.get)
+        lane = nest.lane if nest.lane in nest.axes else None
+        launches.append(renested(nest, nest.axes, [moved(w, new) for w in nest.writes], lane))
+    return launches, first
 
 
-def _is_zero(value: Value) -> bool:
-    return isinstance(value, Constant) and value.number == 0
+def _passes(nest: Nest) -> Iterator[list[ir.Sweep]]:
+    """Runs of sweeps none of which needs the result of another."""
+    sweeps: list[ir.Sweep] = []
+    for sweep in nest.sweeps:
+        roots = [*(r.operands[0] for r in sweep.reductions), *(w.value for w in sweep.writes)]
+        if set(reductions_under(roots)) & {total for own in sweeps for total in own.reductions}:
+            yield sweeps
+            sweeps = []
+        sweeps.append(sweep)
+    yield sweeps
+
+
+def _dealt(step: Value | ir.Sweep, part: Part, gathered: Axis, tiling: Tiling) -> Value | ir.Sweep:
+    if not isinstance(step, ir.Sweep) or gathered in step.axes:
+        return step
+    dealt = max(step.axes, key=lambda axis: tiling.count([axis]))
+    return forms.SharedSweep(step.axes, step.values, step.reductions, step.writes, part, dealt)

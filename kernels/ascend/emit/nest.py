@@ -1,18 +1,16 @@
 """Spells one nest in Triton: its loops, and its reductions."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from ...ir import Accumulate, Axis, Nest, Reduce, Store, Sweep
+from ...ir import Accumulate, Axis, Nest, Reduce, Store, Sweep, Write
 from ...ir.ops import FLOAT32_MAX, OPS, REDUCTIONS, identity
-from .constants import literal, typed_constant
-from .forms import Peak, Rescaled, SharedSweep, Step, Write, in_order
+from ...ir.printer import Code
+from .forms import Peak, Rescaled, SharedSweep, Step, in_order
 from .integers import Integers
 from .tile import TYPES, Dims, Term, Tile, movable_values, product, reads_zeros
-from .values import Code, ValueEmitter
+from .values import ValueEmitter, literal, typed_constant
 
 
 class NestEmitter(ValueEmitter):
@@ -90,9 +88,7 @@ class NestEmitter(ValueEmitter):
         for depth, axis in enumerate(axes):
             step = number
             if inner := [tile.count(own) for own in axes[depth + 1 :]]:
-                step += (
-                    f" // ({product(inner)})" if "*" in product(inner) else f" // {product(inner)}"
-                )
+                step += f" // ({below})" if "*" in (below := product(inner)) else f" // {below}"
             if depth:
                 step += f" % {tile.count(axis)}"
             step = Term(step, "int32").cast(tile.position(axis).dtype).text
@@ -151,7 +147,7 @@ class NestEmitter(ValueEmitter):
 
     def _neutral(self, op: str, dtype: str, dims: Dims) -> Term:
         text = f"tl.full({self._tile.shape(dims)}, {literal(identity(op, dtype))}, {TYPES[dtype]})"
-        return self._code.define(text, dtype, dims, "total")
+        return self._define(text, dtype, dims, "total")
 
     def _reduce(self, total: Reduce) -> None:
         term = self._term(total.operands[0], self._integers.held_type(total))
@@ -165,9 +161,9 @@ class NestEmitter(ValueEmitter):
     def _raise_peak(self, peak: Peak) -> None:
         running = self._running[peak.total]
         text = f"minimum(maximum({running.text}, {-FLOAT32_MAX}), {FLOAT32_MAX})"
-        old = self._code.define(text, peak.dtype, running.dims, "peak")
+        old = self._define(text, peak.dtype, running.dims, "peak")
         self._reduce(peak.total)
-        new = self._terms[peak] = self._code.define(text, peak.dtype, running.dims, "peak")
+        new = self._terms[peak] = self._define(text, peak.dtype, running.dims, "peak")
         factor = Term(f"tl.exp({old.text} - {new.text})", peak.dtype, running.dims)
         for total, term in self._running.items():
             if isinstance(total, Rescaled) and total.peak is peak.total:
@@ -190,8 +186,7 @@ class NestEmitter(ValueEmitter):
         return Term(text, term.dtype, dims)
 
     def _combine(self, op: str, running: Term, term: Term) -> None:
-        template = OPS[REDUCTIONS[op].combine].triton
-        assert template is not None
+        template = str(OPS[REDUCTIONS[op].combine].triton)
         self._code.add(f"{running.text} = {template.format(running.text, term.text)}")
 
     def _fold(self, op: str, term: Term, over: Collection[Axis]) -> Term:
@@ -201,13 +196,12 @@ class NestEmitter(ValueEmitter):
             if axis in over:
                 text = REDUCTIONS[op].triton.format(text, dims.index(axis))
                 dims.remove(axis)
-        return term if text == term.text else self._code.define(text, term.dtype, tuple(dims))
+        return term if text == term.text else self._define(text, term.dtype, tuple(dims))
 
     def _start_partials(self) -> None:
         nest = self._nest
-        for write in nest.writes:
-            if isinstance(write, Accumulate):
-                self._partials[write] = self._partial(write, nest.axes)
+        for write in (write for write in nest.accumulates() if write in nest.writes):
+            self._partials[write] = self._partial(write, nest.axes)
         for sweep in nest.sweeps:
             writes = [write for write in sweep.writes if isinstance(write, Accumulate)]
             if self._tiling.holds(sweep):
@@ -233,7 +227,7 @@ class NestEmitter(ValueEmitter):
             return
         # Too long for the buffer, so it lives in this worker's own row of the output.
         text = self._load(_own_row(write), write.buffer.dtype, write.at, dtype)
-        partial = self._code.define(text, dtype, term.dims, "total")
+        partial = self._define(text, dtype, term.dims, "total")
         self._combine(write.op, partial, term)
         self._store(_own_row(write), write.at, partial)
 

@@ -1,7 +1,5 @@
 """Decides, from a launch's sizes, the form and the tiles of each of a kernel's nests."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator
@@ -11,8 +9,7 @@ from typing import NamedTuple
 from ...ir import Accumulate, Kernel, Load, Nest, Spare
 from ..chips import Chip
 from .integers import Sizes
-from .long_rows import in_one_pass, in_pieces, with_picks
-from .shared_rows import in_parts
+from .long_rows import in_one_pass, in_parts, in_pieces, with_picks
 from .tile import Tiling
 from .tiling import Style, choose_tiling, lane_of, round_up, rounded_sizes
 

@@ -8,34 +8,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from ...ir import (
-    Accumulate,
-    Affine,
-    Apply,
-    Axis,
-    Constant,
-    Load,
-    Nest,
-    Reduce,
-    Size,
-    Store,
-    Sweep,
-    Value,
-)
+from ... import ir
+from ...ir import Apply, Axis, Load, Nest, Reduce, Size, Sweep, Value
 from .forms import Peak, Step, operands_of
 
 Dims = tuple[Axis, ...]
-Access = Load | Store | Accumulate
-A = TypeVar("A", bound=Access)
+A = TypeVar("A", bound=ir.Access)
 
-TYPES = {
-    "bool": "tl.int1",
-    "int32": "tl.int32",
-    "int64": "tl.int64",
-    "float16": "tl.float16",
-    "bfloat16": "tl.bfloat16",
-    "float32": "tl.float32",
-}
+TYPES = {name: f"tl.{'int1' if name == 'bool' else name}" for name in ir.ITEM_BYTES}
 # Huawei's compiler takes any constant last stride of 2 for half of an interleaved pair: it then
 # reads past the end, or aborts. It cannot see that this is 2.
 _OPAQUE_TWO = "tl.minimum(2 * tl.num_programs(0), 2)"
@@ -54,7 +34,7 @@ class Tiling:
     def dims(self, axes: Collection[Axis]) -> Dims:
         return tuple(axis for axis, block in self.blocks.items() if block > 1 and axis in axes)
 
-    def memory_dims(self, at: Affine) -> Dims:
+    def memory_dims(self, at: ir.Affine) -> Dims:
         """The dimensions of an access, swapped if that makes it run along dense memory."""
         dims = self.dims(at.axes)
         is_transposed = len(dims) == 2 and at.stride(dims[0]) == 1 and at.stride(dims[1]) != 1
@@ -85,23 +65,17 @@ class Tiling:
 
     def has_tail(self, axis: Axis) -> bool:
         block = self.blocks[axis]
-        return block > 1 and not (
-            isinstance(axis.size, int) and axis.size and axis.size % block == 0
-        )
+        is_even = isinstance(axis.size, int) and axis.size and axis.size % block == 0
+        return block > 1 and not is_even
 
-    def strands(self, access: A, others: Iterable[Access]) -> list[A]:
+    def strands(self, access: A, others: Iterable[ir.Access]) -> list[A]:
         """The two or four accesses, in order, that fill a dense run between them; or none."""
         dims = self.memory_dims(access.at)
         width, offset = access.at.stride(dims[-1]) if dims else 1, access.at.offset
         if width not in (2, 4) or not isinstance(offset, int) or access.buffer.dtype == "int64":
             return []
-        by_offset = {
-            other.at.offset: other
-            for other in others
-            if isinstance(other, type(access))
-            and other.buffer is access.buffer
-            and set(other.at.terms) == set(access.at.terms)
-        }
+        alike = (x for x in others if isinstance(x, type(access)) and x.buffer is access.buffer)
+        by_offset = {x.at.offset: x for x in alike if set(x.at.terms) == set(access.at.terms)}
         first = offset - (offset - min(n for n in by_offset if isinstance(n, int))) % width
         run = range(first, first + width)
         return [by_offset[n] for n in run] if all(n in by_offset for n in run) else []
@@ -130,7 +104,7 @@ def _is_zero_outside(value: Value, axis: Axis, depth: int) -> bool:
         return axis in value.at.axes
     if not isinstance(value, Apply) or value.op not in _KEEP_ZERO or not depth:
         return False
-    scales = [x for x in value.operands if isinstance(x, Constant) and math.isfinite(x.number)]
+    scales = [x for x in value.operands if isinstance(x, ir.Constant) and math.isfinite(x.number)]
     rest = [x for x in value.operands if value.op != "mul" or x not in scales]
     return bool(rest) and all(_is_zero_outside(x, axis, depth - 1) for x in rest)
 
@@ -143,15 +117,12 @@ class Term(NamedTuple):
     dims: Dims = ()
 
     def to(self, dtype: str) -> Term:
-        if dtype == self.dtype:
-            return self
-        return Term(f"{self.text}.to({TYPES[dtype]})", dtype, self.dims)
+        return Term(self.text + f".to({TYPES[dtype]})" * (dtype != self.dtype), dtype, self.dims)
 
     def cast(self, dtype: str) -> Term:
         """As `to`, for a loop's counter too, which Triton's interpreter keeps as a plain int."""
-        if dtype == self.dtype:
-            return self
-        return Term(f"tl.cast({self.text}, {TYPES[dtype]})", dtype, self.dims)
+        text = self.text if dtype == self.dtype else f"tl.cast({self.text}, {TYPES[dtype]})"
+        return Term(text, dtype, self.dims)
 
     def within(self, dims: Dims) -> str:
         """The text, lined up to broadcast against a block of `dims`."""
@@ -229,41 +200,38 @@ class Tile:
             masks.append(Term(text, "bool", (axis,)).within(dims))
         return " & ".join(masks)
 
-    def affine(self, at: Affine, dims: Dims, dtype: str = "int32") -> str:
+    def affine(self, at: ir.Affine, dims: Dims, dtype: str = "int32") -> str:
         """Scalar terms come first, so that they move the pointer and not each lane."""
         parts = [_integer(at.offset)] if at.offset != 0 else []
-        for axis in [
-            *(i for i, _ in at.terms if i not in dims),
-            *(i for i in dims if i in at.axes),
-        ]:
+        scalars = [axis for axis, _ in at.terms if axis not in dims]
+        for axis in (*scalars, *(axis for axis in dims if axis in at.axes)):
             position, step = self.position(axis).cast(dtype).within(dims), at.stride(axis)
             parts.append(position if step == 1 else f"{position} * {_integer(step)}")
         return " + ".join(parts)
 
-    def place(self, base: str, at: Affine, dims: Dims) -> tuple[str, str]:
-        """The pointers of an access, and its mask argument with the comma before it."""
+    def place(self, base: str, at: ir.Affine, dims: Dims) -> tuple[str, str]:
+        """The pointers of an access, and its mask if it needs one."""
         if dims and at.stride(dims[-1]) == 2:
             terms = [(axis, _OPAQUE_TWO if axis is dims[-1] else step) for axis, step in at.terms]
-            at = Affine(at.offset, tuple(terms))
-        pointers = _sum(base, self.affine(at, dims, self.offset_type))
-        return pointers, _mask_argument(self.mask(dims, dims))
+            at = ir.Affine(at.offset, tuple(terms))
+        return _sum(base, self.affine(at, dims, self.offset_type)), self.mask(dims, dims)
 
     def run(self, axis: Axis, width: int) -> str:
         """The positions of the `width` interleaved strands of a block, as one dense run."""
         start = self.start(axis)
         return _sum(start and f"{start} * {width}", f"tl.arange(0, {self.block(axis)} * {width})")
 
-    def place_run(self, base: str, at: Affine, dims: Dims, run: Term) -> tuple[str, str]:
+    def place_run(self, base: str, at: ir.Affine, dims: Dims, run: Term) -> tuple[str, str]:
         """As `place`, for the dense run whose first strand is `at`."""
         lane = dims[-1]
-        rest = Affine(at.offset, tuple(term for term in at.terms if term[0] is not lane))
+        rest = ir.Affine(at.offset, tuple(term for term in at.terms if term[0] is not lane))
         masks = [self.mask(dims[:-1], dims)]
         if self.has_tail(lane):
             size = self.size(lane) if self.is_long(lane) else lane.size
             inside = f"({run.text} < {product([size, at.stride(lane)])})"
             masks.append(Term(inside, "bool", (lane,)).within(dims))
         pointers = _sum(base, self.affine(rest, dims, self.offset_type), run.within(dims))
-        return pointers, _mask_argument(" & ".join(filter(None, masks)))
+        return pointers, " & ".join(filter(None, masks))
 
 
 def _integer(size: Size) -> str:
@@ -274,10 +242,6 @@ def _integer(size: Size) -> str:
 
 def _sum(*parts: str | None) -> str:
     return " + ".join(filter(None, parts))
-
-
-def _mask_argument(mask: str) -> str:
-    return f", mask={mask}" if mask else ""
 
 
 def product(factors: Sequence[Size]) -> str:

@@ -1,11 +1,10 @@
 """Cuts a nest into tiles that fill a vector core's buffer with double buffering on."""
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import enum
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ...ir import ITEM_BYTES, Accumulate, Axis, Load, Nest
@@ -59,13 +58,9 @@ def rounded_sizes(nests: Iterable[Nest], sizes: Sizes) -> dict[str, int]:
 
 def choose_tiling(nest: Nest, rounded: Sizes, chip: Chip, style: Style = Style.FULL) -> Tiling:
     """The plainest tiling, unless another moves fewer bytes. `rounded` is `rounded_sizes`."""
-    lane = lane_of(nest)
-    if lane is None:
+    if (lane := lane_of(nest)) is None:
         return Tiling({}, {})
-    footprint = Footprint(nest)
-
-    def grown(first: Sequence[Axis] = (), inner: Sequence[Axis] = ()) -> Tiling:
-        return _Grower(nest, lane, rounded, chip, style, footprint, inner).fill(first)
+    grown = _Grower(nest, lane, rounded, chip, style).fill
 
     def traffic(tiling: Tiling) -> int:
         return sum(size for size, _ in _transfers(nest, tiling, chip.cores))
@@ -103,31 +98,22 @@ def _transfers(nest: Nest, tiling: Tiling, cores: int) -> Iterator[tuple[int, tu
 
 def _lacking(nest: Nest, tiling: Tiling, cores: int) -> list[tuple[Axis, ...]]:
     """Sets of axes along which enough is read again to be worth saving."""
-    repeated: dict[tuple[Axis, ...], int] = {}
+    repeated = Counter[tuple[Axis, ...]]()
     for size, axes in _transfers(nest, tiling, cores):
-        repeated[axes] = repeated.get(axes, 0) + size
+        repeated[axes] += size
     least = _WORTH_SAVING * sum(repeated.values())
     return [axes for axes, size in repeated.items() if axes and size > least]
 
 
 class _Grower:
-    def __init__(
-        self,
-        nest: Nest,
-        lane: Axis,
-        rounded: Sizes,
-        chip: Chip,
-        style: Style,
-        footprint: Footprint,
-        inner: Sequence[Axis],
-    ) -> None:
-        self._nest, self._lane, self._cores, self._footprint = nest, lane, chip.cores, footprint
+    def __init__(self, nest: Nest, lane: Axis, rounded: Sizes, chip: Chip, style: Style) -> None:
+        self._nest, self._lane, self._cores = nest, lane, chip.cores
+        self._footprint = Footprint(nest)
         self._room = chip.buffer_bytes // (4 if style is Style.CAUTIOUS else 1)
         sweeps = sorted(nest.sweeps, key=lambda sweep: -len(sweep.axes))
         swept = [axis for sweep in sweeps for axis in sweep.axes]
         order = [*dict.fromkeys(axis for axis in (*nest.axes, *swept) if axis is not lane), lane]
-        extents = {i: rounded.get(f"{i.size} along {id(i)}", i.size) for i in order}
-        self.tiling = Tiling(dict.fromkeys(order, 1), extents, frozenset(inner))
+        self._extents = {i: rounded.get(f"{i.size} along {id(i)}", i.size) for i in order}
         self._scopes = [nest.axes, *(nest.axes + sweep.axes for sweep in sweeps)]
         self._parts = {s.dealt: s.part.size for s in sweeps if isinstance(s, SharedSweep)}
         accesses = nest.accesses()
@@ -146,8 +132,9 @@ class _Grower:
         self._is_free = is_plain and style is not Style.CAUTIOUS
         self._unit = 32 // min(2, *(ITEM_BYTES[access.buffer.dtype] for access in accesses))
 
-    def fill(self, first: Sequence[Axis]) -> Tiling:
+    def fill(self, first: Sequence[Axis] = (), inner: Sequence[Axis] = ()) -> Tiling:
         """Grow the blocks in order of their worth, for as long as the tile fits."""
+        self.tiling = Tiling(dict.fromkeys(self._extents, 1), self._extents, frozenset(inner))
         nest, lane = self._nest, self._lane
         outer = [axis for axis in reversed(nest.axes) if axis is not lane]
         # Innermost first. Axes at one depth of different sweeps grow together.
@@ -163,12 +150,9 @@ class _Grower:
             self._grow([axis])
         for axis in reversed(self.tiling.blocks) if self._is_free else ():
             self._stretch(axis)
-        return self._with_inner_loop()
-
-    def _with_inner_loop(self) -> Tiling:
-        cut = {axis for axis in self._nest.axes if not self.tiling.spans(axis)}
-        inner = self.tiling.inner & cut
-        return dataclasses.replace(self.tiling, inner=inner if inner != cut else frozenset())
+        cut = {axis for axis in nest.axes if not self.tiling.spans(axis)}
+        looped = self.tiling.inner & cut
+        return dataclasses.replace(self.tiling, inner=looped if looped != cut else frozenset())
 
     def _grow(self, axes: Sequence[Axis], limit: int = _UNBOUNDED) -> None:
         """Double the blocks in turn, until none can be."""

@@ -1,7 +1,5 @@
 """Turns each launch of a kernel into a Triton function. `docs/triton.md` gives the reasons."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re
@@ -10,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...ir import ITEM_BYTES, Accumulate, Buffer, Kernel, Load, Nest
+from ...ir.printer import Code
 from ...target import BuildError
 from ..chips import Chip
 from .forms import Patch, Picked
@@ -19,16 +18,9 @@ from .nest import NestEmitter
 from .plan import plan
 from .tile import Tile
 from .tiling import Style
-from .values import Code
 
-_POINTERS = {
-    "bool": "*i1",
-    "int32": "*i32",
-    "int64": "*i64",
-    "float16": "*fp16",
-    "bfloat16": "*bf16",
-    "float32": "*fp32",
-}
+_POINTERS = {"bool": "*i1", "int32": "*i32", "int64": "*i64", "float32": "*fp32"}
+_POINTERS |= {"float16": "*fp16", "bfloat16": "*bf16"}
 _SCALARS = {"bool": "i32", "int32": "i32", "int64": "i64", "float32": "fp32"}
 _LONGEST_NAME = 49  # Ascend keeps only that many of the last characters.
 
@@ -67,24 +59,22 @@ def module_text(functions: Sequence[str]) -> str:
 
 def emit(kernel: Kernel, sizes: Sizes, chip: Chip, style: Style = Style.FULL) -> list[Program]:
     """A program for each launch that has something to do at these sizes."""
-    signature = {
-        **{buffer.name: _POINTERS[buffer.dtype] for buffer in kernel.buffers},
-        **{name: "i32" if abs(sizes[name]) < 2**31 else "i64" for name in kernel.sizes},
-        **{scalar.name: _SCALARS[scalar.dtype] for scalar in kernel.scalars},
-    }
+    signature = {buffer.name: _POINTERS[buffer.dtype] for buffer in kernel.buffers}
+    signature |= {name: "i32" if abs(sizes[name]) < 2**31 else "i64" for name in kernel.sizes}
+    signature |= {scalar.name: _SCALARS[scalar.dtype] for scalar in kernel.scalars}
     launches, names = [], []
     for position, stage in enumerate(kernel.stages):
         own = plan(kernel, [nest for nest in stage if _has_work(nest, sizes)], sizes, chip, style)
         launches += own
-        names += [stage_name(kernel, position, turn) for turn in range(len(own))]
+        for turn in range(len(own)):
+            suffix = "_finish" * position + f"_pass{turn + 1}" * bool(turn)
+            names.append(re.sub(r"\W", "_", kernel.name)[: _LONGEST_NAME - len(suffix)] + suffix)
     stages = [[nest for nest, _ in launch] for launch in launches]
     integers = Integers(dataclasses.replace(kernel, stages=[*kernel.stages, *stages]), sizes)
     is_wide = any(reach(nest, sizes) > LARGEST_OFFSET for nest in kernel.nests())
     programs = []
     for name, launch, nests in zip(names, launches, stages):
-        code = Code()
-        constants: dict[str, int] = {}
-        axes = tiles = 0
+        code, constants, axes, tiles = Code(depth=1), dict[str, int](), 0, 0
         for nest, tiling in launch:
             tile = Tile(tiling, axes, is_wide or any(map(Tile(tiling, 0).is_long, tiling.blocks)))
             NestEmitter(nest, tile, integers, code).emit()
@@ -95,14 +85,9 @@ def emit(kernel: Kernel, sizes: Sizes, chip: Chip, style: Style = Style.FULL) ->
         if tiles > LARGEST_OFFSET:
             raise BuildError("the number of its tiles does not fit in 32 bits")
         grid = max(nest.workers for nest in nests) or min(tiles, chip.cores)
-        least = _operand_bytes(nests, sizes)
-        programs.append(Program(name, signature, constants, code.text, grid, least, tuple(nests)))
+        body, least = "\n".join(code.lines), _operand_bytes(nests, sizes)
+        programs.append(Program(name, signature, constants, body, grid, least, tuple(nests)))
     return programs
-
-
-def stage_name(kernel: Kernel, position: int, turn: int = 0) -> str:
-    suffix = "_finish" * position + f"_pass{turn + 1}" * bool(turn)
-    return re.sub(r"\W", "_", kernel.name)[: _LONGEST_NAME - len(suffix)] + suffix
 
 
 def _operand_bytes(nests: Sequence[Nest], sizes: Sizes) -> int:
@@ -123,8 +108,5 @@ def _operand_bytes(nests: Sequence[Nest], sizes: Sizes) -> int:
 
 
 def _has_work(nest: Nest, sizes: Sizes) -> bool:
-    has_points = points(nest.axes, sizes) > 0
-    return any(
-        points(write.at.axes, sizes) > 0 and (has_points or isinstance(write, Accumulate))
-        for write in nest.all_writes()
-    )
+    writes = nest.all_writes() if points(nest.axes, sizes) > 0 else nest.accumulates()
+    return any(points(write.at.axes, sizes) > 0 for write in writes)

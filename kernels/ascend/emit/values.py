@@ -1,48 +1,18 @@
-"""Spells a nest's values, loads and stores in Triton."""
+"""Spells a nest's values, loads and stores in Triton, with the types that the IR gives them."""
 
-from __future__ import annotations
+import math
+from collections.abc import Sequence
 
-import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
-
-from ...ir import Affine, Apply, Constant, Index, Load, Nest, Scalar, Store, Value
-from ...ir.ops import OPS
-from .constants import bare_constant, typed_constant
-from .forms import Patch, Picked, Write
+from ...ir import Affine, Apply, Constant, Index, Load, Nest, Scalar, Store, Value, Write
+from ...ir.ops import CONDITIONS, FLOAT32_MAX, OPS
+from ...ir.printer import Code
+from .forms import Patch, Picked
 from .integers import Integers
 from .tile import TYPES, Dims, Term, Tile, product
 
 _OF_BOOLS = {"maximum": "or", "minimum": "and"}
-
-
-class Code:
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._depth = 1
-        self._numbers = itertools.count()
-
-    @property
-    def text(self) -> str:
-        return "\n".join(self._lines)
-
-    def add(self, *lines: str) -> None:
-        self._lines += ["    " * self._depth + line for line in lines]
-
-    def name(self, prefix: str) -> str:
-        return f"{prefix}{next(self._numbers)}"
-
-    def define(self, text: str, dtype: str, dims: Dims, prefix: str = "v") -> Term:
-        name = self.name(prefix)
-        self.add(f"{name} = {text}")
-        return Term(name, dtype, dims)
-
-    @contextlib.contextmanager
-    def under(self, header: str) -> Iterator[None]:
-        self.add(header)
-        self._depth += 1
-        yield
-        self._depth -= 1
+# Of float32. Triton takes a bare number outside this range for a float64, which Ascend lacks.
+_SMALLEST_NORMAL, _ROUNDS_TO_INFINITY = 2.0**-126, 2.0**128 - 2.0**103
 
 
 class ValueEmitter:
@@ -52,6 +22,10 @@ class ValueEmitter:
         self._terms: dict[Value, Term] = {}
         written = {write.buffer for write in nest.all_writes()}
         self._steady = [load for load in nest.loads() if load.buffer not in written]
+
+    def _define(self, text: str, dtype: str, dims: Dims, prefix: str = "v") -> Term:
+        self._code.add(f"{(name := self._code.name(prefix))} = {text}")
+        return Term(name, dtype, dims)
 
     def _compute(self, value: Value) -> None:
         if value in self._terms or isinstance(value, Constant):
@@ -72,7 +46,7 @@ class ValueEmitter:
         else:
             assert isinstance(value, Apply)
             text = self._apply(value, dtype, dims)
-        self._terms[value] = self._code.define(text, dtype, dims)
+        self._terms[value] = self._define(text, dtype, dims)
 
     def _term(self, value: Value, dtype: str) -> Term:
         if isinstance(value, Constant):
@@ -85,22 +59,17 @@ class ValueEmitter:
             (operand,) = value.operands
             return self._term(operand, self._integers.held_type(operand)).to(dtype).text
         common = self._integers.compared_type(value) if op.gives_bool else dtype
-        condition = {"where": 0, "valid_label": 1}.get(value.op)
+        condition = CONDITIONS.get(value.op)
         types = ["bool" if n == condition else common for n in range(len(value.operands))]
         # A bare number takes the type of the variable beside it.
-        has_variable = common != "bool" and any(
-            own == common and not isinstance(operand, Constant)
-            for operand, own in zip(value.operands, types)
-        )
-        texts = [
-            (has_variable and own == common and bare_constant(operand, own))
-            or self._term(operand, own).within(dims)
-            for operand, own in zip(value.operands, types)
-        ]
+        pairs = list(zip(value.operands, types))
+        has_variable = any(own == common and not isinstance(x, Constant) for x, own in pairs)
+        beside = common if has_variable and common != "bool" else None
+        bare = (own == beside and _bare_constant(x, own) for x, own in pairs)
+        texts = [text or self._term(*pair).within(dims) for text, pair in zip(bare, pairs)]
         if common == "int64" and value.op in ("eq", "ne"):
             texts = [f"({texts[0]} ^ {texts[1]}).to(tl.float32)", "0.0"]
-        assert op.triton is not None
-        return op.triton.format(*texts, type=TYPES[dtype])
+        return str(op.triton).format(*texts, type=TYPES[dtype])
 
     def _spread(self, term: Term, dims: Dims) -> str:
         if len(term.dims) == len(dims):
@@ -127,7 +96,7 @@ class ValueEmitter:
     def _store(self, base: str, at: Affine, term: Term) -> None:
         dims = self._tiling.memory_dims(at)
         pointers, mask = self._tile.place(base, at, dims)
-        self._code.add(f"tl.store({pointers}, {term.within(dims)}{mask})")
+        self._code.add(f"tl.store({pointers}, {term.within(dims)}{mask and f', mask={mask}'})")
 
     def _stored(self, store: Store) -> Term:
         return self._term(store.value, self._integers.held_type(store.value)).to(store.buffer.dtype)
@@ -143,7 +112,7 @@ class ValueEmitter:
     def _place_run(self, strands: Sequence[Load | Store]) -> tuple[Dims, str, str]:
         first = strands[0]
         dims = self._tiling.memory_dims(first.at)
-        run = self._code.define(self._tile.run(dims[-1], len(strands)), "int32", dims[-1:], "run")
+        run = self._define(self._tile.run(dims[-1], len(strands)), "int32", dims[-1:], "run")
         return dims, *self._tile.place_run(first.buffer.name, first.at, dims, run)
 
     def _store_strands(self, strands: Sequence[Store]) -> None:
@@ -151,7 +120,7 @@ class ValueEmitter:
         texts = [self._spread(self._stored(store), dims) for store in strands]
         while half := len(texts) // 2:
             texts = [f"tl.interleave({a}, {b})" for a, b in zip(texts[:half], texts[half:])]
-        self._code.add(f"tl.store({pointers}, {texts[0]}{mask})")
+        self._code.add(f"tl.store({pointers}, {texts[0]}{mask and f', mask={mask}'})")
 
     def _load_strands(self, strands: Sequence[Load]) -> None:
         dims, pointers, mask = self._place_run(strands)
@@ -166,8 +135,35 @@ class ValueEmitter:
             texts = [name for names in zip(*pairs) for name in names]
         for load, text in zip(strands, texts):
             text = self._widened(Term(text, stored_type, dims), load.dtype)
-            self._terms[load] = self._code.define(text, load.dtype, self._tiling.dims(dims))
+            self._terms[load] = self._define(text, load.dtype, self._tiling.dims(dims))
+
+
+def literal(constant: float) -> str:
+    return repr(constant) if math.isfinite(constant) else f'float("{constant}")'
+
+
+def typed_constant(constant: float, dtype: str) -> str:
+    if dtype == "bool":  # Triton's interpreter cannot fill an int1.
+        return f"(tl.full((), {int(constant)}, tl.int32) != 0)"
+    if dtype != "float32":
+        return f"tl.full((), {int(constant)}, {TYPES[dtype]})"
+    if abs(constant) >= _ROUNDS_TO_INFINITY:
+        constant *= math.inf
+    if constant == 0 and math.copysign(1, constant) < 0:
+        return "(tl.full((), 0.0, tl.float32) * -1)"  # Triton drops the sign of a zero.
+    return f"tl.full((), {literal(constant)}, tl.float32)"
+
+
+def _bare_constant(value: Value, dtype: str) -> str | None:
+    """The value as a Python number, if it is one that Triton gives no wider a type."""
+    if not isinstance(value, Constant):
+        return None
+    if dtype != "float32":
+        return str(int(value.number)) if abs(value.number) < 2**31 else None
+    constant = float(value.number)
+    is_plain = _SMALLEST_NORMAL <= abs(constant) <= FLOAT32_MAX or repr(constant) == "0.0"
+    return literal(constant) if is_plain or not math.isfinite(constant) else None
 
 
 def _loading(pointers: str, mask: str) -> str:
-    return f"tl.load({pointers}{mask}{', other=0' * bool(mask)})"
+    return f"tl.load({pointers}, mask={mask}, other=0)" if mask else f"tl.load({pointers})"

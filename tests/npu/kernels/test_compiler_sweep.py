@@ -16,8 +16,7 @@ from triton_cases import DYNAMIC, FUSED_WHOLE, OPERATORS, REDUCED, SHAPES, w
 
 from torch_ascend_backend import _targets
 from torch_ascend_backend.kernels.ascend.chips import find_chip
-from torch_ascend_backend.kernels.ascend.launch import programs_for
-from torch_ascend_backend.kernels.ascend.target import NpuTarget
+from torch_ascend_backend.kernels.ascend.target import NpuTarget, programs_for
 from torch_ascend_backend.simulator import installation
 from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
 

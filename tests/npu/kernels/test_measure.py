@@ -9,11 +9,11 @@ from support import kernels_of
 from torch.nn import functional
 
 from torch_ascend_backend.kernels.ascend.chips import find_chip
-from torch_ascend_backend.kernels.ascend.launch import programs_for
-from torch_ascend_backend.kernels.ascend.target import NpuTarget
-from torch_ascend_backend.simulator import final_ir, installation
+from torch_ascend_backend.kernels.ascend.target import NpuTarget, programs_for
+from torch_ascend_backend.simulator import installation
 from torch_ascend_backend.simulator.compiler import check
 from torch_ascend_backend.simulator.compiler.huawei_compiler import compile_kernels
+from torch_ascend_backend.simulator.final_ir.core import Core, compiled
 
 pytestmark = pytest.mark.skipif(not installation.is_set_up(), reason="needs `simulate --setup`")
 CHIP = find_chip("Ascend910B2")
@@ -22,11 +22,15 @@ CHIP = find_chip("Ascend910B2")
 def launches(kernel, *sizes):
     arguments = [None] * len(kernel.buffers) + list(sizes)
     return [
-        check.launch_of(
-            p.name, p.source, p.signature, p.constants, p.grid, arguments, p.operand_bytes
-        )
-        for p in programs_for(kernel, sizes, CHIP)
+        check.launch_of(p, arguments, p.operand_bytes) for p in programs_for(kernel, sizes, CHIP)
     ]
+
+
+def steps_of_last_program(text, grid, arguments):
+    """Each operation on memory, in order, with none performed."""
+    steps = []
+    Core(grid - 1, None, steps.append).launch(compiled(text), grid, arguments)
+    return steps
 
 
 def rows_of(function, *arguments):
@@ -102,7 +106,7 @@ def test_positions_past_int32_reach_the_last_cell(size):
     (launch,) = launches(pointwise("neg", ["bfloat16"], "bfloat16", size), *sizes)
     [verdict] = compile_kernels([launch.request])
     tiles = -(-cells // launch.request.constants["BLOCK0"])
-    *_, store = final_ir.trace(verdict.final_ir, tiles, launch.arguments, [tiles - 1])
+    *_, store = steps_of_last_program(verdict.final_ir, tiles, launch.arguments)
     assert store.result.offset + store.result.shape[0] == cells and not verdict.scalar_loop
 
 
@@ -112,7 +116,7 @@ def test_offsets_past_int32_reach_the_last_row(columns):
     (launch,) = launches(row_reduction("sum", "bfloat16", N, columns), rows)
     [verdict] = compile_kernels([launch.request])
     tiles = -(-rows // launch.request.constants.get("BLOCK0", 1))
-    steps = final_ir.trace(verdict.final_ir, tiles, launch.arguments, [tiles - 1])
+    steps = steps_of_last_program(verdict.final_ir, tiles, launch.arguments)
     *_, last = (step.operands[0] for step in steps if step.op == "load")
     assert last.offset + torch.Size(last.shape).numel() == rows * columns
     assert not verdict.scalar_loop

@@ -6,14 +6,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from device_support import eager_ops, notices_given, npu_leaf, on_npu, simulated_only
+from device_support import clock_model, eager_ops, notices_given, npu_leaf, on_npu, simulated_only
 from support import assert_same, check, compiled, in_float64, observe, reporting
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend._runtime import npu_device
 from torch_ascend_backend.kernels.ascend.target import NpuTarget
 from torch_ascend_backend.simulator import record_launches
-from torch_ascend_backend.simulator.timeline import clock_model
 
 VENDOR_OPS = ["npu_rms_norm", "npu_rms_norm_backward"]
 

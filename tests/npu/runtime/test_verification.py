@@ -319,7 +319,7 @@ UNCURED = {
 def test_the_faults_of_cann_8_5_are_seen_without_their_cures(helper, words, lenient, monkeypatch):
     if not installation.is_set_up("8.5"):
         pytest.skip("needs `ascend-backend simulate --setup --cann 8.5`")
-    monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_FINAL_IR", "1")
+    monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_MODE", "final-ir")
     monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_CANN", "8.5")
     monkeypatch.setitem(helpers._HELPERS, helper, UNCURED[helper])
     with notices_given() as notices:

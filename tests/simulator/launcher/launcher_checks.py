@@ -18,7 +18,7 @@ from handmade_ir import N, pointwise
 from torch_ascend_backend.kernels import ir, notices
 from torch_ascend_backend.kernels.ascend import driver
 from torch_ascend_backend.kernels.ascend.chips import find_chip
-from torch_ascend_backend.kernels.ascend.launch import KernelLauncher, programs_for
+from torch_ascend_backend.kernels.ascend.target import KernelLauncher, programs_for
 from torch_ascend_backend.kernels.target import BuildError
 from torch_ascend_backend.simulator import final_ir
 

@@ -1,7 +1,5 @@
 """`ascend-backend compare`: a script's first steps, with compiling off and on."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib.util
 import json
@@ -10,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from torch_ascend_backend.cli.compare import summary
-from torch_ascend_backend.cli.compare.runs import Run, Step
-from torch_ascend_backend.simulator import capacity, installation, session
+from ...simulator import installation, session
+from ...simulator.session import MEMORY_VARIABLE
+from . import summary
+from .summary import Run, Step
 
 SIMULATED_STEPS, MEASURED_STEPS = 4, 10
 _SHOWN_OUTPUT = 20
@@ -24,9 +24,7 @@ class CompareError(Exception):
     """There is nothing to compare."""
 
 
-def compare(
-    program: Sequence[str], soc: str | None, steps: int | None, save_to: Path | None
-) -> int:
+def compare(program: list[str], soc: str | None, steps: int | None, save_to: Path | None) -> int:
     if not os.path.isfile(program[0]):
         raise CompareError(f"there is no script {program[0]}")
     if save_to and not save_to.parent.is_dir():
@@ -34,7 +32,7 @@ def compare(
     has_npu = importlib.util.find_spec("torch_npu") and any(Path("/dev").glob("davinci[0-9]*"))
     is_simulated = bool(soc or (not has_npu and installation.is_set_up()))
     if is_simulated:
-        environment = session.environment(soc or session.soc(), no_values=True)
+        environment = session.environment(soc or session.soc(), "no-values")
         eager = _run("eager", program, count := steps or SIMULATED_STEPS, environment)
     if not is_simulated or (eager.device == "cpu" and not session.is_simulated()):
         native = _run("eager", program, steps or MEASURED_STEPS, os.environ)
@@ -71,13 +69,13 @@ def _require_steps(run: Run, when: str) -> None:
 
 
 def _run(way: str, program: Sequence[str], steps: int, environment: Mapping[str, str]) -> Run:
-    where = "simulated" if capacity.VARIABLE in environment else "for real"
+    where = "simulated" if MEMORY_VARIABLE in environment else "for real"
     print(f"Running {steps} steps, {way}, {where}...", file=sys.stderr, flush=True)
     run = _observed(way, program, steps, environment)
-    if run.fits or capacity.VARIABLE not in environment:
+    if run.fits or MEMORY_VARIABLE not in environment:
         return run
     print("It does not fit. Running it with more memory, for its figures...", file=sys.stderr)
-    roomy = _observed(way, program, steps, {**environment, capacity.VARIABLE: str(1 << 42)})
+    roomy = _observed(way, program, steps, {**environment, MEMORY_VARIABLE: str(1 << 42)})
     return dataclasses.replace(roomy, fits=False, device_bytes=run.device_bytes)
 
 
@@ -85,14 +83,9 @@ def _observed(way: str, program: Sequence[str], steps: int, environment: Mapping
     with tempfile.TemporaryDirectory() as folder:
         result, log = Path(folder, "run.json"), Path(folder, "output")
         command = [sys.executable, "-m", f"{__name__}.observer", way, str(steps), str(result)]
-        with log.open("wb") as output:  # Not a pipe, which a data loader's workers would keep open.
-            status = subprocess.call(
-                [*command, *program],
-                env={"PYTHONHASHSEED": "0", **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
+        with log.open("wb") as file:  # Not a pipe, which a data loader's workers would keep open.
+            call = partial(subprocess.call, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+            status = call([*command, *program], env={"PYTHONHASHSEED": "0", **environment})
         run = Run(error=f"its process ended with status {status}")
         if result.exists():
             fields = json.loads(result.read_text())

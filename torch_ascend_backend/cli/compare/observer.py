@@ -1,8 +1,5 @@
 """Runs a training script in this process, measures a few optimizer steps, and stops it."""
 
-from __future__ import annotations
-
-import contextlib
 import dataclasses
 import json
 import os
@@ -12,33 +9,30 @@ import runpy
 import sys
 import time
 import traceback
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import optimizer as hooks
 
-from torch_ascend_backend._explain import screen, text
-from torch_ascend_backend._explain.run import report_of
-from torch_ascend_backend._runtime import npu_device, recordings
-from torch_ascend_backend._torch_private import frames
-from torch_ascend_backend.cli.compare.runs import Run, Step
-from torch_ascend_backend.simulator import record_launches, session, timeline
-from torch_ascend_backend.simulator.no_values.saving import guard
+from ..._explain import screen
+from ..._explain.run import report_of
+from ..._runtime import npu_device, recordings
+from ..._torch_private import frames
+from ...simulator import record_launches, session, timeline
+from ...simulator.no_values.saving import guard
+from .summary import Run, Step
 
 
 class Observer:
     def __init__(self, steps: int, result: Path) -> None:
         self._wanted, self._result, self._run = steps, result, Run()
-        self._open = contextlib.ExitStack()
+        self._open = ExitStack()
         self._recording = self._open.enter_context(recordings.record())
-        self._launches = timeline.Launches()
-        if session.is_simulated():
-            self._launches = self._open.enter_context(record_launches())
+        counting = record_launches() if session.is_simulated() else nullcontext(timeline.Launches())
+        self._launches = self._open.enter_context(counting)
         self._optimizer: torch.optim.Optimizer | None = None  # The first to step ends each step.
         self._losses: list[Tensor] = []
         self._last_runs: list[object] = []
@@ -46,7 +40,7 @@ class Observer:
         self._process = os.getpid()
 
     def install(self) -> None:
-        backward, had_weights = torch.autograd.backward, guard.has_weights
+        backward, had_any = torch.autograd.backward, guard.has_weights
 
         def noting_the_loss(tensors: object, *args: object, **kwargs: object) -> None:
             if isinstance(tensors, Tensor) and tensors.numel() == 1:
@@ -54,11 +48,10 @@ class Observer:
             backward(tensors, *args, **kwargs)  # type: ignore[arg-type]
 
         torch.autograd.backward = torch.compiler.disable(noting_the_loss)
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._observe_update))
-        register_optimizer_step_post_hook(torch.compiler.disable(self._observe_step))
-        guard.has_weights = lambda: bool(
-            self._losses or self._run.steps or (session.is_simulated() and had_weights())
-        )
+        hooks.register_optimizer_step_pre_hook(torch.compiler.disable(self._observe_update))
+        hooks.register_optimizer_step_post_hook(torch.compiler.disable(self._observe_step))
+        is_simulated, run = session.is_simulated(), self._run
+        guard.has_weights = lambda: bool(self._losses or run.steps or (is_simulated and had_any()))
         guard.stop = lambda why: self.finish(why, sys.exc_info()[1])
         guard.install()
 
@@ -130,7 +123,7 @@ class Observer:
         self._recording.runs = self._last_runs
         for row in screen.rows(report_of(self._recording), least=0.01):
             is_ours = "Observer._observe" in row.what + row.cause or "noting_the_loss" in row.what
-            place = f" at {text.short_line(row.line)}" if row.line else ""
+            place = f" at {screen.short_line(row.line)}" if row.line else ""
             run.uncompiled += [] if is_ours else [f"{row.what}{place}: {row.cause}; {row.remedy}"]
         self._result.write_text(json.dumps(dataclasses.asdict(run)))
         sys.stdout.flush()

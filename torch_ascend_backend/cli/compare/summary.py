@@ -1,17 +1,44 @@
-"""Two runs side by side: a table and advice for people, and the same as data."""
+"""What each run showed, and the two side by side: a table and advice, and the same as data."""
 
-from __future__ import annotations
-
-import contextlib
-import importlib.metadata
 import math
 import os
 import platform
 import statistics
 import textwrap
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
-from torch_ascend_backend.cli.compare.runs import Run, Step
+from ...kernels.ascend import stacks
+from ...kernels.notices import memory_text
+
+
+@dataclass
+class Step:
+    seconds: float
+    launches: int
+    bytes: int
+    loss: float | None
+    is_steady: bool  # Not the first, and nothing was compiled during it.
+    update_share: float  # The optimizer's share of the launches, or on a device of the time.
+    is_update_compiled: bool
+
+
+@dataclass
+class Run:
+    steps: list[Step] = field(default_factory=list)
+    device: str = "cpu"
+    device_bytes: int = 0
+    fits: bool = True
+    peak_bytes: int = 0
+    resident_bytes: int = 0  # What was held at the end of a step.
+    graphs: int = 0
+    compile_seconds: float = 0.0
+    reached_backend: bool = False
+    uncompiled: list[str] = field(default_factory=list)
+    note: str | None = None  # Why it ended before its last step.
+    error: str | None = None
+    output: str = ""
+
 
 _PACKAGES = "torch-ascend-backend torch torch-npu triton-ascend transformers peft accelerate"
 _USABLE = 0.95  # CANN and the driver keep about the rest of a chip's memory from a job.
@@ -52,23 +79,12 @@ def data(eager: Run, compiled: Run, is_simulated: bool) -> dict[str, object]:
         return {**found, **_figures(run, other, is_simulated)}
 
     versions = {"python": platform.python_version(), "machine": platform.machine()}
-    for name in _PACKAGES.split():
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
+    versions |= {name: own for name in _PACKAGES.split() if (own := stacks.installed(name))}
     if not is_simulated and (toolkit := os.environ.get("ASCEND_HOME_PATH")):
         versions["cann"] = os.path.basename(os.path.realpath(toolkit))
-    return {
-        "simulated": is_simulated,
-        "device": eager.device,
-        "device_bytes": eager.device_bytes,
-        "versions": versions,
-        "eager": way(eager, compiled),
-        "compiled": way(compiled, eager),
-    }
-
-
-def _gibibytes(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+    where = {"simulated": is_simulated, "device": eager.device, "device_bytes": eager.device_bytes}
+    ways = {"eager": way(eager, compiled), "compiled": way(compiled, eager)}
+    return {**where, "versions": versions, **ways}
 
 
 def _traffic(count: float) -> str:
@@ -83,18 +99,14 @@ def text(eager: Run, compiled: Run, is_simulated: bool) -> str:
         if key in before or key in after:
             old, new = (form(own[key]) if key in own else "-" for own in (before, after))
             is_known = has_change and before.get(key) and key in after
-            rows.append(
-                (label, old, new, f"{after[key] / before[key] - 1:+.0%}" if is_known else "")
-            )
+            change = f"{after[key] / before[key] - 1:+.0%}" if is_known else ""
+            rows.append((label, old, new, change))
 
     add("launches a step", "launches", "{:,}".format)
     add("bytes moved a step", "bytes", _traffic)
     add("time of a step", "seconds", lambda seconds: f"{1000 * seconds:,.1f} ms")
-    add(
-        "peak memory" if eager.device_bytes else "peak memory of the process",
-        "peak_bytes",
-        _gibibytes,
-    )
+    label = "peak memory" if eager.device_bytes else "peak memory of the process"
+    add(label, "peak_bytes", lambda size: memory_text(size, digits=1))
     if eager.device_bytes or not (eager.fits and compiled.fits):
         label = f"fits in {eager.device_bytes / 2**30:.0f} GiB" if eager.device_bytes else "fits"
         rows.append((label, "yes" if eager.fits else "NO", "yes" if compiled.fits else "NO", ""))

@@ -1,17 +1,16 @@
 """`simulate --check`: collects a script's launches, and reports what Huawei's compiler makes."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_ascend_backend.kernels.ascend.chips import find_chip
-from torch_ascend_backend.simulator import session
-from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
+from ...kernels.ascend.chips import find_chip
+from ...kernels.ascend.emit.triton_emitter import Program
+from .. import session
+from .huawei_compiler import Request, compile_kernels
 
 _noted: set[str] = set()
 
@@ -36,40 +35,34 @@ class Row:
     tile: Mapping[str, int | float | bool]
     operand_bytes: int
     compiles: bool
-    message: str
     buffer_bytes: int
     double_buffered: bool
     scalar_loop: bool
+    message: str
     moved_bytes: int | None = None
     vector_cycles: int | None = None
     cores: int | None = None
     bound: str | None = None
 
 
+def request_for(own: Program) -> Request:
+    return Request(own.name, own.source, own.signature, own.constants, session.soc())
+
+
 def launch_of(
-    name: str,
-    source: str,
-    signature: Mapping[str, str],
-    constants: Mapping[str, int | float | bool],
-    grid: int = 0,
-    arguments: Sequence[object] = (),
-    operand_bytes: int = 0,
-    table: Sequence[int] = (),
+    program: Program, arguments: Sequence[object], operand_bytes: int, table: Sequence[int] = ()
 ) -> Launch:
-    request = Request(name, source, dict(signature), dict(constants), session.soc())
     # Only integers steer a kernel. A learning rate must not make each step a new row.
     plain = (1.0 if isinstance(x, float) else x for x in arguments)
     numbers = [x if isinstance(x, int | float) else None for x in plain]
-    return Launch(request, grid, numbers, operand_bytes, table)
+    return Launch(request_for(program), program.grid, numbers, operand_bytes, table)
 
 
-def note_kernel(*given: Any, **named: Any) -> None:
+def note_kernel(*given: Any) -> None:
     """Offer `launch_of` these to `--check`. Without that flag, or for a repeat, it does nothing."""
-    folder = session.check_folder()
-    if folder is None:
+    if (folder := session.check_folder()) is None:
         return
-    line = json.dumps(asdict(launch_of(*given, **named)))
-    if line not in _noted:
+    if (line := json.dumps(asdict(launch_of(*given)))) not in _noted:
         _noted.add(line)
         # Written at once, and apart for each process: a script may fork, or die without cleanup.
         with (folder / f"{os.getpid()}.jsonl").open("a") as file:
@@ -83,22 +76,17 @@ def collected(folder: Path) -> list[Launch]:
 
 
 def examine(launch: Launch) -> Row:
-    from torch_ascend_backend.simulator.compiler.measure import measure  # Needs numpy.
-    from torch_ascend_backend.simulator.final_ir import FinalIrError
+    from ..final_ir import FinalIrError
+    from .measure import measure  # Needs numpy.
 
     request, chip = launch.request, find_chip(launch.request.soc)
     [verdict] = compile_kernels([request])
     sizes = [int(x or 0) for x in launch.arguments if isinstance(x, int)]
-    row = Row(
-        *(request.name, sizes, request.constants, launch.operand_bytes),
-        *(verdict.compiled, verdict.message, verdict.ub_bytes),
-        *(verdict.double_buffered, verdict.scalar_loop),
-    )
+    row = Row(request.name, sizes, request.constants, launch.operand_bytes, *astuple(verdict)[:5])
     if verdict.compiled and launch.grid and chip and not chip.is_950:
         try:
-            found = measure(
-                verdict.final_ir, launch.grid, launch.arguments, chip.cores, launch.table
-            )
+            given = launch.grid, launch.arguments, chip.cores, launch.table
+            found = measure(verdict.final_ir, *given)
             row.moved_bytes, row.vector_cycles, row.cores, row.bound = found
         except FinalIrError as error:
             row.message = f"not measured: {error}"
@@ -117,10 +105,8 @@ def report(launches: Sequence[Launch], json_file: Path | None = None) -> int:
         )
         return 1
     header = ("kernel", "tile", "compiles", "buffer bytes", "double buffering", "scalar loop")
-    lines: list[tuple[str, ...]] = [
-        (*header, "operand MB", "moved", "vector cycles", "cores", "bound by")
-    ]
-    lines += [_line(row, own.request.soc) for row, own in zip(rows, launches)]
+    figures = ("operand MB", "moved", "vector cycles", "cores", "bound by")
+    lines = [header + figures, *(_line(row, own.request.soc) for row, own in zip(rows, launches))]
     widths = [max(map(len, column)) for column in zip(*lines)]
     print()
     for line in lines:

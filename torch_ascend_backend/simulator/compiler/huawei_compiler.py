@@ -1,7 +1,5 @@
 """Asks Huawei's compiler, with no device and no CANN, what it makes of Triton kernels."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import hashlib
@@ -17,10 +15,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from torch_ascend_backend.kernels.ascend.chips import find_chip
-from torch_ascend_backend.kernels.ascend.stacks import lacking_compiler
-from torch_ascend_backend.simulator import installation
-from torch_ascend_backend.simulator.errors import SimulatorError
+from ...kernels.ascend.chips import find_chip
+from ...kernels.ascend.stacks import lacking_compiler
+from ...kernels.cache import write_whole
+from .. import installation
+from ..errors import SimulatorError
 
 _LOST_DOUBLE_BUFFERING = "enable-auto-multi-buffer to false"
 _ROUTINE_LINE = re.compile("hivmc|Failed to run BiSheng|Allocated|UB size =")
@@ -66,8 +65,7 @@ def _compile(request: Request, timeout: int) -> Verdict:
     chip = find_chip(request.soc)
     if chip and (lack := lacking_compiler(installation.stack(request.cann), chip)):
         return Verdict(compiled=False, message=lack)
-    is_950 = bool(chip and chip.is_950)
-    triton = installation.triton_site(request.cann)
+    is_950, triton = bool(chip and chip.is_950), installation.triton_site(request.cann)
     job = {**asdict(request), "is_950": is_950}
     asked = triton.name.encode() + installation.WORKER.read_bytes() + json.dumps(job).encode()
     path = installation.folder() / "verdicts" / f"{hashlib.sha256(asked).hexdigest()}.json"
@@ -80,9 +78,7 @@ def _compile(request: Request, timeout: int) -> Verdict:
     except _Died as death:
         return Verdict(compiled=False, message=str(death))
     path.parent.mkdir(exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as unfinished:
-        unfinished.write(answer)
-    os.replace(unfinished.name, path)
+    write_whole(path, answer.encode(), path.parent)
     return _verdict(*json.loads(answer))
 
 

@@ -3,8 +3,6 @@
 It imports nothing of this package. It reads one job a line, and answers each with one line.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import json
 import os
@@ -14,22 +12,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import TypedDict
+from typing import Any
 
 # The last stage is in no public wheel. Every release hands its last IR to whatever has that name.
 _LAST_STAGE = '#!/bin/sh\n[ "$1" = --version ] || cp "$1" final.mlir\n'
 _TRIAL = "import triton.language as tl, triton\n@triton.jit\ndef f(x):\n    tl.store(x, 1.0)\n"
 
 
-class Job(TypedDict):
-    name: str
-    source: str
-    signature: dict[str, str]
-    constants: dict[str, int]
-    soc: str
-    is_950: bool
-    compiler: str
-    timeout: int
+Job = dict[str, Any]  # A `Request`, with "is_950", "compiler" and "timeout".
 
 
 def _lower_to_linalg(job: Job, scratch: Path) -> str:
@@ -39,18 +29,15 @@ def _lower_to_linalg(job: Job, scratch: Path) -> str:
 
     path = scratch / "kernel_module.py"  # Triton reads a kernel's text back from its file.
     path.write_text(job["source"])
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec and spec.loader
-    kernels = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(kernels)
-
+    kernels = {"__name__": path.stem}
+    exec(compile(job["source"], path, "exec"), kernels)
     backend = make_backend(GPUTarget("npu", job["soc"], 0))
     switches = dict.fromkeys(("compile_on_910_95", "enable_select_analysis"), job["is_950"])
     options = backend.parse_options(switches)
     backend.add_stages(stages := {}, options)  # type: ignore[var-annotated]
     context = ir.context()
     ir.load_dialects(context)
-    source = ASTSource(getattr(kernels, job["name"]), job["signature"], job["constants"])
+    source = ASTSource(kernels[job["name"]], job["signature"], job["constants"])
     module = source.make_ir(options, backend.get_codegen_implementation(), {}, context)
     metadata = dict(vars(options))
     for stage in ("ttir", "ttadapter"):
@@ -107,7 +94,7 @@ def _main(triton_site: str, support_site: str, trial: str = "") -> None:
     if trial:
         job = {"name": "f", "source": _TRIAL, "signature": {"x": "*fp32"}, "constants": {}}
         with tempfile.TemporaryDirectory() as scratch:
-            _lower_to_linalg(job | {"soc": "Ascend910B2", "is_950": False}, Path(scratch))  # type: ignore[arg-type]
+            _lower_to_linalg(job | {"soc": "Ascend910B2", "is_950": False}, Path(scratch))
         return
     for asked in map(json.loads, sys.stdin):
         signal.alarm(asked["timeout"])

@@ -3,8 +3,6 @@
 Bytes and cores are counted. Cycles are a model, good for comparing two kernels and for no more.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -12,9 +10,10 @@ from typing import NamedTuple
 
 import numpy
 
-from torch_ascend_backend.simulator.final_ir import Operand, Step
-from torch_ascend_backend.simulator.final_ir.core import Core, compiled
-from torch_ascend_backend.simulator.final_ir.memory import BITS
+from ...kernels.ir.sizes import is_dense
+from ..final_ir.core import Core, compiled
+from ..final_ir.memory import BITS, View
+from ..final_ir.vector import Step
 
 _REPEAT_BITS = 2048  # A vector instruction works through 256 bytes at a time.
 # Rounded from Huawei's own fit for the 910B, in hicann/ge's `perf_param_v1.cpp`.
@@ -69,11 +68,7 @@ class _Tally(Core):
 
 
 def measure(
-    final_ir: str,
-    grid: int,
-    arguments: Sequence[float | None],
-    cores: int,
-    table: Sequence[int] = (),
+    final_ir: str, grid: int, arguments: Sequence[float | None], cores: int, table: Sequence[int]
 ) -> Measure:
     """`arguments` has None for each pointer. Raises FinalIrError for what cannot be followed."""
 
@@ -94,16 +89,14 @@ def measure(
     is_long = not table and work(0)[-1] > _STEPS_TO_SAMPLE
     moved, cycles, stores, _ = zip(*between(0, grid - 1), work(grid - 1))
     busy = min(cores, sum(stores))
-    times = {
-        "launch": _CYCLES_TO_LAUNCH,
-        "memory": sum(moved) / min(_BYTES_A_CYCLE, _BYTES_A_CYCLE_A_CORE * max(1, busy)),
-        "vector": max(sum(cycles[core::cores]) for core in range(cores)),
-    }
+    bandwidth = min(_BYTES_A_CYCLE, _BYTES_A_CYCLE_A_CORE * max(1, busy))
+    slowest = max(sum(cycles[core::cores]) for core in range(cores))
+    times = {"launch": _CYCLES_TO_LAUNCH, "memory": sum(moved) / bandwidth, "vector": slowest}
     return Measure(sum(moved), round(sum(cycles)), busy, max(times, key=times.__getitem__))
 
 
-def _views(step: Step) -> list[Operand]:
-    return [own for own in (*step.operands, step.result) if isinstance(own, Operand)]
+def _views(step: Step) -> list[View]:
+    return [own for own in (*step.operands, step.result) if isinstance(own, View)]
 
 
 def _bytes(step: Step) -> int:
@@ -118,7 +111,7 @@ def _cycles(step: Step) -> float:
         return 0
     largest = max(views, key=lambda view: (math.prod(view.shape), BITS[view.dtype]))
     cells, bits = math.prod(largest.shape), BITS[largest.dtype]
-    is_flat = all(view.shape == largest.shape and _is_dense(view) for view in views)
+    is_flat = all(own.shape == largest.shape and is_dense(own.shape, own.strides) for own in views)
     row = cells if is_flat or not largest.shape else largest.shape[-1]
     rows = cells // max(1, row)
     repeats = rows * math.ceil(row * bits / _REPEAT_BITS)
@@ -130,8 +123,3 @@ def _cycles(step: Step) -> float:
     if step.op == "cast" and BITS[views[-1].dtype] < bits:
         rate = _CYCLES_OF_NARROWING
     return _CYCLES_TO_START + repeats * _CYCLES_A_REPEAT.get(step.op, rate)
-
-
-def _is_dense(view: Operand) -> bool:
-    steps = (math.prod(view.shape[dim + 1 :]) for dim in range(len(view.shape)))
-    return all(n == 1 or own == step for n, own, step in zip(view.shape, view.strides, steps))

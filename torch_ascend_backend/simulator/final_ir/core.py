@@ -11,16 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from torch_ascend_backend.simulator.final_ir import scalars, vector
-from torch_ascend_backend.simulator.final_ir.memory import (
-    Array,
-    Number,
-    View,
-    dense_strides,
-    number,
-)
-from torch_ascend_backend.simulator.final_ir.syntax import FinalIrError, Statement, parse
-from torch_ascend_backend.simulator.final_ir.vector import Step
+from . import scalars, vector
+from .memory import Array, Number, View, dense_strides, number
+from .syntax import FinalIrError, Statement, parse
+from .vector import Step, hivm_operation, library_call
 
 
 class Pointer(NamedTuple):
@@ -45,35 +39,31 @@ _IGNORED = re.compile(
 )
 
 
-class Function(NamedTuple):
-    parameters: list[tuple[str, str]]
-    body: Block
+Function = tuple[list[tuple[str, str]], Block]  # Its parameters with their types, and its body.
+Perform = Callable[[Step], Number | None]
 
 
 class Core:
     def __init__(
-        self,
-        program: int,
-        buffer: Array | None,
-        perform: Callable[[Step], Number | None],
-        reachable: Sequence[Pointer] = (),  # The storages to which a loaded address may lead.
+        self, program: int, buffer: Array | None, perform: Perform, others: Sequence[Pointer] = ()
     ) -> None:
+        """`others` has the storages to which a loaded address may lead."""
         self.program, self.buffer, self.perform = program, buffer, perform
-        self._storages = [(own.storage.ctypes.data, own.storage) for own in reachable]
+        self._storages = [(own.storage.ctypes.data, own.storage) for own in others]
         self.values: dict[str, Any] = {}
 
     def launch(self, function: Function, grid: int, arguments: Sequence[Argument]) -> None:
         # The launcher puts three addresses before the arguments, and the grid after them.
-        given = [0, None, None, *arguments, grid, 1, 1]
-        if len(given) != len(function.parameters):
-            raise FinalIrError(f"the kernel takes {len(function.parameters) - 6} arguments")
-        for (name, dtype), value in zip(function.parameters, given):
+        (parameters, body), given = function, [0, None, None, *arguments, grid, 1, 1]
+        if len(given) != len(parameters):
+            raise FinalIrError(f"the kernel takes {len(parameters) - 6} arguments")
+        for (name, dtype), value in zip(parameters, given):
             if value is None or isinstance(value, Pointer):
                 storage, at = value or (None, 0)
                 self.values[name] = View("gm", dtype, (0,), (1,), 0, at, storage)
             else:
                 self.values[name] = number(value, dtype)
-        self.run(function.body)
+        self.run(body)
 
     def run(self, block: Block) -> Any:
         """Gives what the block yields."""
@@ -105,7 +95,7 @@ class Core:
 def compiled(text: str) -> Function:
     """Raises for an unknown operation, even if no launch would reach it."""
     parameters, body = parse(text)
-    return Function(parameters, _block(body))
+    return parameters, _block(body)
 
 
 def _block(statements: Sequence[Statement]) -> Block:
@@ -124,12 +114,14 @@ def _defined_by(statement: Statement) -> list[str]:
 
 
 def _action(statement: Statement) -> Action:
+    if action := _ACTIONS.get(statement.op):
+        return functools.partial(action, statement)
     if builder := _BUILDERS.get(statement.op):
         return builder(statement)
     if statement.op.startswith(("arith.", "math.", "affine.")):
         function = scalars.function_of(statement)
         return lambda _, *operands: function(*operands)
-    decode = vector.decoder_of(statement)
+    decode = (library_call if statement.op.endswith("call") else hivm_operation)(statement)
     return lambda core, *operands: core.perform(decode(core.program, operands))
 
 
@@ -167,14 +159,9 @@ def _planned(statement: Statement) -> Action:
     return planned
 
 
-def _reinterpreted(statement: Statement) -> Action:
-    lists = statement.lists
-
-    def reinterpreted(core: Core, view: View, *_: int) -> View:
-        (offset,), shape, strides = map(core.integers, lists)
-        return view._replace(shape=shape, strides=strides, offset=offset)
-
-    return reinterpreted
+def _reinterpreted(statement: Statement, core: Core, view: View, *_: int) -> View:
+    (offset,), shape, strides = map(core.integers, statement.lists)
+    return view._replace(shape=shape, strides=strides, offset=offset)
 
 
 def _subview(statement: Statement) -> Action:
@@ -196,32 +183,18 @@ def _subview(statement: Statement) -> Action:
     return subview
 
 
-def _collapsed(statement: Statement) -> Action:
+def _collapsed(statement: Statement, _: Core, view: View) -> View:
     groups = [list(map(int, group)) for group in statement.lists if group]
-
-    def collapsed(_: Core, view: View) -> View:
-        shape = tuple(math.prod(view.shape[axis] for axis in group) for group in groups)
-        inner = [[group[-1], *(n for n in group if view.shape[n] > 1)][-1] for group in groups]
-        return view._replace(shape=shape, strides=tuple(view.strides[axis] for axis in inner))
-
-    return collapsed
+    shape = tuple(math.prod(view.shape[axis] for axis in group) for group in groups)
+    inner = [[group[-1], *(n for n in group if view.shape[n] > 1)][-1] for group in groups]
+    return view._replace(shape=shape, strides=tuple(view.strides[axis] for axis in inner))
 
 
-def _expanded(statement: Statement) -> Action:
-    *groups, sizes = statement.lists
-
-    def expanded(core: Core, view: View, *_: int) -> View:
-        shape, strides = core.integers(sizes), list[int]()
-        for group, step in zip(groups, view.strides):
-            strides += dense_strides(tuple(shape[int(axis)] for axis in group), step)
-        return view._replace(shape=shape, strides=tuple(strides) or dense_strides(shape))
-
-    return expanded
-
-
-def _retyped(statement: Statement) -> Action:
-    dtype = statement.memref[1]
-    return lambda _, view: view._replace(dtype=dtype)
+def _expanded(statement: Statement, core: Core, view: View, *_: int) -> View:
+    shape, strides = core.integers(statement.lists[-1]), list[int]()
+    for group, step in zip(statement.lists[:-1], view.strides):
+        strides += dense_strides(tuple(shape[int(axis)] for axis in group), step)
+    return view._replace(shape=shape, strides=tuple(strides) or dense_strides(shape))
 
 
 def _bytes_viewed(statement: Statement) -> Action:
@@ -234,39 +207,34 @@ def _cell(view: View, position: Sequence[int]) -> View:
     return view._replace(shape=(), strides=(), offset=offset)
 
 
-def _load(core: Core, view: View, *position: int) -> Number:
+def _load(_: Statement, core: Core, view: View, *position: int) -> Number:
     loaded = core.perform(Step(core.program, "scalar_load", (_cell(view, position),), None))
     return 0 if loaded is None else loaded
 
 
-def _store(core: Core, value: Number, view: View, *position: int) -> None:
+def _store(_: Statement, core: Core, value: Number, view: View, *position: int) -> None:
     core.perform(Step(core.program, "scalar_store", (value,), _cell(view, position)))
 
 
-def _metadata(_: Core, view: View) -> list[vector.Value]:
+def _metadata(_: Statement, core: Core, view: View) -> list[vector.Value]:
     return [view._replace(shape=(), strides=(), offset=0), view.offset, *view.shape, *view.strides]
 
 
-def _always(action: Action) -> Callable[[Statement], Action]:
-    return lambda _: action
-
-
-_BUILDERS: dict[str, Callable[[Statement], Action]] = {
-    "scf.for": _loop,
-    "scf.if": _branch,
-    "scf.yield": _always(lambda _, *values: list(values)),
-    "return": _always(lambda _: None),
-    "hivm.hir.get_block_idx": _always(lambda core: core.program),
-    "hivm.hir.pointer_cast": _planned,
-    "hivm.hir.bitcast": _retyped,
-    "memref.cast": _retyped,
-    "memref.view": _bytes_viewed,
+# These check or decode their statement beforehand.
+_BUILDERS = {"scf.for": _loop, "scf.if": _branch, "hivm.hir.pointer_cast": _planned}
+_BUILDERS |= {"memref.view": _bytes_viewed, "memref.subview": _subview}
+# These take it as their first argument.
+_ACTIONS: dict[str, Action] = {
+    "scf.yield": lambda _, core, *values: list(values),
+    "return": lambda *_: None,
+    "hivm.hir.get_block_idx": lambda _, core: core.program,
+    "hivm.hir.bitcast": lambda statement, _, view: view._replace(dtype=statement.memref[1]),
+    "memref.cast": lambda statement, _, view: view._replace(dtype=statement.memref[1]),
     "memref.reinterpret_cast": _reinterpreted,
-    "memref.subview": _subview,
     "memref.collapse_shape": _collapsed,
     "memref.expand_shape": _expanded,
-    "memref.extract_strided_metadata": _always(_metadata),
-    "memref.dim": _always(lambda _, view, axis: view.shape[axis]),
-    "memref.load": _always(_load),
-    "memref.store": _always(_store),
+    "memref.extract_strided_metadata": _metadata,
+    "memref.dim": lambda _, core, view, axis: view.shape[axis],
+    "memref.load": _load,
+    "memref.store": _store,
 }

@@ -1,14 +1,12 @@
 """Numbers, and typed views of global memory and of a core's buffer."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
 import numpy
 from numpy.typing import ArrayLike
 
-from torch_ascend_backend.simulator.final_ir.syntax import FinalIrError
+from .syntax import FinalIrError
 
 Array = numpy.ndarray
 Number = int | float  # A float is held widened, and always has a value of its own type.

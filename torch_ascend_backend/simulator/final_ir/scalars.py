@@ -1,23 +1,13 @@
 """Scalar operations: the dialects arith, math and affine."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Callable
 
 import numpy
 
-from torch_ascend_backend.simulator.final_ir.memory import (
-    BITS,
-    STORED,
-    Number,
-    decoded,
-    encoded,
-    is_float,
-    number,
-)
-from torch_ascend_backend.simulator.final_ir.syntax import Statement
+from .memory import BITS, STORED, Number, decoded, encoded, is_float, number
+from .syntax import Statement
 
 Function = Callable[..., Number]
 COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch_ascend_backend.simulator.errors import SimulatorError
+from ..errors import SimulatorError
 
 NAME = re.compile(r"%[\w.$-]+(?:#\d+)?")
 _STATEMENT = re.compile(r'(?:(%[^=]*) = )?"?([\w.]+)"? ?(.*)')
@@ -27,13 +28,13 @@ class Statement:
     def operands(self) -> list[str]:
         return NAME.findall(self.text)
 
-    @property
+    @functools.cached_property
     def lists(self) -> list[list[str]]:
         """The items of each bracketed list before the types, such as a subview's sizes."""
         lists = re.findall(r"\[([^][]*)\]", self.text.partition(" : ")[0])
         return [items.split(", ") if items else [] for items in lists]
 
-    @property
+    @functools.cached_property
     def memref(self) -> tuple[list[str], str]:
         """The extents, with "?" for unknown ones, and the element type of the last memref named."""
         extents, dtype = re.findall(r"memref<((?:[\d?]+x)*)(\w+)", self.text)[-1]
@@ -46,8 +47,7 @@ class Statement:
 def parse(text: str) -> tuple[list[tuple[str, str]], tuple[Statement, ...]]:
     """The entry function's parameters, each with its type or its elements' type, and its body."""
     maps = dict(re.findall(r"^(#map\d*) = (affine_map<.*>)$", text, re.MULTILINE))
-    entry = re.search(r"func\.func @\w+\((.*)\) attributes .*hacc\.entry.*\n", text)
-    if entry is None:
+    if (entry := re.search(r"func\.func @\w+\((.*)\) attributes .*hacc\.entry.*\n", text)) is None:
         raise FinalIrError("the last IR has no entry function")
     body = re.sub(r"#map\d*", lambda name: maps[name[0]], text[entry.end() :])
     parameters = re.findall(r"(%\w+): (?:memref<\?x)?(\w+)", entry[1])

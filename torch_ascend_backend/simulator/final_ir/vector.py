@@ -3,17 +3,15 @@
 Both forms become a `Step`. What a library function computes is taken from its name.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy
 
-from torch_ascend_backend.simulator.final_ir.memory import STORED, Array, Number, View, is_float
-from torch_ascend_backend.simulator.final_ir.scalars import COMPARISONS
-from torch_ascend_backend.simulator.final_ir.syntax import NAME, FinalIrError, Statement
+from .memory import STORED, Array, Number, View, is_float
+from .scalars import COMPARISONS
+from .syntax import NAME, FinalIrError, Statement
 
 Value = View | Number
 
@@ -59,12 +57,7 @@ _LIBRARY = (
 )
 
 
-def decoder_of(statement: Statement) -> Decoder:
-    is_call = statement.op.endswith("call")
-    return _library_call(statement) if is_call else _hivm_operation(statement)
-
-
-def _library_call(statement: Statement) -> Decoder:
+def library_call(statement: Statement) -> Decoder:
     """Operands come first, then the result, then scratch space and options."""
     name = statement.text[1:].partition("(")[0]
     if not (found := re.match("|".join(_LIBRARY), name)):
@@ -92,7 +85,7 @@ def _library_call(statement: Statement) -> Decoder:
     return decode
 
 
-def _hivm_operation(statement: Statement) -> Decoder:
+def hivm_operation(statement: Statement) -> Decoder:
     op, text = statement.op.removeprefix("hivm.hir.").removeprefix("v"), statement.text
     before, _, after = text.partition("outs(")
     count, outputs = len(NAME.findall(before)), NAME.findall(after.partition(" : ")[0])
@@ -100,9 +93,8 @@ def _hivm_operation(statement: Statement) -> Decoder:
     if not is_known or len(outputs) != 1 or re.search(r"atomic|transpose = (\[|true)", text):
         raise statement.unknown()
     modes = re.search(r"^<(\w+)>|(?<!pad)_mode = <(?:CHANNEL_)?(\w+)>|permutation = \[(.*?)]", text)
-    mode = (
-        next(filter(None, modes.groups())) if modes else {"cmp": "eq", "cast": "rint"}.get(op, "")
-    )
+    usual = {"cmp": "eq", "cast": "rint"}.get(op, "")
+    mode = next(filter(None, modes.groups())) if modes else usual
     has_scratch, is_unsigned = "temp_buffer(" in text, "cast_unsigned" in text
 
     def decode(program: int, values: Sequence[Value]) -> Step:
@@ -172,19 +164,11 @@ def _reduce(mode: str, result: View, x: Array) -> Array:
     return _REDUCTIONS[mode].reduce(x, axes, x.dtype, keepdims=True)
 
 
-def _arange(_mode: str, result: View, start: int, *steps: int) -> Array:
-    return start + numpy.tensordot(steps, numpy.indices(result.shape), 1)
-
-
-def _deinterleave(channel: str, result: View, x: Array) -> Array:
-    return x[..., int(channel) :: x.shape[-1] // result.shape[-1]]
-
-
 _OTHERS: dict[str, Callable[..., Array]] = {
     "cast": _cast,
     "reduce": _reduce,
-    "arange": _arange,
-    "deinterleave": _deinterleave,
+    "arange": lambda _, out, start, *by: start + numpy.tensordot(by, numpy.indices(out.shape), 1),
+    "deinterleave": lambda channel, out, x: x[..., int(channel) :: x.shape[-1] // out.shape[-1]],
     "cmp": lambda mode, _, a, b: COMPARISONS[mode](a, b),
     "interleave": lambda _, result, *xs: numpy.stack(xs, -1).reshape(result.shape),
     "transpose": lambda order, _, x: x.transpose(*map(int, order.split(","))),

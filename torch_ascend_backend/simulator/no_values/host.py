@@ -1,28 +1,29 @@
 """Leaves large weights unset on the CPU too, where scripts make, load and cast them first."""
 
-from __future__ import annotations
-
+import operator
 import warnings
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator import dispatch
-from torch_ascend_backend.simulator.no_values import values
+from .. import dispatch
+from . import values
+from .saving import guard
 
 # Higher than on the device, so that a data pipeline's own tensors keep their values.
 _MOST_FLOATS = 1 << 19
-_FILLING = ("normal_", "uniform_", "zero_", "fill_.Scalar", "copy_")
+_FILLING = ("normal_.default", "uniform_.default", "zero_.default", "fill_.Scalar", "copy_.default")
 _library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
+    guard.has_weights = lambda: values.has_skipped() or torch.npu.is_initialized()  # type: ignore[attr-defined]
+    guard.install()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that kernels are being replaced
         for name in _FILLING:
-            packet, _, overload = name.partition(".")
-            _skip_when_large(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+            _skip_when_large(operator.attrgetter(name)(torch.ops.aten))
     # This one draws again until the values that it reads back are within its bounds.
     truncated = torch.nn.init._no_grad_trunc_normal_
     torch.nn.init._no_grad_trunc_normal_ = lambda tensor, *args, **kwargs: (

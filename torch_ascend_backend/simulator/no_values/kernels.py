@@ -1,24 +1,24 @@
 """Runs only the part of a generated kernel that reads no unset tensor."""
 
-from __future__ import annotations
-
-import copy
+import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from torch import Tensor
 
-from torch_ascend_backend.kernels.host.target import HostTarget
-from torch_ascend_backend.kernels.ir import Kernel, Load, Sweep, Value
-from torch_ascend_backend.kernels.target import BuildError, Launcher
-from torch_ascend_backend.simulator.no_values import checks, values
+from ...kernels.ascend.emit.forms import renested
+from ...kernels.host.target import HostTarget
+from ...kernels.ir import Kernel, Load, Nest
+from ...kernels.schedule.nests import reachable
+from ...kernels.target import BuildError, Launcher
+from . import values
 
 
 class PartialKernel:
     """A launcher over host views. It builds C only when it has something to compute."""
 
     def __init__(self, kernel: Kernel) -> None:
-        checks.install()
+        _excuse_verification()
         self._kernel = kernel
         self._written = frozenset(map(kernel.buffers.index, kernel.written()))
         self._launcher = functools.cache(self._build)
@@ -32,7 +32,7 @@ class PartialKernel:
         if unset:
             values.note_skipped()
         if any(map(values.can_steer, made_up)):
-            values.note_steering("a generated kernel")
+            values.steering.add("a generated kernel")
             if values.can_stand_in_for(views[n] for n in unset):
                 with values.computing():
                     stand_ins = {n: _stand_in(views[n]) for n in unset}
@@ -50,49 +50,42 @@ class PartialKernel:
         spoilt = {buffers[n] for n in unset}
         for nest in self._kernel.nests():
             for write in nest.all_writes():
-                sources = _needed_by([write.value])
+                sources = reachable([write.value])
                 if any(isinstance(x, Load) and x.buffer in spoilt for x in sources):
                     spoilt.add(write.buffer)
         return frozenset(map(buffers.index, spoilt))
 
     def _build(self, written: frozenset[int]) -> Launcher:
-        kernel = self._kernel if written == self._written else _writing_only(self._kernel, written)
+        kernel, kept = self._kernel, {self._kernel.buffers[n] for n in written}
+
+        def only_kept(nest: Nest) -> list[Nest]:
+            writes = [write for write in nest.all_writes() if write.buffer in kept]
+            return [renested(nest, nest.axes, writes, nest.lane)] if writes else []
+
+        if written != self._written:
+            stages = [[own for nest in stage for own in only_kept(nest)] for stage in kernel.stages]
+            kernel = dataclasses.replace(kernel, stages=stages)
         (built,) = HostTarget().load([kernel])
         if isinstance(built, BuildError):
             raise built
         return built
 
 
+@functools.cache
+def _excuse_verification() -> None:
+    """It takes its launches and its device memory, though it has nothing to judge by."""
+    from ..._runtime import reference, verification  # slow to import
+
+    def answer(module: object, name: str, instead: Callable[..., object]) -> None:
+        real = getattr(module, name)
+        setattr(module, name, lambda *args: (instead if values.has_skipped() else real)(*args))
+
+    answer(verification, "disagreement", lambda *_: None)
+    answer(verification, "dropped_nan", lambda *_: None)
+    answer(verification, "_sample", lambda x: x)
+    answer(reference, "require_room_for", lambda _: None)
+
+
 def _stand_in(view: Tensor) -> Tensor:
     span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride()))
     return values.noise(max(span, 0), signed=True).to(view.dtype)
-
-
-def _needed_by(results: Iterable[Value]) -> set[Value]:
-    found: set[Value] = set()
-    waiting = list(results)
-    while waiting:
-        if (value := waiting.pop()) not in found:
-            found.add(value)
-            waiting += value.operands
-    return found
-
-
-def _writing_only(kernel: Kernel, positions: frozenset[int]) -> Kernel:
-    kernel = copy.deepcopy(kernel)
-    kept = {kernel.buffers[n] for n in positions}
-    for nest in kernel.nests():
-        nest.writes = [write for write in nest.writes if write.buffer in kept]
-        for sweep in nest.sweeps:
-            sweep.writes = [write for write in sweep.writes if write.buffer in kept]
-        needed = _needed_by(write.value for write in nest.all_writes())
-        for sweep in nest.sweeps:
-            sweep.values = [value for value in sweep.values if value in needed]
-            sweep.reductions = [value for value in sweep.reductions if value in needed]
-        nest.body = [
-            step
-            for step in nest.body
-            if (step.writes or step.reductions if isinstance(step, Sweep) else step in needed)
-        ]
-    kernel.stages = [[nest for nest in stage if nest.all_writes()] for stage in kernel.stages]
-    return kernel

@@ -4,8 +4,6 @@ torch's and safetensors' own writers are skipped. Any other route stops the scri
 changed the file. No function here names torch, so Dynamo leaves them all alone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import io
@@ -26,7 +24,7 @@ _KEEP_CACHES = re.compile(
     r"torch_ascend_backend\.(_|kernels)|torch\._(inductor|functorch)|huggingface_hub|modelscope"
 )
 _EVENTS = frozenset({"open", "os.mkdir", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"})
-_STARTED = time.time()
+_STARTED, _WRITING = time.time(), os.O_WRONLY | os.O_RDWR
 
 
 class Guard:
@@ -67,9 +65,7 @@ class Guard:
             setattr(owner, name, save)
 
     def _examine(self, event: str, args: tuple[object, ...]) -> None:
-        if event == "open" and not (
-            isinstance(args[2], int) and args[2] & (os.O_WRONLY | os.O_RDWR)
-        ):
+        if event == "open" and not (isinstance(args[2], int) and args[2] & _WRITING):
             return
         named = args[: 2 if event == "os.rename" else 1]
         paths = [Path(os.fsdecode(x)) for x in named if isinstance(x, str | bytes | os.PathLike)]

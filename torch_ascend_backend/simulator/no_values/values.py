@@ -1,7 +1,5 @@
 """Which tensors go uncomputed, and what is made up for the results that depend on them."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import sys
@@ -11,6 +9,11 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .. import graphs
+from ..memory import host_view, plain_cpu, tensors_in
+from ..references.evaluation import Evaluation, Given, Seed
 
 _MOST_FLOATS = 1 << 14
 _MOST_BYTES = 1 << 24  # Of masks and quantised weights. Wider integers always keep their values.
@@ -59,6 +62,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+steering: set[str] = set()  # The operators whose made-up results may have steered the program.
 
 
 @contextmanager
@@ -69,13 +73,6 @@ def computing() -> Iterator[None]:
         yield
     finally:
         thread.is_computing = before
-
-
-_steering: set[str] = set()
-
-
-def note_steering(name: str) -> None:
-    _steering.add(name)
 
 
 @functools.cache
@@ -90,7 +87,7 @@ def has_skipped() -> bool:
 
 
 def _close() -> None:
-    named = f" ({', '.join(sorted(_steering))})" if _steering else ""
+    named = f" ({', '.join(sorted(steering))})" if steering else ""
     _say(
         "the losses above are meaningless. Wherever data steered the program, plausible values "
         f"were made up{named}, so real data may take other branches and sizes."
@@ -101,3 +98,33 @@ def _say(message: str) -> None:
     if sys.stdout and not sys.stdout.closed:
         sys.stdout.flush()
     print(f"--no-values: {message}", file=sys.stderr, flush=True)
+
+
+def fill_plausibly(evaluation: Evaluation, given: Given, outputs: object, seed: Seed) -> object:
+    """As `Evaluation.fill`. Indices and conditions come from running it on random stand-ins."""
+    name, results = evaluation.op._opname, tensors_in(outputs)
+    reads_only_sizes = name.endswith("_like") or name.startswith("new_")
+    if reads_only_sizes and not any(map(is_unset, results)):
+        return evaluation.fill(given, outputs, seed)
+    note_skipped()
+    chooses = isinstance(outputs, bool) or any(map(can_steer, results))
+    is_plain = evaluation.reference is None and evaluation.op.namespace == "aten"
+    if evaluation.is_sized_by_data or (chooses and is_plain):
+        steering.add(name)
+        if evaluation.is_sized_by_data or can_stand_in_for(tensors_in(list(given.values()))):
+            with computing():
+                stand_ins = tree_map_only(Tensor, lambda x: _stand_in(x, name), given)
+                return evaluation.fill(stand_ins, outputs, seed)
+    for view in [host_view(result) for result in results if not is_unset(result)]:
+        # A dropout mask is read only together with the unset tensor that it masks.
+        if view.is_floating_point() or can_steer(view):
+            graphs.submit(functools.partial(make_up, view.detach()))
+    return outputs
+
+
+def _stand_in(tensor: Tensor, operator: str) -> Tensor:
+    if not is_unset(tensor):
+        return tensor
+    with plain_cpu():
+        drawn = noise(tensor.numel(), signed=operator in ("gt", "ge", "lt", "le"))
+        return drawn.view(tensor.shape).to(tensor.dtype)

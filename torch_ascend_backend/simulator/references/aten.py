@@ -1,53 +1,35 @@
-"""ATen operators that the CPU lacks, or for which torch_npu has conventions of its own."""
+"""Operators that the CPU lacks or composes, or for which torch_npu has conventions of its own."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator.references.evaluation import widened
-from torch_ascend_backend.simulator.references.table import reference
+from .evaluation import reference, require, widened
 
 aten = torch.ops.aten
+_MEAN = 1
 
 
-@reference("aten::_copy_from", "aten::_copy_from_and_resize", ignored="non_blocking")
-def copy_from(self: Tensor, dst: Tensor) -> Tensor:
-    return dst.copy_(self)
-
-
-@reference("npu::_npu_dtype_cast", "npu::npu_dtype_cast", ignored="dtype")
-def dtype_cast(self: Tensor) -> Tensor:
-    return self  # storing converts it
-
-
-@reference("npu::_npu_dtype_cast_backward", "npu::npu_dtype_cast_backward", ignored="dtype")
-def dtype_cast_backward(grad: Tensor) -> Tensor:
-    return grad
-
-
-# A private format is only a label here: the elements stay in their plain order.
-@reference("npu::_npu_format_cast", "npu::npu_format_cast", ignored="acl_format")
-def format_cast(self: Tensor) -> Tensor:
-    return self
-
-
-@reference("npu::npu_format_cast_")
-def format_cast_into(self: Tensor, src: Tensor) -> Tensor:
-    return self.copy_(src)
-
-
-@reference("npu::npu_reshape", "npu::npu_reshape.out", ignored="shape can_refresh out")
-def reshape(self: Tensor) -> Tensor:
-    return self
+reference("aten::_copy_from", "aten::_copy_from_and_resize", ignored="non_blocking")(
+    lambda self, dst: dst.copy_(self)
+)
+reference("npu::npu_format_cast_")(lambda self, src: self.copy_(src))
+# Storing a result converts and reshapes it. A private format is only a label here.
+for _name in ("npu::_npu", "npu::npu"):
+    reference(f"{_name}_dtype_cast", ignored="dtype")(lambda self: self)
+    reference(f"{_name}_dtype_cast_backward", ignored="dtype")(lambda grad: grad)
+    reference(f"{_name}_format_cast", ignored="acl_format")(lambda self: self)
+for _name in ("npu::npu_reshape", "npu::npu_reshape.out"):
+    reference(_name, ignored="shape can_refresh out")(lambda self: self)
+_WINDOW = "kernel_size stride padding dilation ceil_mode"
 
 
 @reference("npu::repeat_interleave_backward_tensor", "npu::repeat_interleave_backward_int")
-def repeat_interleave_backward(
-    grad: Tensor, self: Tensor, repeats: Tensor | int, dim: int | None
-) -> Tensor:
+def repeat_backward(grad: Tensor, self: Tensor, repeats: Tensor | int, dim: int | None) -> Tensor:
     total = torch.zeros_like(self.flatten() if dim is None else self)
     sources = torch.arange(total.shape[dim or 0]).repeat_interleave(repeats)
     return total.index_add_(dim or 0, sources, grad)
@@ -64,50 +46,28 @@ def prelu_backward(grad_output: Tensor, self: Tensor, weight: Tensor) -> tuple[T
     return input_grad, weight_grad.sum_to_size(weight.shape)
 
 
-@reference("aten::max_pool2d_with_indices")
-def max_pool2d(
-    self: Tensor,
-    kernel_size: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    ceil_mode: bool,
-    outputs: Sequence[Tensor],
-) -> tuple[Tensor, Tensor | None]:
-    window = (kernel_size, stride, padding, dilation, ceil_mode)
-    values, indices = aten.max_pool2d_with_indices(self, *window)
+@reference("aten::max_pool2d_with_indices", takes=_WINDOW)
+def max_pool2d(self: Tensor, outputs: Sequence[Tensor], **window: object) -> object:
+    values, indices = aten.max_pool2d_with_indices(self, **window)
     # Before the 950, the second output is a mask in a private format, and not indices.
     return values, None if outputs[1].dtype == torch.int8 else indices
 
 
-@reference("aten::max_pool2d_with_indices_backward", ignored="indices")
-def max_pool2d_backward(
-    grad_output: Tensor,
-    self: Tensor,
-    kernel_size: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    ceil_mode: bool,
-) -> Tensor:
-    window = (kernel_size, stride, padding, dilation, ceil_mode)
-    _, indices = aten.max_pool2d_with_indices(self, *window)
-    return aten.max_pool2d_with_indices_backward(grad_output, self, *window, indices)
+@reference("aten::max_pool2d_with_indices_backward", takes=_WINDOW, ignored="indices")
+def max_pool2d_backward(grad_output: Tensor, self: Tensor, **window: object) -> Tensor:
+    _, indices = aten.max_pool2d_with_indices(self, **window)
+    return aten.max_pool2d_with_indices_backward(grad_output, self, **window, indices=indices)
 
 
 @reference("aten::matmul_backward", ignored="mask")
-def matmul_backward(
-    grad: Tensor, self: Tensor, other: Tensor, outputs: Sequence[Tensor | None]
-) -> list[Tensor | None]:
+def matmul_backward(grad: Tensor, self: Tensor, other: Tensor, outputs: list[Tensor]) -> object:
     grad, left, right = widened(grad), widened(self), widened(other)
     if right.dim() == 1:
         right, grad = right.unsqueeze(-1), grad.unsqueeze(-1)
     if left.dim() == 1:
         left, grad = left.unsqueeze(0), grad.unsqueeze(-2)
-    return [
-        None if output is None else _batched_product(a, b, output)
-        for output, (a, b) in zip(outputs, [(grad, right.mT), (left.mT, grad)])
-    ]
+    pairs = zip(outputs, [(grad, right.mT), (left.mT, grad)])
+    return [None if output is None else _batched_product(a, b, output) for output, (a, b) in pairs]
 
 
 def _batched_product(left: Tensor, right: Tensor, output: Tensor) -> Tensor:
@@ -117,52 +77,86 @@ def _batched_product(left: Tensor, right: Tensor, output: Tensor) -> Tensor:
     return left @ right
 
 
-@reference("aten::_softmax", ignored="half_to_float")
-def softmax(self: Tensor, dim: int) -> Tensor:
-    return widened(self).softmax(dim)
+def _in_fp32(op: OpOverload, **fixed: object) -> None:
+    """Its type arguments are fixed, since storing converts the results."""
+    register = reference(op.name(), takes=" ".join(formal.name for formal in op._schema.arguments))
+    register(lambda **given: op(**{name: widened(x) for name, x in (given | fixed).items()}))
 
 
-@reference("aten::_log_softmax", ignored="half_to_float")
-def log_softmax(self: Tensor, dim: int) -> Tensor:
-    return widened(self).log_softmax(dim)
-
-
-@reference("aten::_softmax_backward_data", ignored="input_dtype")
-def softmax_backward(grad_output: Tensor, output: Tensor, dim: int) -> Tensor:
-    output = widened(output)
-    return aten._softmax_backward_data(widened(grad_output), output, dim, output.dtype)
-
-
-@reference("aten::_log_softmax_backward_data", ignored="input_dtype")
-def log_softmax_backward(grad_output: Tensor, output: Tensor, dim: int) -> Tensor:
-    output = widened(output)
-    return aten._log_softmax_backward_data(widened(grad_output), output, dim, output.dtype)
-
-
+_in_fp32(aten._softmax.default, half_to_float=False)
+_in_fp32(aten._log_softmax.default, half_to_float=False)
 # The NPU keeps a norm's statistics in fp32 whatever the input's type.
-@reference("aten::native_layer_norm")
-def layer_norm(
-    input: Tensor, normalized_shape: list[int], weight: Tensor, bias: Tensor, eps: float
-) -> object:
-    return aten.native_layer_norm(*map(widened, (input, normalized_shape, weight, bias, eps)))
-
-
-@reference("aten::native_layer_norm_backward")
-def layer_norm_backward(
-    grad_out: Tensor,
-    input: Tensor,
-    normalized_shape: list[int],
-    mean: Tensor,
-    rstd: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    output_mask: list[bool],
-) -> object:
-    operands = (grad_out, input, normalized_shape, mean, rstd, weight, bias, output_mask)
-    return aten.native_layer_norm_backward(*map(widened, operands))
+_in_fp32(aten.native_layer_norm.default)
+_in_fp32(aten.native_layer_norm_backward.default)
+_in_fp32(aten._softmax_backward_data.default, input_dtype=torch.float32)
+_in_fp32(aten._log_softmax_backward_data.default, input_dtype=torch.float32)
 
 
 @reference("aten::histc", "aten::histc.out", ignored="out")
 def histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
     """The NPU counts integers too, and gives the counts in the input's type."""
     return torch.histc(self.double(), bins, min, max)
+
+
+@reference("npu::_npu_dropout", is_random=True)
+def npu_dropout(self: Tensor, p: float, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    bits = torch.zeros(outputs[1].numel() * 8, dtype=torch.uint8)
+    bits[: self.numel()] = torch.rand(self.shape, dtype=torch.float32).flatten() >= p
+    mask = (bits.view(-1, 8) << torch.arange(8)).sum(1, dtype=torch.uint8)
+    return npu_dropout_backward(self, mask, p), mask
+
+
+@reference("aten::native_dropout", ignored="train", is_random=True)
+def native_dropout(input: Tensor, p: float, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """torch_npu launches nothing itself unless it is training with 0 < p < 1."""
+    return npu_dropout(input, p, outputs)
+
+
+@reference("npu::npu_dropout_backward")
+def npu_dropout_backward(grad_output: Tensor, mask: Tensor, p: float) -> Tensor:
+    return native_dropout_backward(grad_output, mask, 1 / (1 - p) if p < 1 else 0.0)
+
+
+@reference("aten::native_dropout_backward")
+def native_dropout_backward(grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if mask.dtype != torch.uint8 or mask.numel() * 8 < grad_output.numel():
+        raise RuntimeError("a dropout mask on the NPU is uint8, with one bit for each element")
+    bits = (mask.reshape(-1, 1) >> torch.arange(8, dtype=torch.uint8) & 1).bool().flatten()
+    return grad_output * bits[: grad_output.numel()].view(grad_output.shape) * scale
+
+
+def _gradient(name: str, takes: str = "") -> Callable[[Callable[..., Tensor]], None]:
+    """Registers a loss's gradient from its slope at each element."""
+
+    def register(slope: Callable[..., Tensor]) -> None:
+        @reference(f"npu::{name}_backward", takes=takes)
+        def gradient(
+            grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, **options: object
+        ) -> Tensor:
+            slopes = slope(*torch.broadcast_tensors(self.float(), target.float()), **options)
+            return grad_output.float() / (slopes.numel() if reduction == _MEAN else 1) * slopes
+
+    return register
+
+
+_gradient("l1_loss")(lambda x, y: (x - y).sign())
+_gradient("kl_div", "log_target")(lambda x, y, log_target: -(y.exp() if log_target else y))
+_gradient("kl_div_target", "log_target")(
+    lambda x, y, log_target: y.exp() * (y + 1 - x) if log_target else y.log() + 1 - x
+)
+
+
+@_gradient("npu_binary_cross_entropy_with_logits", "weight_opt pos_weight_opt")
+def _binary(x: Tensor, y: Tensor, weight_opt: Any, pos_weight_opt: Any) -> Tensor:
+    positive = y if pos_weight_opt is None else y * pos_weight_opt
+    slope = (positive + 1 - y) * x.sigmoid() - positive
+    return slope if weight_opt is None else slope * weight_opt
+
+
+@reference("npu::npu_cross_entropy_loss")
+def cross_entropy(self: Tensor, target: Tensor, reduction: str, ignore_index: int) -> object:
+    in_range = bool(((target >= 0) & (target < self.shape[-1])).all())
+    require(in_range, "npu_cross_entropy_loss", "labels in range: a negative one is never ignored")
+    log_probabilities = self.float().log_softmax(-1)
+    loss = F.nll_loss(log_probabilities, target, ignore_index=ignore_index, reduction=reduction)
+    return loss, log_probabilities, None, None

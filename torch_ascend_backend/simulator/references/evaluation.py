@@ -1,21 +1,59 @@
 """Runs one operator's reference on host views, and writes the results into its real outputs."""
 
-from __future__ import annotations
-
+import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_ascend_backend.simulator import graphs
-from torch_ascend_backend.simulator.errors import SimulatorError
-from torch_ascend_backend.simulator.memory import host_view, plain_cpu, tensors_in
-from torch_ascend_backend.simulator.references.table import Reference
+from .. import graphs
+from ..errors import SimulatorError
+from ..memory import host_view, plain_cpu, tensors_in
 
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`compute` takes the schema's arguments by name, and torch_npu's `outputs` if it asks.
+
+    A call is refused if it sets an argument that is neither taken nor `ignored`.
+    """
+
+    compute: Callable[..., Any]
+    parameters: frozenset[str]
+    ignored: frozenset[str]
+    is_random: bool
+
+
+REFERENCES: dict[str, Reference] = {}
+
+
+def reference(*operators: str, takes: str = "", ignored: str = "", is_random: bool = False) -> Any:
+    """Register a function for operators such as `"aten::add.Tensor"`. `takes` fills its `**`."""
+
+    def register(compute: Callable[..., object]) -> object:
+        parameters = frozenset([*inspect.getfullargspec(compute).args, *takes.split()])
+        entry = Reference(compute, parameters, frozenset(ignored.split()), is_random)
+        REFERENCES.update(dict.fromkeys(operators, entry))
+        return compute
+
+    return register
+
+
+def require(holds: bool, operator: str, limit: str) -> None:
+    """Enforce a limit that CANN documents, and that torch_npu leaves to the device."""
+    if not holds:
+        raise RuntimeError(f"{operator}: CANN requires {limit}")
+
+
+Seed = Callable[[], int] | None
+Given = dict[str, Any]  # An operator's arguments, by name.
 _HALVES = (torch.float16, torch.bfloat16)
 # Most CPUs are very slow at these in half types. The NPU accumulates them in fp32 too.
 _MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear")
@@ -27,8 +65,8 @@ _cpu_generator_lock = threading.Lock()
 class Evaluation:
     """What one operator's schema says about computing it."""
 
-    def __init__(self, op: OpOverload, reference: Reference | None) -> None:
-        arguments = op._schema.arguments
+    def __init__(self, op: OpOverload) -> None:
+        arguments, reference = op._schema.arguments, REFERENCES.get(op.name())
         self.op, self.reference = op, reference
         self.names = [a.name for a in arguments]
         if op.namespace == "npu":  # the wheel spells it `input`, and its sources `self`
@@ -37,15 +75,15 @@ class Evaluation:
         aliases = zip(self.names, (a.alias_info for a in arguments))
         self.written = [name for name, alias in aliases if alias and alias.is_write]
         self.outs = {a.name for a in arguments if a.is_out}
-        self.tensor_positions = [i for i, a in enumerate(arguments) if str(a.type) == "Tensor"]
+        self.tensors = [i for i, a in enumerate(arguments) if str(a.type) == "Tensor"]
         self.is_sized_by_data = op._opname in _SIZED_BY_DATA.split()
         tagged_random = torch.Tag.nondeterministic_seeded in op.tags
         self.is_random = reference.is_random if reference else tagged_random
 
-    def fill(self, given: dict[str, Any], outputs: Any, seed: Callable[[], int] | None) -> Any:
+    def fill(self, given: Given, outputs: Any, seed: Seed) -> Any:
         """Give `outputs` their values, and return them."""
         self._refuse_what_is_not_modelled(given)
-        bake_scalars = graphs.is_capturing() and self.op._opname != "copy_"
+        bake_scalars = bool(graphs.capturing()) and self.op._opname != "copy_"
         with plain_cpu():
             operands = {name: _to_host(value, bake_scalars) for name, value in given.items()}
         if "pin_memory" in operands:
@@ -66,7 +104,7 @@ class Evaluation:
         graphs.submit(step)
         return outputs
 
-    def _refuse_what_is_not_modelled(self, given: dict[str, Any]) -> None:
+    def _refuse_what_is_not_modelled(self, given: Given) -> None:
         if self.reference is None:
             if self.op.namespace != "aten":
                 raise SimulatorError(f"the simulator has no reference for {self.op.name()}")
@@ -77,16 +115,14 @@ class Evaluation:
             if not unset and (isinstance(value, Tensor) or value != self.defaults.get(name)):
                 raise SimulatorError(f"the simulator's {self.op.name()} does not model `{name}`")
 
-    def _resize_and_fill(self, operands: dict[str, Any], outputs: Any) -> None:
+    def _resize_and_fill(self, operands: Given, outputs: Any) -> None:
         """Never captured: torch_npu waits for the stream to learn these sizes."""
         with plain_cpu():
-            results = self.op(
-                **operands | {name: operands[name].new_empty(0) for name in self.outs}
-            )
+            results = self.op(**operands | {out: operands[out].new_empty(0) for out in self.outs})
             for output, result in zip(tensors_in(outputs), tensors_in(results)):
                 host_view(output.resize_(result.shape)).copy_(result)
 
-    def _compute(self, operands: dict[str, Any], targets: Any) -> Any:
+    def _compute(self, operands: Given, targets: Any) -> Any:
         if self.reference:
             offered = self.defaults | operands | {"outputs": targets}
             return self.reference.compute(**{p: offered.get(p) for p in self.reference.parameters})
@@ -107,7 +143,7 @@ class Evaluation:
                 raise
             return self._compute_in_fp32(operands)
 
-    def _compute_in_fp32(self, operands: dict[str, Any]) -> Any:
+    def _compute_in_fp32(self, operands: Given) -> Any:
         return self.op(**{name: widened(value) for name, value in operands.items()})
 
     def _store(self, target: Any, result: Any) -> None:
@@ -148,15 +184,12 @@ def _to_host(value: Any, bake_scalars: bool = False) -> Any:
 
 
 @contextmanager
-def _seeded(seed: Callable[[], int] | None) -> Iterator[None]:
+def _seeded(seed: Seed) -> Iterator[None]:
     """Lend the CPU's generator to an operator, leaving the script's own CPU draws undisturbed."""
     if seed is None:
         yield
         return
-    with _cpu_generator_lock:
-        state = torch.default_generator.get_state()
+    with _cpu_generator_lock, ExitStack() as undo:
+        undo.callback(torch.default_generator.set_state, torch.default_generator.get_state())
         torch.default_generator.manual_seed(seed())
-        try:
-            yield
-        finally:
-            torch.default_generator.set_state(state)
+        yield

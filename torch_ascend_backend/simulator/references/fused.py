@@ -1,13 +1,15 @@
-"""torch_npu's fused norm, activation and rotary operators, within CANN's documented limits."""
+"""torch_npu's fused operators, within CANN's documented limits."""
 
-from __future__ import annotations
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ascend_backend.simulator.errors import SimulatorError
-from torch_ascend_backend.simulator.references.table import FLOATS, reference, require
+from ..errors import SimulatorError
+from .evaluation import FLOATS, reference, require
+
+_ROWS, _SUMS = 0, 2  # What the groups of a grouped matmul split: its `group_type`.
 
 
 def _normalised_axes(name: str, x: Tensor, gamma: Tensor) -> list[int]:
@@ -67,32 +69,25 @@ def swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
     return torch.cat((gate_grad, grad_output * F.silu(gate)), dim)
 
 
-def _value_and_gate(name: str, packed: Tensor, dim: int, is_left: bool) -> tuple[Tensor, ...]:
-    halves = _gate_and_up(name, packed.contiguous(), dim)
-    return halves[::-1] if is_left else halves
-
-
-def _gelu_form(name: str, approximate: int) -> str:
+def _geglu_parts(name: str, x: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:
+    """The value, the gate, and the form of GELU."""
     require(approximate in (0, 1), name, "`approximate` to be 0, for erf, or 1, for tanh")
-    return "tanh" if approximate else "none"
+    halves = _gate_and_up(name, x.contiguous(), dim)
+    return *(halves[::-1] if activate_left else halves), "tanh" if approximate else "none"
 
 
-@reference("npu::npu_geglu")
-def geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
-    value, gate = _value_and_gate("npu_geglu", self, dim, activate_left)
-    activated = F.gelu(gate, approximate=_gelu_form("npu_geglu", approximate))
-    return value * activated, activated
+@reference("npu::npu_geglu", takes="dim approximate activate_left")
+def geglu(self: Tensor, **how: Any) -> tuple[Tensor, Tensor]:
+    value, gate, form = _geglu_parts("npu_geglu", self, **how)
+    return value * (activated := F.gelu(gate, approximate=form)), activated
 
 
-@reference("npu::npu_geglu_grad")
-def geglu_grad(
-    grad_output: Tensor, self: Tensor, gelu: Tensor, dim: int, approximate: int, activate_left: bool
-) -> Tensor:
-    value, gate = _value_and_gate("npu_geglu_grad", self, dim, activate_left)
-    form = _gelu_form("npu_geglu_grad", approximate)
+@reference("npu::npu_geglu_grad", takes="dim approximate activate_left")
+def geglu_grad(grad_output: Tensor, self: Tensor, gelu: Tensor, **how: Any) -> Tensor:
+    value, gate, form = _geglu_parts("npu_geglu_grad", self, **how)
     gate_grad = torch.ops.aten.gelu_backward(grad_output * value, gate, approximate=form)
     grads = grad_output.float() * gelu, gate_grad
-    return torch.cat(grads[::-1] if activate_left else grads, dim)
+    return torch.cat(grads[::-1] if how["activate_left"] else grads, how["dim"])
 
 
 def _check_rotary(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
@@ -102,9 +97,8 @@ def _check_rotary(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> 
     require({x.dtype, cos.dtype, sin.dtype} <= set(FLOATS), name, "float32, float16 or bfloat16")
     width = x.shape[-1]
     require(width < 896 and width % 2 == 0, name, "an even last extent below 896")
-    require(
-        cos.shape == sin.shape and cos.shape[-1] == width, name, "cos and sin of equal, full width"
-    )
+    is_whole = cos.shape == sin.shape and cos.shape[-1] == width
+    require(is_whole, name, "cos and sin of equal, full width")
     require(all(c in (1, n) for c, n in zip(cos.shape, x.shape)), name, "cos and sin to broadcast")
     # The layout is not stated, but axes that cos and sin share must be batch or heads.
     shared = [n for c, n in zip(cos.shape, x.shape) if c != n]
@@ -130,9 +124,7 @@ def rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Tensor
 
 
 @reference("npu::npu_rotary_mul_backward")
-def rotary_mul_backward(
-    grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
-) -> tuple[Tensor, ...]:
+def rotary_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> object:
     _check_rotary("npu_rotary_mul_backward", self, r1, r2, rotary_mode)
     grad, x = grad.float(), self.float()
     x_grad = grad * r1 - _quarter_turn(grad * r2, rotary_mode)
@@ -141,3 +133,27 @@ def rotary_mul_backward(
         return x_grad, torch.full_like(r1, torch.nan), torch.full_like(r2, torch.nan)
     cos_grad, sin_grad = grad * x, grad * _quarter_turn(x, rotary_mode)
     return x_grad, cos_grad.sum_to_size(r1.shape), sin_grad.sum_to_size(r2.shape)
+
+
+@reference("npu::npu_grouped_matmul", takes="split_item group_type group_list_type")
+def grouped_matmul(x: list[Tensor], weight: list[Tensor], group_list: Tensor, **mode: int) -> Any:
+    """On one tensor of rows and one of weights, with no quantisation."""
+    name, group_type = "npu_grouped_matmul", mode["group_type"]
+    is_single = len(x) == len(weight) == 1 and mode["split_item"] in (2, 3)
+    require(is_single and group_type in (_ROWS, _SUMS), name, "single tensors, as simulated")
+    (a,), (b,) = x, weight
+    require(a.dtype == b.dtype and a.dtype in FLOATS, name, "one floating type")
+    require(group_list.dtype == torch.int64 and len(group_list) <= 1024, name, "int64 groups")
+    ends = (group_list.cumsum(0) if mode["group_list_type"] == 1 else group_list).tolist()
+    groups = list(map(slice, [0, *ends], ends))
+    rows = a.size(0 if group_type == _ROWS else 1)
+    require(ends == sorted(ends) and ends[0] >= 0 and ends[-1] <= rows, name, "ordered groups")
+    if group_type == _SUMS:
+        require(a.T.is_contiguous() and b.is_contiguous(), name, "x transposed, and not weight")
+        return [torch.stack([a[:, own].float() @ b[own].float() for own in groups])]
+    is_plain = a.is_contiguous() and (b.is_contiguous() or b.mT.is_contiguous())
+    require(is_plain and len(b) == len(ends), name, "x as it is, and a weight for each group")
+    result = torch.full((rows, b.size(2)), torch.nan)  # Rows in no group are not written.
+    for own, matrix in zip(groups, b):
+        result[own] = a[own].float() @ matrix.float()
+    return [result]
