@@ -23,11 +23,9 @@ def must_round(graph: Graph) -> set[Node]:
         # An update may be too small to survive the store, as a compensated sum expects.
         if jumps or node.target is aten.copy_.default or (node in exact and passes_on):
             exact.update(operands)
-        # A later reader gets what was stored, and `(a + b) - a` asks what the sum has lost.
-        elif node.op == "output" or (node in seen and is_alias(node)):
+        # A later reader gets what was stored, and a difference can be nothing but low bits.
+        elif node.op == "output" or _subtracts(node) or (node in seen and _keeps_bits(node)):
             seen.update(operands)
-        elif _subtracts(node):
-            seen.update(arg for arg in operands if packet_of(arg) in (aten.add, aten.sub))
         if _was_in_place(node):
             seen.add(node)
     return exact | seen
@@ -35,6 +33,10 @@ def must_round(graph: Graph) -> set[Node]:
 
 def _may_be_half(node: Node) -> bool:
     return isinstance(x := traced(node), list | tuple) or getattr(x, "dtype", None) in _HALVES
+
+
+def _keeps_bits(node: Node) -> bool:
+    return is_alias(node) or packet_of(node) is aten.neg
 
 
 def _subtracts(node: Node) -> bool:

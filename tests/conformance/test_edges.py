@@ -166,6 +166,23 @@ def test_all_that_leads_to_the_update_of_an_input_is_rounded():
     check(fn, torch.randn(256).to(BF16), torch.randn(256).to(BF16), tol=0)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_both_sides_of_a_difference_are_rounded(dtype):
+    def fn(x, y, product):
+        return x * y - product, product + -(x * y), torch.rsub(x / y, product)
+
+    x, y = torch.randn(2, 256).to(dtype)
+    check(fn, x, y, x * y, tol=0)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_gradients_that_cancel_in_eager_cancel(dtype):
+    x = (torch.randn(256) * 9).to(dtype).requires_grad_()
+    result = compiled(lambda x: (x - x) * x)(x)
+    (gradient,) = torch.autograd.grad(result, x, torch.randn_like(x))
+    assert not gradient.any()
+
+
 def test_a_sum_that_is_subtracted_from_has_lost_its_low_bits():
     def fn(x, big):
         return (

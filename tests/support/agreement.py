@@ -51,13 +51,15 @@ def value_difference(got, want, precise=None, coarsest=None):
         right = got == want
     else:
         relative, absolute = max(TOLERANCES[want.dtype], TOLERANCES.get(coarsest, (0, 0)))
-        got, want = got.double(), want.double()
+        dtype, got, want = want.dtype, got.double(), want.double()
         absolute *= max(_largest(want), 1.0)
         right = _is_close(got, want, relative, absolute)
         exact = precise() if precise and not right.all() else None
         if isinstance(exact, torch.Tensor) and (exact := _cells(exact)).shape == want.shape:
             exact = exact.double()
             right |= _is_close(got, exact, relative, absolute + 2 * _largest(want - exact))
+            # Past the type's range, the right result is the infinity that float64's rounds to.
+            right |= got == exact.to(dtype)
     if right.all():
         return None
     place = tuple((~right).nonzero()[0].tolist())
