@@ -70,7 +70,8 @@ def _failures(program, device, **backend):
 
 def compare(program, device="cpu"):
     """The failures that `aot_eager` does not share, as text; and the report."""
-    options = {"strict": True, "verify": "off", "tune": False}
+    # On an NPU `verify` is on, as it is for users, so a false alarm fails too.
+    options = {"strict": True, "tune": False}
     smallest = 0 if any(call.restarts for call in program.calls) else graph_cache._SMALLEST
     with (
         warnings.catch_warnings(),

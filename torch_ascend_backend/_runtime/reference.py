@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ Arguments = Sequence[object]
 
 HALVES = (torch.float16, torch.bfloat16)
 CASTS = ("aten._to_copy", "npu._npu_dtype_cast", "npu.npu_dtype_cast", "prims.convert_element_type")
+# A kernel may round their operands, as eager does. No nudge of the inputs shows what that does.
+_DIFFERENCES = (torch.ops.aten.sub, torch.ops.aten.rsub, torch.ops.aten.add)
 _CPU = torch.device("cpu")
 # Copies of the largest operand, in fp32, that the operators may hold at once.
 _TEMPORARIES = 5
@@ -60,15 +63,14 @@ class Reference:
 
     def run(self, nudge: float = 0, seed: int = 0, unrounded: Collection[int] = ()) -> list[Tensor]:
         """The results, then the updated arguments. `unrounded` numbers the casts to leave out."""
-        generator = torch.Generator().manual_seed(seed)
-        args = [
-            _nudged(x, nudge, generator) if nudge or n in self._plan.updated else x
-            for n, x in enumerate(self._args)
-        ]
-        with torch.autocast("cpu", enabled=False), _InFloat32(self._plan.device, unrounded) as mode:
+        shake = partial(_nudged, step=nudge, generator=torch.Generator().manual_seed(seed))
+        updated = self._plan.updated
+        args = [shake(x) if nudge or n in updated else x for n, x in enumerate(self._args)]
+        mode = _InFloat32(self._plan.device, unrounded, shake if nudge else None)
+        with torch.autocast("cpu", enabled=False), mode:
             results = self._original(*args)
         self.roundings = mode.roundings
-        return [*results, *tree_leaves([args[position] for position in self._plan.updated])]
+        return [*results, *tree_leaves([args[position] for position in updated])]
 
 
 def _nudged(x: object, step: float, generator: torch.Generator) -> object:
@@ -87,13 +89,15 @@ def _nudged(x: object, step: float, generator: torch.Generator) -> object:
 class _InFloat32(TorchDispatchMode):
     """Half types are rounded to only where the graph casts to them."""
 
-    def __init__(self, device: torch.device, unrounded: Collection[int]) -> None:
+    def __init__(self, device: torch.device, unrounded: Collection[int], shake: Any) -> None:
         super().__init__()
-        self._device, self._unrounded, self.roundings = device, unrounded, 0
+        self._device, self._unrounded, self._shake, self.roundings = device, unrounded, shake, 0
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> object:
         dtype = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.dtype)), None)
         args, kwargs = tree_map(_widened_on_host, (args, kwargs or {}))
+        if self._shake and func.overloadpacket in _DIFFERENCES:
+            args = tree_map(self._shake, args)
         source = args[0] if args else None
         if str(func.overloadpacket) in CASTS and dtype and isinstance(source, Tensor):
             if dtype not in HALVES:

@@ -2,7 +2,7 @@
 
 The device runs only the kernel, so a check takes no more of its memory than the call itself. The
 reference runs on the host in fp32. Where terms cancel, rounding can be most of a result, so one
-that is not close gets second opinions: inputs moved slightly, and last of all eager on the device.
+that is not close gets second opinions: operands moved slightly, and then eager on the device.
 """
 
 import math
@@ -23,6 +23,7 @@ _NUDGES = {torch.float32: 2.0**-21, torch.float16: 2.0**-13, torch.bfloat16: 2.0
 _NOISE_ALLOWED = 4
 _COMPARED = 1 << 21  # Of a larger result, this many elements are compared, evenly spread.
 _TYPICAL_FROM = 4096
+_SKIPS_ROUNDING = "it skips a rounding to half precision that the program asks for"
 _MOST_CASTS = 8
 _MOST_PROBES = 3
 _EXTREMA = "max min amax amin aminmax maximum minimum clamp clamp_min clamp_max relu hardtanh"
@@ -116,7 +117,8 @@ def _wrong_cells(got: Tensor, plain: Tensor, nudged: Tensors, eager: Tensors, le
         # The spread of one element may be small by chance, so that of a typical one is added.
         spread = (others[1 : 1 + len(nudged)] - others[0]).abs().nan_to_num(0, 0).amax(0)
         allowed += _NOISE_ALLOWED * (spread + 4 * _typical_magnitude(spread, zeros=True))
-    is_close = ((got - others).abs() <= allowed) | (got == others) | (got.isnan() & others.isnan())
+    is_lost = ~got.isfinite() & others.isnan()  # Eager's running mean makes NaN of an infinity.
+    is_close = ((got - others).abs() <= allowed) | (got == others) | is_lost
     return (~is_close).all(0).nonzero().flatten()
 
 
@@ -148,10 +150,8 @@ def _skipped_rounding(got: Sequence[Tensor], plain: Tensors, call: _Call) -> str
             follows, strays, count = (int(cells.sum()) for cells in (*near, telling))
             is_in_doubt |= follows < 0.9 * count
             if count >= 8 and strays > 0.9 * count:
-                return (
-                    f"it skips a rounding to half precision that the program asks for, which "
-                    f"changes {strays} of the {len(ours)} elements compared in result {n}"
-                )
+                effect = f"changes {strays} of the {len(ours)} elements compared in result {n}"
+                return f"{_SKIPS_ROUNDING}, which {effect}"
         if not is_in_doubt and skipped is casts:
             break
     return None

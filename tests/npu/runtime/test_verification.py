@@ -175,6 +175,11 @@ def test_rounding_is_not_a_mismatch(dtype, comparisons):
     assert len(report().kernels) >= len(ROUNDED_DIFFERENTLY)  # Strict, so a mismatch would raise.
 
 
+def test_the_saved_mean_of_a_row_that_overflowed_is_not_a_mismatch():
+    x = torch.randn(4, 8).index_fill(1, torch.tensor([2]), torch.inf).requires_grad_()
+    check(lambda x: F.layer_norm(x, (8,)) + 1, x, verify="first")
+
+
 def test_running_out_of_memory_to_compare_is_explained(lenient):
     x, full = on_npu(4, 40), torch.OutOfMemoryError("NPU out of memory")
     with mock.patch.object(verification, "disagreement", side_effect=full):
