@@ -1,6 +1,6 @@
 """The passes of each stage, in the order in which they run."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from torch.fx import Graph
 
@@ -11,7 +11,7 @@ from .head import losses, slices
 from .joint import missing_gradients
 from .npu import grouped_matmul, matmuls, place, vendor_ops
 from .pre_autograd import adapters, repeated_layers
-from .pre_autograd.attention import called, written_out
+from .pre_autograd.attention import fused, written_out
 from .simplify import fold_constants, softmax_backward, split_concats, tidy_views, zero_size
 from .valid_shapes import bounds
 
@@ -20,7 +20,7 @@ Stage = dict[str, Callable[[Graph, Context], Graph]]
 # On Dynamo's graph, whose nodes are the user's own calls. What is added here needs a gradient,
 # and is kept only if the pass records a rewrite.
 PRE_AUTOGRAD: Stage = {
-    "attention": called.run,
+    "attention": fused.run,
     "written_out_attention": written_out.run,
     "adapters": adapters.run,
     "repeated_layers": repeated_layers.run,  # Last: it leaves only calls of pieces.
@@ -51,19 +51,13 @@ PER_GRAPH: Stage = {
 }
 PASSES: Stage = PRE_AUTOGRAD | JOINT | PER_GRAPH
 # Disabling the second of a pair disables the first.
-_PART_OF = {
-    "inner_copies": "tidy_views",
-    "head_slices": "head_and_loss",
-    "many_tensors": "fuse",
-    "recompute": "fuse",
-}
+_PART_OF = {"inner_copies": "tidy_views", "head_slices": "head_and_loss"}
+_PART_OF |= {"many_tensors": "fuse", "recompute": "fuse"}
 
 
-def run_passes(
-    captured: Graph, context: Context, disable: Collection[str] = (), stage: Stage = PER_GRAPH
-) -> Iterator[tuple[str, Graph]]:
+def run_passes(captured: Graph, context: Context, stage: Stage) -> Iterator[tuple[str, Graph]]:
     """The graph as captured, then after each pass. `captured` itself is left as it was."""
-    graph = copy_of(captured)
+    graph, disable = copy_of(captured), context.options.disable
     yield "captured", graph
     for name, run in stage.items():
         if name not in disable and _PART_OF.get(name) not in disable:

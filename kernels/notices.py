@@ -1,11 +1,17 @@
-"""What the user is told: why work runs in eager, and warnings, each given once in a process."""
+"""What the user is told: why work runs in eager, each warning once, and what a long step is at."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import logging
+import os
+import sys
+import threading
+import time
 import traceback
 import warnings
+from collections.abc import Iterator
 
 
 class Cause(enum.Enum):
@@ -52,6 +58,8 @@ class Reason(str):
 
 log = logging.getLogger("torch_ascend_backend")
 _given: set[str] = set()
+QUIET_SECONDS = 3.0
+_began = _ended = -1e9  # Of the run of activities, one soon after another, that is under way.
 
 
 def warn_once(message: str, *, topic: str | None = None) -> None:
@@ -82,3 +90,33 @@ def report_fault(error: Exception, place: str, outcome: str) -> Reason:
 
 def memory_text(size: float, digits: int = 2) -> str:
     return f"{size / 2**30:.{digits}f} GiB" if size >= 2**30 else f"{size / 2**20:.{digits}f} MiB"
+
+
+@contextlib.contextmanager
+def showing(activity: str) -> Iterator[None]:
+    """On one line of a terminal, once compiling has taken a while."""
+    global _began, _ended
+    if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("LOCAL_RANK", "0") != "0":
+        yield
+        return
+    if time.monotonic() - _ended > QUIET_SECONDS:
+        _began = time.monotonic()
+    done = threading.Event()
+    ticker = threading.Thread(target=_tick, args=(activity, done), daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        ticker.join()
+        _ended = time.monotonic()
+
+
+def _tick(activity: str, done: threading.Event) -> None:
+    line = ""
+    while not done.wait(0.25):
+        if (seconds := time.monotonic() - _began) >= QUIET_SECONDS:
+            line = f"ascend backend: {activity[:50]} ({seconds:.0f} s)"
+            print(line, end="\r", file=sys.stderr, flush=True)
+    if line:
+        print(" " * len(line), end="\r", file=sys.stderr, flush=True)

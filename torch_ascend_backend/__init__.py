@@ -4,8 +4,6 @@ Only the names in `__all__` are public. They load on first use, so that the comm
 where `import torch` fails.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any

@@ -40,10 +40,8 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
         given["dump_dir"] = os.fspath(folder)
     if (budget := given.get("activation_memory")) not in (None, "auto"):
         if type(budget) not in (int, float) or not 0 <= budget < math.inf or 0 < budget <= 1:
-            raise ValueError(
-                f"ascend backend: activation_memory must be a number of bytes, such as "
-                f"20 * 2**30, or 'auto', not {budget!r}"
-            )
+            valid = "a number of bytes, such as 20 * 2**30, or 'auto'"
+            raise ValueError(f"ascend backend: activation_memory must be {valid}, not {budget!r}")
         given["activation_memory"] = int(budget)
     return Options(**given)
 
@@ -70,7 +68,5 @@ def _operator_name(operator: object) -> str:
         with contextlib.suppress(AttributeError, RuntimeError):
             if isinstance(found := attrgetter(candidate)(torch.ops), OpOverload | OpOverloadPacket):
                 return str(found)
-    raise ValueError(
-        f"ascend backend: unknown operator {operator!r} in cpu_ops; valid ones are those of "
-        "torch.ops, named as 'sort', 'aten.sort' or 'aten.sort.stable'"
-    )
+    valid = "valid ones are those of torch.ops, named as 'sort', 'aten.sort' or 'aten.sort.stable'"
+    raise ValueError(f"ascend backend: unknown operator {operator!r} in cpu_ops; {valid}")

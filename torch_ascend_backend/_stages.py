@@ -35,10 +35,8 @@ def before_autograd(captured: GraphModule, options: Options) -> tuple[GraphModul
     return module, context.rewrites
 
 
-def split(
-    options: Options, rewrites: list[Rewrite], joint: GraphModule, inputs: Any, **settings: object
-) -> Halves:
-    """The forward and the backward. What the joint passes did is added to `rewrites`."""
+def split(options: Options, done: list[Rewrite], joint: GraphModule, *xs: Any, **kw: Any) -> Halves:
+    """The forward and the backward. What the joint passes did is added to `done`."""
     context = _context_of(joint, "joint", options)
     graph = _run(pipeline.JOINT, joint, context)
 
@@ -50,7 +48,7 @@ def split(
         context.pass_name = "partition"
         graph = modules.copy_of(joint.graph) if graph is None else graph
         module = modules.rebuilt(joint, graph, context.attributes)
-        return partition(module, context, finish, inputs, **settings)
+        return partition(module, context, finish, *xs, **kw)
 
     try:
         halves = halves_of(graph, context)
@@ -60,7 +58,7 @@ def split(
         context = _context_of(joint, "joint", replace(options, activation_memory=None))
         halves = halves_of(None, context)
         report_fault(error, "partitioning", "the graph is split as it was traced, with no budget")
-    rewrites += context.rewrites
+    done += context.rewrites
     return halves
 
 
@@ -116,7 +114,7 @@ def _run(stage: Stage, module: GraphModule, context: Context) -> Graph | None:
 
 
 def _passes(stage: Stage, module: GraphModule, context: Context, dump: Dump) -> Graph:
-    for name, graph in pipeline.run_passes(module.graph, context, context.options.disable, stage):
+    for name, graph in pipeline.run_passes(module.graph, context, stage):
         dump.graph(name, graph)
     context.pass_name = ""
     return graph

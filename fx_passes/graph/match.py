@@ -29,6 +29,8 @@ Ways = Iterator[Found]
 NodeTest = Callable[[Node], bool]
 _Pair = tuple[object, object]  # A pattern, and the value that it is to match.
 
+_Kinds = str | Collection[str]
+_At = tuple[int, object]  # An argument's position, and its pattern.
 _SYNONYMS = {
     "add": "iadd",
     "sub": "subtract isub",
@@ -163,15 +165,10 @@ class Op:
     """
 
     def __init__(
-        self,
-        kinds: str | Collection[str],
-        *operands: object,
-        name: str | None = None,
-        where: Callable[[Node], object] = lambda _: True,
-        **arguments: tuple[int, object],
+        self, kinds: _Kinds, *operands: object, name: str = "", where: NodeTest = bool, **named: _At
     ) -> None:
         self.kinds = (kinds,) if isinstance(kinds, str) else kinds
-        self.operands, self.name, self.where, self.arguments = operands, name, where, arguments
+        self.operands, self.name, self.where, self.arguments = operands, name, where, named
 
 
 def matches(pattern: object, value: object, through: NodeTest = _never, /, **found: Any) -> Ways:

@@ -25,12 +25,11 @@ def copy_of(original: Graph) -> Graph:
 
 def with_own_graphs(attributes: Mapping[str, object]) -> dict[str, object]:
     """`attributes`, with a copy in place of each graph."""
-    return {
-        name: rebuilt(value, copy_of(value.graph), with_own_graphs(attributes_of(value)))
-        if isinstance(value, GraphModule)
-        else value
-        for name, value in attributes.items()
-    }
+    copies = dict(attributes)
+    for name, own in attributes.items():
+        if isinstance(own, GraphModule):
+            copies[name] = rebuilt(own, copy_of(own.graph), with_own_graphs(attributes_of(own)))
+    return copies
 
 
 def rebuilt(model: GraphModule, graph: Graph, attributes: Mapping[str, object]) -> GraphModule:

@@ -16,6 +16,7 @@ from ..graph.nodes import argument, aten, packet_of, size_of, traced
 from ..lowering import rules
 from ..ops.class_scores import CENTRED, MOMENTS, PICK, PLACE
 
+Swaps = Mapping[Node, Node]
 SOFTMAXES = (aten._softmax.default, aten._log_softmax.default)
 SOFTMAX_GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
 NLL = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
@@ -106,19 +107,17 @@ def is_like(a: Node, b: Node) -> bool:
     return not is_wide and len({value.device for value in values}) <= 1
 
 
-def resized(
-    build: Builder, node: Node, axis: int, operands: Mapping[Node, Node], start: int, width: object
-) -> Node:
-    """`node` again, for `width` classes from `start` on, with these operands instead."""
-    args = list[object](map_arg(node.args, lambda x: operands.get(x, x)))
-    kwargs = map_arg(node.kwargs, lambda x: operands.get(x, x))
+def resized(build: Builder, node: Node, axis: int, new: Swaps, start: int, width: Size) -> Node:
+    """`node` again, for `width` classes from `start` on, with `new` operands."""
+    args = list[object](map_arg(node.args, lambda x: new.get(x, x)))
+    kwargs = map_arg(node.kwargs, lambda x: new.get(x, x))
     if node.target is PLACE:
         args[3:] = start, width
     elif nodes.op_name(node).removeprefix("aten.") in _TAKES_SIZES:
         sizes = argument(node, 1, "size")
         args[1] = sizes = [*sizes[:axis], width, *sizes[axis + 1 :]]
         if node.target in _RESHAPES:
-            return build.view(operands[node.all_input_nodes[0]], sizes)
+            return build.view(new[node.all_input_nodes[0]], sizes)
     return build(node.target, *args, **kwargs)  # type: ignore[arg-type]
 
 

@@ -10,7 +10,7 @@ import math
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,9 +39,8 @@ _SLACK = 0.97  # Of the budget. The rest is for operators' workspaces and the al
 _ROUNDS = 4
 
 
-def partition(
-    joint: GraphModule, context: Context, finish: Finish, inputs: Sequence[object], **settings: Any
-) -> Halves:
+def partition(joint: GraphModule, context: Context, finish: Finish, *xs: Any, **kw: Any) -> Halves:
+    """The arguments after `finish` are those that AOTAutograd gives torch's partitioner."""
     has_budget = context.options.activation_memory is not None
 
     def split(module: GraphModule, **config: object) -> Halves:
@@ -52,12 +51,12 @@ def partition(
         if has_budget or any(map(quirks.draws, module.graph.nodes)):
             config["activation_memory_budget"] = 1.0
         with aot_settings(**config):
-            return min_cut_rematerialization_partition(module, inputs, **settings)
+            return min_cut_rematerialization_partition(module, *xs, **kw)
 
     _pin_random_draws(joint.graph, context)
     if not has_budget:
         return split(joint)
-    return _Planner(joint, settings["num_fwd_outputs"], context, split, finish).best()
+    return _Planner(joint, kw["num_fwd_outputs"], context, split, finish).best()
 
 
 def _pin_random_draws(joint: Graph, context: Context) -> None:

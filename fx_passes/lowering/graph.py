@@ -26,9 +26,7 @@ from .rules import Call, Unsupported, is_listed, rule_for, type_name
 Device = torch.device | None
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
-_LIBRARY_WORDS = re.compile(
-    r"(\b|_)((add|badd|addb|b)?m[mv]|matmul|(bi)?linear|conv(olution|\dd)?|attention|v?dot)(\b|_)"
-)
+_PRODUCTS = r"(add|badd|addb|b)?m[mv]|matmul|(bi)?linear|conv(olution|\dd)?|attention|v?dot"
 
 _LIBRARY = "matmul, convolution and attention stay with the device's own library"
 _RANDOM = "random operators stay in eager, so that a seed gives the same numbers"
@@ -265,7 +263,7 @@ def _is_update(node: Node) -> bool:
 
 def _why_not_lowered(node: Node) -> Reason:
     name = nodes.op_name(node)
-    if _LIBRARY_WORDS.search(name) and "upsample" not in name:
+    if re.search(rf"(\b|_)({_PRODUCTS})(\b|_)", name) and "upsample" not in name:
         return Cause.LIBRARY.because(_LIBRARY)
     if nodes.is_random(node):
         return Cause.RANDOM.because(_RANDOM)

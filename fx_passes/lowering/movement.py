@@ -10,7 +10,7 @@ from ...kernels.ir import Size, expr as ex
 from ...kernels.ir.expr import Expr
 from ...kernels.ir.sizes import product, tidy
 from ..graph.nodes import aten, shape_of
-from .rules import Argument, Call, Unsupported, as_value, generator, rule, view
+from .rules import Argument, Call, Rule, Unsupported, as_value, generator, rule, view
 
 
 def _position(call: Call, index: Size | None, size: Size) -> Size:
@@ -23,9 +23,8 @@ def _position(call: Call, index: Size | None, size: Size) -> Size:
     return start if call.shapes.at_most(0, start) else tidy(sympy.Max(start, 0))
 
 
-def _slice_of(
-    call: Call, x: Expr, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
-) -> tuple[int, Size, Size]:
+def _slice_of(call: Call, x: Expr, *where: Size) -> tuple[int, Size, Size]:
+    dim, start, _, step = where + (0, None, None, 1)[len(where) :]
     return dim % len(x.shape), _position(call, start, x.shape[dim]), step
 
 
@@ -153,14 +152,12 @@ def _select_scatter(call: Call, base: Expr, x: Expr, dim: int, index: Size) -> E
     return placed(call, base, piece, dim, _position(call, index, base.shape[dim]))
 
 
-@rule(aten.slice_backward)
-def _slice_backward(call: Call, grad: Expr, shape: object, *where: Size) -> Expr:
-    return _slice_scatter(call, ex.full(call.shape, 0, grad.dtype), grad, *where)
+def _onto_zeros(scatter: Rule, call: Call, grad: Expr, shape: object, *where: Size) -> Expr:
+    return scatter(call, ex.full(call.shape, 0, grad.dtype), grad, *where)
 
 
-@rule(aten.select_backward)
-def _select_backward(call: Call, grad: Expr, shape: object, dim: int, index: Size) -> Expr:
-    return _select_scatter(call, ex.full(call.shape, 0, grad.dtype), grad, dim, index)
+rule(aten.slice_backward)(functools.partial(_onto_zeros, _slice_scatter))
+rule(aten.select_backward)(functools.partial(_onto_zeros, _select_scatter))
 
 
 @rule(aten.constant_pad_nd)

@@ -224,9 +224,8 @@ def _cast(call: Call, x: Argument, *_: object, **options: object) -> Expr:
     return call.convert(x)
 
 
-elementwise(aten.copy.default, aten.copy_.default, aten.fill.Scalar, aten.fill.Tensor)(
-    lambda call, destination, source, non_blocking=False: _cast(call, source)
-)
+_OVERWRITES = aten.copy.default, aten.copy_.default, aten.fill.Scalar, aten.fill.Tensor
+elementwise(*_OVERWRITES)(lambda call, destination, source, non_blocking=False: _cast(call, source))
 elementwise(aten.masked_fill)(lambda call, x, mask, value: _where(call, mask, value, x))
 elementwise(aten.clone, aten.lift_fresh_copy)(lambda call, x, memory_format=None: x)
 elementwise(aten.zero.default)(lambda call, x: call.convert(0))

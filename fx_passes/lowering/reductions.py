@@ -19,7 +19,8 @@ from .rules import Argument, Call, Dims, Unsupported, count, dims_of, exact, mea
 
 
 def _plain(op: str, call: Call, x: Expr, dim: Dims = None, *_: object, **__: object) -> Expr:
-    return reduce(op, call.numeric(x), dims_of(x, dim))
+    x, dims = call.numeric(x), dims_of(x, dim)
+    return mean(x, dims) if op == "mean" else reduce(op, x, dims)
 
 
 def _truth(op: str, call: Call, x: Expr, dim: Dims = None, keepdim: bool = False) -> Expr:
@@ -28,6 +29,7 @@ def _truth(op: str, call: Call, x: Expr, dim: Dims = None, keepdim: bool = False
 
 rule(aten.sum.default, aten.sum.dim_IntList)(partial(_plain, "sum"))
 rule(aten.prod.default, aten.prod.dim_int)(partial(_plain, "prod"))
+rule(aten.mean.default, aten.mean.dim)(partial(_plain, "mean"))
 exact(aten.amax, aten.max.default)(partial(_plain, "max"))
 exact(aten.amin, aten.min.default)(partial(_plain, "min"))
 exact(aten.any.default, aten.any.dim, aten.any.dims)(partial(_truth, "max"))
@@ -36,11 +38,6 @@ exact(aten.all.default, aten.all.dim, aten.all.dims)(partial(_truth, "min"))
 
 exact(aten.count_nonzero)(lambda call, x, dim=None: _plain("sum", call, ex.cast(x, "bool"), dim))
 exact(aten.aminmax.default)(lambda *args, **kw: [_plain(op, *args, **kw) for op in ("min", "max")])
-
-
-@rule(aten.mean.default, aten.mean.dim)
-def _mean(call: Call, x: Expr, dim: Dims = None, *_: object, **__: object) -> Expr:
-    return mean(call.numeric(x), dims_of(x, dim))
 
 
 @rule(aten.nansum.default)

@@ -52,11 +52,8 @@ def _is_within_limits(match: Forward | Backward) -> bool:
     x = traced(match.x)
     operands = [match.x, match.weight, match.rstd, match.result]
     operands += [match.grad] if isinstance(match, Backward) else []
-    return (
-        2 <= x.dim() <= 8
-        and all(traced(own).dtype in _FLOATS and traced(own).device == x.device for own in operands)
-        and all(statically_known_true(size > 0) for size in x.shape)
-    )
+    is_alike = all(own.dtype in _FLOATS and own.device == x.device for own in map(traced, operands))
+    return is_alike and 2 <= x.dim() <= 8 and all(statically_known_true(n > 0) for n in x.shape)
 
 
 def _rewrite_rms_norm(op: OpOverload, match: Forward) -> bool:

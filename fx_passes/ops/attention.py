@@ -52,16 +52,14 @@ def can_fuse(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> b
     return 0 < groups <= heads <= _MOST_HEADS and heads % groups == 0 and widths[0] <= _WIDEST
 
 
-def fused(
-    operands: Sequence[Tensor], pse: Maybe, mask: Maybe, keep_prob: float, *ways: Settings
-) -> Tensor:
+def fused(qkv: Sequence[Tensor], pse: Maybe, mask: Maybe, keep: float, *ways: Settings) -> Tensor:
     """The operator that eager calls on this chip, wrapped only if it has to be."""
     is_third = has_third_version()
     # The older one is tagged as random even with no dropout, so a checkpoint would save its state.
     if len(ways) == 1 and is_third:
-        given = {"pse": pse, "atten_mask": mask, "keep_prob": keep_prob, **ways[0]}
-        return _vendor(is_third)(*operands, **given)[0]
-    return wrapped([*operands, pse, None, mask], keep_prob, is_third, *ways)[0]
+        given = {"pse": pse, "atten_mask": mask, "keep_prob": keep, **ways[0]}
+        return _vendor(is_third)(*qkv, **given)[0]
+    return wrapped([*qkv, pse, None, mask], keep, is_third, *ways)[0]
 
 
 def wrapped(tensors: Sequence[object], keep_prob: float, is_third: bool, *ways: Settings) -> Any:
@@ -132,10 +130,6 @@ def _gradient(call: _Inputs, upstream: Tensor, results: Sequence[Tensor]) -> lis
     return [x for x, of in zip(gradients, call[:5]) if of is not None]
 
 
-def _infer_gradient(call: _Inputs, *_: object) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in call[:5] if x is not None]
-
-
 def _save(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*inputs[:6], *output)
@@ -155,7 +149,8 @@ def _define(name: str, rest: str, kernels: tuple[Kernel, Kernel], *tags: torch.T
 
 
 _GIVEN_RESULTS = ", Tensor upstream, Tensor[] results) -> Tensor[]"
-_define("fusion_attention_grad", _GIVEN_RESULTS, (_gradient, _infer_gradient))
+_GRADIENT = _gradient, lambda call, *_: [x.new_empty(x.shape) for x in call[:5] if x is not None]
+_define("fusion_attention_grad", _GIVEN_RESULTS, _GRADIENT)
 # Two operators, since only a tag can tell torch that one is random.
 _TAGS = {"fusion_attention": (), "fusion_attention_dropout": (torch.Tag.nondeterministic_seeded,)}
 for _name, _tags in _TAGS.items():

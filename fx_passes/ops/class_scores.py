@@ -57,29 +57,15 @@ def _along(x: Tensor, dim: int, extent: int = 1) -> Tensor:
     return x.new_empty([*x.shape[:dim], extent, *x.shape[dim + 1 :]], dtype=_FLOAT)
 
 
-MOMENTS = define(
-    "softmax_moments(Tensor scores, int dim) -> (Tensor, Tensor, Tensor)",
-    _moments,
-    lambda scores, dim: tuple(_along(scores, dim) for _ in range(3)),
-)
+_MOMENTS = "softmax_moments(Tensor scores, int dim) -> (Tensor, Tensor, Tensor)"
+_PICK = "pick(Tensor scores, Tensor label, int dim, int start) -> Tensor"
+_PLACE = "place(Tensor value, Tensor label, int dim, int start, SymInt classes) -> Tensor"
+_COUNTED = "counted(Tensor label, SymInt classes, int? ignored) -> Tensor"
+_MATMUL_INTO = "matmul_into(Tensor(a!) whole, Tensor a, Tensor b, int start) -> Tensor(a!)"
+
+MOMENTS = define(_MOMENTS, _moments, lambda x, dim: tuple(_along(x, dim) for _ in range(3)))
 CENTRED = define("centred(Tensor scores, Tensor peak) -> Tensor", Tensor.__sub__, Tensor.__sub__)
-PICK = define(
-    "pick(Tensor scores, Tensor label, int dim, int start) -> Tensor",
-    _pick,
-    lambda scores, label, dim, start: _along(label, dim),
-)
-PLACE = define(
-    "place(Tensor value, Tensor label, int dim, int start, SymInt classes) -> Tensor",
-    _place,
-    lambda value, label, dim, start, classes: _along(label, dim, classes),
-)
-COUNTED = define(
-    "counted(Tensor label, SymInt classes, int? ignored) -> Tensor",
-    _counted,
-    lambda label, classes, ignored: label.new_empty(label.shape, dtype=_FLOAT),
-)
-MATMUL_INTO = define(
-    "matmul_into(Tensor(a!) whole, Tensor a, Tensor b, int start) -> Tensor(a!)",
-    _matmul_into,
-    lambda whole, a, b, start: whole,
-)
+PICK = define(_PICK, _pick, lambda scores, label, dim, start: _along(label, dim))
+PLACE = define(_PLACE, _place, lambda _, label, dim, start, classes: _along(label, dim, classes))
+COUNTED = define(_COUNTED, _counted, lambda label, *_: label.new_empty(label.shape, dtype=_FLOAT))
+MATMUL_INTO = define(_MATMUL_INTO, _matmul_into, lambda whole, *_: whole)

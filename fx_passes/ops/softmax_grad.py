@@ -53,11 +53,8 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     centred = grad - (grad * y).sum(ctx.dim, keepdim=True)
     pull = (scaled * y).sum(ctx.dim, keepdim=True)
     full = (y * (scaled - pull), scaled * centred - grad * pull, upstream * y * centred)
-    gradients = [
-        whole.sum_to_size(x.shape).to(x.dtype) if needed else None
-        for whole, x, needed in zip(full, (saved_grad, saved_y, scale), ctx.needs_input_grad)
-    ]
-    return *gradients, None
+    wanted = zip(full, (saved_grad, saved_y, scale), ctx.needs_input_grad)
+    return *(own.sum_to_size(x.shape).to(x.dtype) if on else None for own, x, on in wanted), None
 
 
 for _name, _scale in (("softmax_grad_ext", "Tensor?"), ("softmax_grad_ext.Scalar", "Scalar")):

@@ -16,6 +16,7 @@ from . import Kernel, define, library
 from .tile_algebra import Sizes, apply_rule
 
 Extents = Sequence[Tensor | None]
+Gradients = Callable[..., tuple[Tensor, ...]]
 
 ops = torch.ops.ascend
 
@@ -81,15 +82,9 @@ def _matmul(a: Tensor, b: Tensor, clear: bool, box: Sizes) -> Tensor:
     return result
 
 
-def _define_marker(
-    name: str,
-    parameters: str,
-    compute: Kernel,
-    gradients: Callable[..., tuple[Tensor, ...]],
-    tile_at: int = 0,
-    result_at: int = 0,
-) -> None:
-    """The arguments at those positions are, or have, the shapes of the tile and of the result."""
+def _define_marker(head: str, compute: Kernel, gradients: Gradients, at: Sizes = (0, 0)) -> None:
+    """The two arguments `at` are, or have, the shapes of the tile and of the result."""
+    (name, parameters), (tile_at, result_at) = head.removesuffix(")").split("("), at
 
     def shape(given: Tensor | Sizes) -> Sizes:
         return given.shape if isinstance(given, Tensor) else given
@@ -126,40 +121,30 @@ define(
     lambda *args: [torch.empty((), dtype=torch.int64, device="cpu") for _ in range(args[-1])],
 )
 _define_marker(
-    "tile_mask",  # `x` inside the box, and `fill` outside it.
-    "Tensor x, Scalar fill",
+    "tile_mask(Tensor x, Scalar fill)",  # `x` inside the box, and `fill` outside it.
     _mask,
     lambda grad, _, fill, extents: (ops.tile_mask.default(grad, 0, extents),),
 )
 _define_marker(
-    "tile_window",  # A new tile that holds the box at `offsets` of `x`, and zeros.
-    "Tensor x, SymInt[] shape, SymInt[] offsets",
+    "tile_window(Tensor x, SymInt[] shape, SymInt[] offsets)",  # That box of `x`, and zeros.
     _window,
     lambda grad, whole, _, *box: (ops.tile_place.default(grad.new_zeros(whole), grad, *box),),
-    tile_at=1,
-    result_at=1,
+    at=(1, 1),
 )
 _define_marker(
-    "tile_place",  # A copy of `out` with the box of `x` at `offsets`.
-    "Tensor out, Tensor x, SymInt[] offsets",
+    "tile_place(Tensor out, Tensor x, SymInt[] offsets)",  # A copy of `out` with the box of `x`.
     _place,
     lambda grad, _, shape, *box: (
         ops.tile_place.default(grad, grad.new_zeros(shape), *box),
         ops.tile_window.default(grad, shape, *box),
     ),
-    tile_at=1,
+    at=(1, 0),
 )
 # What stands for a tile itself in Dynamo's graph. Rules never read it, so nothing should.
 library.define("tile_handle(Tensor(a) x) -> Tensor(a)")
 library.impl("tile_handle", torch.ops.aten.alias.default, "CompositeImplicitAutograd")
 # Only the pass makes these two, after autograd and functionalisation.
-define(
-    "tile_matmul(Tensor a, Tensor b, bool clear, SymInt[] box) -> Tensor",
-    _matmul,
-    lambda a, b, *_: a.new_empty((*a.shape[:-1], b.shape[-1])),
-)
-define(
-    "tile_write_(Tensor(a!) out, Tensor x, SymInt[] offsets, SymInt[] box) -> Tensor(a!)",
-    write,
-    lambda out, *_: out,
-)
+_MATMUL = "tile_matmul(Tensor a, Tensor b, bool clear, SymInt[] box) -> Tensor"
+define(_MATMUL, _matmul, lambda a, b, *_: a.new_empty((*a.shape[:-1], b.shape[-1])))
+_WRITE = "tile_write_(Tensor(a!) out, Tensor x, SymInt[] offsets, SymInt[] box) -> Tensor(a!)"
+define(_WRITE, write, lambda out, *_: out)

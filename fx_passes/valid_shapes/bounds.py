@@ -133,12 +133,10 @@ def _bound_matmuls(graph: Graph, context: Context) -> None:
 
 
 def _is_read_within(node: Node, box: list[Number], context: Context) -> bool:
-    return all(
-        _is_read_within(user, _relabelled(user, box), context)
-        if packet_of(user) in _RELABELS and nodes.is_alias(user)
-        else _is_mask(user) and _is_within(_box_of(user), box, context)
-        for user in node.users
-    )
+    views = [user for user in node.users if packet_of(user) in _RELABELS and is_alias(user)]
+    others = (user for user in node.users if user not in views)
+    is_masked = all(_is_mask(user) and _is_within(_box_of(user), box, context) for user in others)
+    return is_masked and all(_is_read_within(x, _relabelled(x, box), context) for x in views)
 
 
 def _assemble_in_place(graph: Graph, context: Context) -> None:

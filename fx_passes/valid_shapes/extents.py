@@ -101,7 +101,7 @@ class Extents:
             results = valid
         else:
             limits = sizes_of(tile_algebra.RULES[rule].physical(shape, numbers))
-            results = self._apply(node, rule, valid, shape, numbers, limits)
+            results = self._apply(node, rule, valid, shape, numbers, limits=limits)
             for size in sizes_of(valid) if rule == "intersect" else ():
                 self.bounds.limit(nodes.size_of(results[0]), size)
         self.numbers.update({user: results[user.args[1]] for user in node.users})  # type: ignore[index]
@@ -114,7 +114,7 @@ class Extents:
         fits = [at_most(0, n) and at_most(n, room) for n, room in zip(sizes_of(offsets), rooms)]
         if all(fits):
             return offsets
-        checked = self._apply(user, "fit", box, list(shape), [*whole, *offsets], rooms)
+        checked = self._apply(user, "fit", box, list(shape), [*whole, *offsets], limits=rooms)
         return [own if is_safe else start for own, start, is_safe in zip(offsets, checked, fits)]
 
     def as_tensor(self, extent: Node) -> Node:
@@ -135,18 +135,11 @@ class Extents:
             nodes.add_valued(self.numbers[extent], place, tile_markers.read_extent, extent)
         return self.numbers[extent]
 
-    def _apply(
-        self,
-        user: Node,
-        rule: str,
-        valid: Numbers,
-        shape: Numbers,
-        numbers: Numbers,
-        limits: Sequence[Size],
-    ) -> list[Number]:
+    def _apply(self, user: Node, rule: str, *operands: Numbers, limits: Numbers) -> list[Number]:
+        """The operands are the rule's: valid extents, their physical sizes, and its numbers."""
         if rule == "product":  # A polynomial, so it works on symbols too.
-            return tile_algebra.apply_rule(rule, valid, shape, numbers)
-        arguments = (sizes_of(valid), sizes_of(shape), sizes_of(numbers))
+            return tile_algebra.apply_rule(rule, *operands)
+        arguments = tuple(map(sizes_of, operands))
         if not (symbols := symbols_in(size for sizes in arguments for size in sizes)):
             # An error is left to be raised by each call, as it is in eager.
             with contextlib.suppress(tile_algebra.ValidShapeError):
@@ -154,7 +147,7 @@ class Extents:
         if (rule, arguments) not in self._results:
             is_early = symbols <= self._known_at_start
             place = self._start if is_early else user
-            given = [nodes.add_sizes(place, own) for own in (valid, shape, numbers)]
+            given = [nodes.add_sizes(place, own) for own in operands]
             results = self._results[rule, arguments] = []
             call = nodes.add_valued(results, place, tile_algebra.apply_rule, rule, *given)
             for position, highest in enumerate(limits):

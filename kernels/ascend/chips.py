@@ -16,11 +16,8 @@ class Chip:
 
 
 # Whole names, because a prefix misleads: plain "Ascend910B" is the first generation.
-_910 = {
-    48: ("B1", "B2", "B2C", "_9381", "_9382", "_9391", "_9392"),
-    40: ("B3", "B4", "B4-1", "_9362", "_9363", "_9372"),
-}
-_910_CORES = {f"Ascend910{model}": cores for cores, models in _910.items() for model in models}
+_910 = {48: "B1 B2 B2C _9381 _9382 _9391 _9392", 40: "B3 B4 B4-1 _9362 _9363 _9372"}
+_910_CORES = {f"Ascend910{model}": cores for cores, own in _910.items() for model in own.split()}
 # A 950's name ends in a series and a variant. Early runtimes call it Ascend910_95xx.
 _950 = re.compile(r"Ascend(?:950PR|950DT|910)_(95[0789A])([0-9a-z])x?")
 _950_CORES = {"957": 56, "958": 64, "959": 72, "95A": 72, "950x": 16, "950y": 16, "950z": 8}

@@ -81,10 +81,8 @@ def _started() -> Driver | str:
         advice = f"\nNote: {mismatch}." if mismatch else ""
         return f"triton-ascend cannot start: {_summary(error)}{advice}"
     if mismatch:
-        warn_once(
-            f"{mismatch}. Kernels are still generated, and each is compared with torch_npu's "
-            'operators on its first call: do not set verify="off".'
-        )
+        checked = "and each is compared with torch_npu's operators on its first call"
+        warn_once(f'{mismatch}. Kernels are still generated, {checked}: do not set verify="off".')
     return Driver(triton, torch_npu, release)
 
 

@@ -28,11 +28,9 @@ _POLL_SECONDS = 0.1
 # Only the main thread hears Ctrl-C. It sets this event, and the threads that build then stop.
 interruption: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("interruption")
 
+_ARITHMETIC = ("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing")
 # -xc lets CC be a C++ compiler, as triton-ascend needs it to be.
-_REQUIRED = (
-    *("-xc", "-O2", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off"),
-    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
-)
+_REQUIRED = ("-xc", "-O2", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", *_ARITHMETIC)
 # From each group, the first set of flags that the compiler accepts.
 _OPTIONAL = (
     ("-fopenmp", "-fopenmp-simd"),

@@ -1,7 +1,5 @@
 """Spells in C one vectorised loop of a nest: its values, its stores and its running results."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -84,10 +84,8 @@ class Axes:
             found: Sequence[Affine | None] = [None] * len(x.shape)
             if self._by_key:
                 found = self.evaluated_at.get(x) or self._from_operands(x, known)
-            known[x] = [
-                ZERO if size == 1 else part if part and covers(part, size) else None
-                for part, size in zip(found, x.shape)
-            ]
+            fitting = (own if own and covers(own, n) else None for own, n in zip(found, x.shape))
+            known[x] = [ZERO if size == 1 else part for part, size in zip(fitting, x.shape)]
         return known[x]
 
     def _from_operands(self, x: ex.Expr, known: dict[ex.Expr, _Guess]) -> Sequence[Affine | None]:

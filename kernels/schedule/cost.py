@@ -14,12 +14,9 @@ _LANES = 8
 
 def traffic(nest: ir.Nest, shapes: Shapes) -> int:
     """The bytes that a nest reads and writes."""
-    return sum(
-        ir.ITEM_BYTES[access.buffer.dtype]
-        * shapes.points(access.at.axes)
-        * (nest.workers if isinstance(access, ir.Accumulate) else 1)
-        for access in nest.accesses()
-    )
+    copies: dict[ir.Access, int] = dict.fromkeys(nest.accumulates(), nest.workers)
+    cells = ((x.buffer, shapes.points(x.at.axes) * copies.get(x, 1)) for x in nest.accesses())
+    return sum(ir.ITEM_BYTES[buffer.dtype] * count for buffer, count in cells)
 
 
 def time_of(stages: list[list[ir.Nest]], target: Target, shapes: Shapes) -> float:

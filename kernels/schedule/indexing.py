@@ -159,10 +159,8 @@ class Evaluator:
                 return self._constant(x.number, x.dtype)
             case ex.View() if all(walk.dim is None for walk in x.walks):
                 return self.value(x, (affine.ZERO,) * len(x.shape))
-        raise Unfusable(
-            f"a reshape of {list(x.shape)} cannot be refined: the two shapes share no factors, "
-            "and the data is transposed, broadcast or reduced"
-        )
+        why = "the two shapes share no factors, and the data is transposed, broadcast or reduced"
+        raise Unfusable(f"a reshape of {list(x.shape)} cannot be refined: {why}")
 
     def _concat(self, x: ex.Concat, index: Position) -> ir.Value:
         at, first, last = index[x.dim], 0, len(x.pieces) - 1

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_ascend_backend as ascend
-from torch_ascend_backend.kernels import notices, progress
+from torch_ascend_backend.kernels import notices
 
 
 def sample(x, weight):
@@ -287,7 +287,7 @@ def test_a_long_compilation_shows_progress_on_a_terminal(is_terminal, monkeypatc
     def step(x):
         return x * slowly()
 
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(notices, "QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     compiled(step)(torch.ones(2))
     assert ("ascend backend: compiling step" in "".join(shown)) == is_terminal

@@ -99,11 +99,8 @@ def _gate(call: FusedCall, namespace: Namespace, phase: str, fallback: str) -> l
         name, where = variable(x), f"{traced(x).dtype}, {namespace.device(traced(x).device)}"
         mode = ", is_written=True" * (x in call.updated)
         lines.append(f"    {name} = runtime.admit({name}, {layout_text(x)}, {where}{mode})")
-    otherwise = [
-        "except runtime.Unfit as error__:",
-        f"    runtime.note_unfit(error__, {call.built.kernel.name!r}, {phase!r})",
-        f"    return {fallback}",
-    ]
+    note = f"    runtime.note_unfit(error__, {call.built.kernel.name!r}, {phase!r})"
+    otherwise = "except runtime.Unfit as error__:", note, f"    return {fallback}"
     return ["try:", *lines, *otherwise] if lines else []
 
 

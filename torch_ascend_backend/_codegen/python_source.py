@@ -15,9 +15,8 @@ from ..fx_passes.graph import nodes
 from ..fx_passes.graph.symbols import exposed_by, symbols_in
 from ..kernels.ir import Size
 
-_RESERVED = re.compile(
-    r"args|math|torch|runtime|graph|[a-z]{1,2}\d+|(kernel|launch|original|run|op|object|device)_\d+.*"
-)
+_NUMBERED = r"[a-z]{1,2}\d+|(kernel|launch|original|run|op|object|device)_\d+.*"
+_RESERVED = re.compile(f"args|math|torch|runtime|graph|{_NUMBERED}")
 _Calls = dict[Node, str] | None  # The text of each call of a kernel.
 _NEED_STRIDES = ("aten.view", "aten._unsafe_view", "aten._reshape_alias", "aten.as_strided")
 
@@ -180,9 +179,7 @@ class FunctionBody:
 
 def _is_read_by_strides(tensor: Node) -> bool:
     """Whether a kernel, or a view that only some layouts allow, is given this memory."""
-    return any(
-        isinstance(user.target, FusedCall)
-        or nodes.op_name(user).startswith(_NEED_STRIDES)
-        or (nodes.is_alias(user) and _is_read_by_strides(user))
-        for user in tensor.users
-    )
+    views = (user for user in tensor.users if nodes.is_alias(user))
+    calls = (isinstance(user.target, FusedCall) for user in tensor.users)
+    reshapes = (nodes.op_name(user).startswith(_NEED_STRIDES) for user in tensor.users)
+    return any(calls) or any(reshapes) or any(map(_is_read_by_strides, views))

@@ -33,9 +33,6 @@ class GraphBreak:
     reason: str
     line: str | None
 
-    def _lines(self) -> Lines:
-        return iter([(1, self.reason), *_source_lines([self.line])])
-
 
 @dataclass(frozen=True)
 class Replay:
@@ -60,19 +57,19 @@ class Report:
 
     def summary(self) -> str:
         fused = sum(len(kernel.ops) for kernel in self.kernels)
-        return (
-            f"{counted(fused, 'operator')} in {counted(len(self.kernels), 'kernel')}, "
-            f"{len(self.eager_ops)} in eager, {counted(len(self.graph_breaks), 'graph break')}"
-        )
+        inside = f"{counted(fused, 'operator')} in {counted(len(self.kernels), 'kernel')}"
+        breaks = counted(len(self.graph_breaks), "graph break")
+        return f"{inside}, {len(self.eager_ops)} in eager, {breaks}"
 
     def details(self) -> str:
         """Every kernel and operator."""
         whole = (Row(own.name, own.line, own.reason, own.remedy) for own in self.uncompiled)
+        breaks = ([(1, own.reason), *_source_lines([own.line])] for own in self.graph_breaks)
         sections = {
             "Not traced": (line for row in whole for line in row.lines()),
             "Kernels": _kernel_lines(self.kernels),
             "Left in eager": _eager_lines(self.eager_ops),
-            "Graph breaks": (line for own in self.graph_breaks for line in own._lines()),
+            "Graph breaks": itertools.chain(*breaks),
             "Replay": _repeated(map(_outcome, self.replays)),
             "Rewrites": self._rewrite_lines(),
         }

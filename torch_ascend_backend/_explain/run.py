@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._codegen.program import EagerOp
-from .._runtime import recordings
+from .._runtime.recordings import Recording, record
 from .._runtime.support import distinct_cells
 from .._torch_private import frames, ignoring_subclasses, set_versions
 from .._torch_private.frames import Place
@@ -22,6 +22,7 @@ from .._tracing import skipped
 from ..kernels.notices import Cause
 from .report import GraphBreak, KernelLaunch, Replay, Report
 
+Objects = Iterable[object]
 _MAX_OBJECTS = 200_000
 
 
@@ -36,7 +37,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     compiled = fn if frames.is_compiled(fn) else torch.compile(fn, backend="ascend")
     with (
         Snapshot((fn, args, kwargs)) as snapshot,
-        recordings.record(snapshot.add) as recording,
+        record(snapshot.add) as recording,
         frames.watching_graph_breaks() as breaks,
     ):
         _run_backward(compiled(*args, **kwargs))
@@ -49,9 +50,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     return report_of(recording, breaks, reached)
 
 
-def report_of(
-    recording: recordings.Recording, breaks: Iterable[Place] = (), reached: Iterable[object] = ()
-) -> Report:
+def report_of(recording: Recording, breaks: Iterable[Place] = (), reached: Objects = ()) -> Report:
     kernels, eager_ops, rewrites, found = [], list(recording.uncompiled), [], list(breaks)
     replays, source_of = [], functools.cache(lambda site: site.plan.target.source(site.plan.kernel))
     for loaded in recording.runs:

@@ -148,9 +148,7 @@ def _record(graph: Compiled, inputs: list[object], device: torch.device) -> tupl
         return captured, outputs, npu.memory_reserved() - before
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> Any:
-    return npu_device.module().Stream(device)
+_capture_stream = functools.cache(lambda device: npu_device.module().Stream(device))
 
 
 def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

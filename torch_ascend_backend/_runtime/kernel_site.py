@@ -10,9 +10,8 @@ from torch import Tensor
 
 from .._codegen.program import KernelPlan, Program
 from ..fx_passes.graph.context import Options
-from ..kernels import progress
 from ..kernels.ascend.target import NpuTarget, rival_of
-from ..kernels.notices import Cause, Reason, log, report_fault, warn_once
+from ..kernels.notices import Cause, Reason, log, report_fault, showing, warn_once
 from ..kernels.target import BuildError, Loaded
 from . import npu_device, reproduction, tuning, verification
 from .reference import Arguments, Function
@@ -74,7 +73,7 @@ class KernelSite:
         if any(obstacle_to_kernels(x) or not is_plain(x) for x in args if isinstance(x, Tensor)):
             return self._original(*args)
         try:
-            with progress.showing(f"building and checking {self.plan.kernel.name}"):
+            with showing(f"building and checking {self.plan.kernel.name}"):
                 self._try_out(args)
         except VerificationError:
             raise

@@ -32,15 +32,14 @@ _anchors: weakref.WeakValueDictionary[int, Capture] = weakref.WeakValueDictionar
 _extra_captures: weakref.WeakSet[Capture] = weakref.WeakSet()
 _capturing = threading.Lock()  # torch_npu allows one capture at a time.
 
+_Sites = Sequence[KernelSite]
 _Key = tuple[Hashable, tuple[int | None, ...]]  # A signature, and the addresses read in place.
 
 
 class Replayer:
     """Called as the graph is. `reason` says why the last call was not a replay, if it was not."""
 
-    def __init__(
-        self, graph: Compiled, program: Program, sites: Sequence[KernelSite], options: Options
-    ) -> None:
+    def __init__(self, graph: Compiled, program: Program, sites: _Sites, options: Options) -> None:
         assert program.replay
         self.reason: str | None = None
         self._graph, self._sites = graph, sites
@@ -156,7 +155,7 @@ class Replayer:
         return obstacle
 
 
-def _setting_in_the_way(options: Options, sites: Sequence[KernelSite]) -> str | None:
+def _setting_in_the_way(options: Options, sites: _Sites) -> str | None:
     if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
         return "torch_npu refuses to capture under TASK_QUEUE_ENABLE=2; set it to 1"
     if options.verify == "always" and sites:

@@ -17,6 +17,8 @@ from .support import copied, distinct_cells
 
 KERNEL = "the kernel"
 Ways = Mapping[str, Function]
+Times = dict[str, float]
+Others = Callable[[], Ways]  # Asked only if they are worth building.
 
 _ROUNDS = 3
 _REPEATS = 4
@@ -33,9 +35,7 @@ def fingerprint(plan: KernelPlan) -> str:
     return cache.key_of(plan.target, plan.target.source(anonymous), operators)
 
 
-def timings(
-    kernel: Function, others: Callable[[], Ways], plan: KernelPlan, args: Arguments
-) -> dict[str, float]:
+def timings(kernel: Function, others: Others, plan: KernelPlan, args: Arguments) -> Times:
     """Microseconds a call, for the ways that are worth timing. Nothing in `args` is changed.
 
     One result serves all sizes of about the same magnitude.
@@ -68,7 +68,7 @@ def _bytes_of(tensors: Sequence[Tensor]) -> int:
     return sum(distinct_cells(x, x.stride()).numel() * x.element_size() for x in tensors)
 
 
-def _measure(ways: Ways, plan: KernelPlan, args: Arguments) -> dict[str, float]:
+def _measure(ways: Ways, plan: KernelPlan, args: Arguments) -> Times:
     calls = {name: functools.partial(way, *args) for name, way in ways.items()}
     for name in calls.keys() - {KERNEL}:
         calls[name]()  # A first call compiles, and grows the allocator's pool.

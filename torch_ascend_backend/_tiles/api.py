@@ -1,7 +1,5 @@
 """The public functions on padded tiles."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -48,12 +46,8 @@ def view(x: Tensor, shape: Sizes, offsets: Sizes, valid_shape: Sizes | None = No
 
 def _is_always_full(whole: int, size: int, offset: int, narrowed: list[int]) -> bool:
     # In eager a full tile must look like any other, or a graph that takes it would compile again.
-    return (
-        torch.compiler.is_compiling()
-        and statically_known_true(offset >= 0)
-        and statically_known_true(offset + size <= whole)
-        and all(statically_known_true(extent == size) for extent in narrowed)
-    )
+    claims = [offset >= 0, offset + size <= whole, *[extent == size for extent in narrowed]]
+    return torch.compiler.is_compiling() and all(statically_known_true(own) for own in claims)
 
 
 @_traced_if_possible
@@ -86,10 +80,8 @@ def assemble(tile: Tensor, offsets: Sequence[int], out: Tensor) -> None:
     if isinstance(out, Tile) or not isinstance(out, Tensor):
         raise TypeError(f"assemble writes into a plain tensor, not a {type(out).__name__}")
     if out.dim() != len(x.extents):
-        raise ValidShapeError(
-            f"a tile of shape {x.shape} does not fit in a tensor of shape {list(out.shape)}: "
-            "reshape it to as many dimensions first"
-        )
+        fault = f"a tile of shape {x.shape} does not fit in a tensor of shape {list(out.shape)}"
+        raise ValidShapeError(f"{fault}: reshape it to as many dimensions first")
     if out.device != x.data.device:
         raise ValueError(f"assemble: the tile is on {x.data.device}, but out is on {out.device}")
     offsets, data = _integers(offsets, "offsets", out.dim()), x.data.to(out.dtype)

@@ -1,7 +1,5 @@
 """Rules for operators that only move cells."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -113,10 +111,9 @@ def _getitem(func: object, x: Any, index: Any) -> Padded:
     for part in parts:
         is_basic = part is None or part is Ellipsis or isinstance(part, (slice, int, torch.SymInt))
         if not is_basic or isinstance(part, bool):
-            raise ValidShapeError(
-                "__getitem__ has a valid-shape rule only for integers, slices, None and `...`. "
-                "To index by a tensor, a list or a tile, assemble the tile first."
-            )
+            rule = "__getitem__ has a valid-shape rule only for integers, slices, None and `...`"
+            remedy = "To index by a tensor, a list or a tile, assemble the tile first"
+            raise ValidShapeError(f"{rule}. {remedy}.")
     spare = len(x.extents) - len([p for p in parts if p is not None and p is not Ellipsis])
     if spare < 0:
         raise IndexError(f"too many indices for a tile with {len(x.extents)} dimensions")

@@ -7,8 +7,6 @@ Padding may hold anything, in a tensor and in its gradient. Masks make it harmle
 computed result, and one wherever cells are about to be summed, forward or backward.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -94,9 +94,7 @@ def _average(x: Padded, dims: list[int], keepdim: bool, count: Any) -> Padded:
     return _reduced(x, mask(x.data, x.extents).sum(dims, keepdim) / count, dims)
 
 
-def _mean(
-    _: object, input: Padded, dim: Dims = None, keepdim: bool = False, dtype: Type = None
-) -> Padded:
+def _mean(_: Any, input: Any, dim: Dims = None, keepdim: bool = False, dtype: Type = None) -> Any:
     x, dims = input if dtype is None else _cast(input, dtype), _dims(input, dim)
     return _cast(_average(_widened(x, "mean"), dims, keepdim, _count(x, dims)), x.data.dtype)
 
@@ -140,9 +138,7 @@ def _norm(_: object, input: Padded, p: object = "fro", *args: Any, **kwargs: Any
     return _vector_norm(None, input, 2 if p in ("fro", None) else p, *args[:2], *args[3:], **kwargs)
 
 
-def _normalize(
-    func: object, input: Padded, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: None = None
-) -> Padded:
+def _normalize(_: object, input: Padded, p: float, dim: Dims, eps: float, out: None) -> Padded:
     length = pointwise(torch.clamp_min, _vector_norm(None, input, p, dim, True), eps)
     return pointwise(torch.div, input, length)
 
@@ -174,15 +170,9 @@ def _normalised(input: Any, shape: Any, weight: Any, bias: Any, eps: float, cent
     return _cast(x, dtype)
 
 
-def _layer_norm(
-    _: object,
-    input: Any,
-    normalized_shape: Dims,
-    weight: object = None,
-    bias: object = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
-) -> Padded:
+def _layer_norm(_: object, input: Any, normalized_shape: Dims, *rest: Any, **named: Any) -> Padded:
+    given = dict(zip(("weight", "bias", "eps"), rest)) | named
+    weight, bias, eps = given.get("weight"), given.get("bias"), given.get("eps", 1e-5)
     return _normalised(input, normalized_shape, weight, bias, eps, centre=True)
 
 

@@ -1,7 +1,5 @@
 """The tensor that users hold, and the dispatch of torch's operators to their valid-shape rules."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Sequence
@@ -21,14 +19,12 @@ from .padded import Function, Padded, data_of, mask, masked
 CAN_TRACE = torch.__version__ >= "2.8"
 
 # These say nothing about the cells. Dynamo also asks them of every tile that enters a graph.
-_METADATA = frozenset(
-    """
+_METADATA = """
     size dim ndimension numel nelement stride storage_offset untyped_storage data_ptr element_size
     get_device is_contiguous is_conj is_neg is_inference is_floating_point is_complex is_pinned
     has_names _is_view _is_zerotensor result_type __len__ __dir__ __hash__
     new_empty new_zeros new_ones new_full new_tensor
-    """.split()  # noqa: SIM905
-)
+""".split()  # noqa: SIM905
 _DATA_PROPERTIES = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
 _PYTHON_METHODS = frozenset(name for name, own in vars(Tensor).items() if inspect.isfunction(own))
 

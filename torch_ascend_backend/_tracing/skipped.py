@@ -12,8 +12,7 @@ from torch import nn
 
 from .._runtime import recordings
 from .._torch_private import frames
-from ..kernels import progress
-from ..kernels.notices import warn_once
+from ..kernels.notices import showing, warn_once
 
 _MUCH = 1 / 3
 _LIMIT_REMEDY = (
@@ -57,7 +56,7 @@ _given_up: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 @functools.cache
 def install() -> None:
-    frames.follow("ascend", lambda code: progress.showing(f"compiling {_name(code)}"), _note)
+    frames.follow("ascend", lambda code: showing(f"compiling {_name(code)}"), _note)
 
 
 def forget() -> None:

@@ -156,10 +156,8 @@ def _cann_remedy() -> str:
         for name in ("cann", "ascend-toolkit"):
             if os.path.exists(script := Path(root, name, "set_env.sh").expanduser()):
                 return f"source {script}"
-    return (
-        "install CANN and source its set_env.sh; with no NPU, pip uninstall torch-npu "
-        "(or export TORCH_DEVICE_BACKEND_AUTOLOAD=0)"
-    )
+    without = "pip uninstall torch-npu (or export TORCH_DEVICE_BACKEND_AUTOLOAD=0)"
+    return f"install CANN and source its set_env.sh; with no NPU, {without}"
 
 
 def _cann(version: str | None) -> _Finding:

@@ -69,12 +69,8 @@ def next_seed(generator: torch.Generator | None, device: torch.device) -> Callab
     """
     seed, offset = _state(generator or _default_generator(device.index))
     if recording := capturing():
-        return lambda: _mix(recording.random_state[0], recording.random_state[1] + offset)
-    return lambda: _mix(seed, offset)
-
-
-def _mix(*numbers: int) -> int:
-    return hash(numbers) % 2**63
+        return lambda: hash((recording.random_state[0], recording.random_state[1] + offset)) % 2**63
+    return lambda: hash((seed, offset)) % 2**63
 
 
 def _state(generator: torch.Generator) -> tuple[int, int]:

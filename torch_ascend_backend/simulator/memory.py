@@ -54,8 +54,6 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def footprint(tensors: Iterable[Tensor]) -> int:
     """Bytes of device memory touched, counting a repeated or broadcast operand once."""
-    distinct = {(t.data_ptr(), t.shape, t.stride()): t for t in tensors if is_on_device(t)}
-    return sum(
-        tensor.element_size() * math.prod(n for n, step in zip(shape, strides) if step or not n)
-        for (_, shape, strides), tensor in distinct.items()
-    )
+    distinct = {(t.data_ptr(), t.shape, t.stride()): t for t in tensors if is_on_device(t)}.values()
+    extents = ((n for n, step in zip(t.shape, t.stride()) if step or not n) for t in distinct)
+    return sum(t.itemsize * math.prod(own) for t, own in zip(distinct, extents))

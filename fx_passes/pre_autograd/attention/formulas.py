@@ -131,7 +131,8 @@ class Formulas:
         if kind == "getitem" and is_tensor(args[0]):
             return self._indexed(node, args[1] if isinstance(args[1], tuple) else args[1:])
         if match.is_reshape(node):
-            old, new = (_long_axes(own) for own in (args[0], node))
+            sizes = (zip(AXES, shape_of(own)[::-1]) for own in (args[0], node))
+            old, new = ({axis: size for axis, size in own if size != 1} for own in sizes)
             _require(list(old.values()) == list(new.values()))
             return self._value(args[0]).xreplace(dict(zip(old, new)))
         if kind in ("tril", "triu"):
@@ -201,7 +202,3 @@ def selection(node: Node) -> tuple[object, object, object]:
     if match.kind(node) != "where":
         return b, c, a
     return (b, a, c) if node.op == "call_method" else (a, b, c)
-
-
-def _long_axes(node: object) -> dict[sympy.Symbol, object]:
-    return {axis: size for axis, size in zip(AXES, shape_of(node)[::-1]) if size != 1}

@@ -13,7 +13,7 @@ from ...graph import Context, match, nodes
 from ...graph.nodes import argument, is_tensor, shape_of, traced
 from ...ops import attention as ops
 from .formulas import Formulas
-from .masks import Masking
+from .masks import Masking, Masks
 from .scopes import Scopes, add, is_plain, is_sliced, readers
 
 Fuser = Callable[[Node, Formulas, Context], str | None]
@@ -48,6 +48,44 @@ class Attention:
         if len(self.result.order) == 3:
             return [1, query.size(0), query.size(2), key.size(2)]
         return [query.size(0), int(query.size(1)), query.size(2), key.size(2)]
+
+
+def run(graph: Graph, context: Context) -> Graph:
+    """Gives `scaled_dot_product_attention` what a model can only tell it in eager.
+
+    While it is traced, transformers cannot look at its mask, so it passes a dense one and repeats
+    the key heads. The graph still shows how both were made.
+    """
+    return each("scaled_dot_product_attention", _fuse, "fused attention(s)", graph, context)
+
+
+def _fuse(node: Node, known: Formulas, context: Context) -> str | None:
+    if not (found := _read(node)):
+        return None
+    masks = Masks(known, context, node, found.sizes)
+    if (mask := argument(node, 3, "attn_mask")) is None:
+        masking = masks.of_band(ops.Band(after=0) if argument(node, 5, "is_causal") else ops.Band())
+    else:
+        masking = masks.of_booleans([(mask, True)], blind_rows_are_zero=True)
+    return replace(found, masking, known.scopes)
+
+
+def _read(node: Node) -> Attention | None:
+    """None where eager would not fuse it either."""
+    query, key, value = (argument(node, *own) for own in enumerate(("query", "key", "value")))
+    mask, result = traced(argument(node, 3, "attn_mask")), traced(node)
+    is_boolean = mask is None or mask.dtype == torch.bool
+    if not is_boolean or not all(map(is_plain, (query, key, value))):
+        return None
+    if not ops.can_fuse(traced(query), traced(key), traced(value), result.dtype):
+        return None
+    scale, dropout = traced(node.kwargs.get("scale")), traced(argument(node, 4, "dropout_p", 0))
+    is_causal = argument(node, 5, "is_causal")
+    if isinstance(is_causal, Node) or any(isinstance(x, torch.Tensor) for x in (scale, dropout)):
+        return None
+    scale = int(traced(query).size(3)) ** -0.5 if scale is None else float(scale)
+    operands = Operand(query), Operand(key), Operand(value)
+    return Attention(Operand(node), operands, scale, 1 - float(dropout))
 
 
 def each(kind: str, fuse: Fuser, what: str, graph: Graph, context: Context) -> Graph:

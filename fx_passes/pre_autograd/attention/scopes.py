@@ -27,13 +27,9 @@ class Scopes:
         self._callers: dict[Graph, Node] = {}
         self.nodes = list(self._walk(graph, attributes))  # As they run.
         self._positions: dict[object, int] = {node: at for at, node in enumerate(self.nodes)}
-        self._last_writes = {
-            _storage(target): position
-            for position, node in enumerate(self.nodes)
-            if match.is_in_place(node)
-            for target in tree_leaves(node.kwargs.get("out") or node.args[:1])
-            if is_plain(target)
-        }
+        edits = filter(match.is_in_place, self.nodes)
+        writes = ((n, x) for n in edits for x in tree_leaves(n.kwargs.get("out") or n.args[:1]))
+        self._last_writes = {_storage(x): self._positions[n] for n, x in writes if is_plain(x)}
         self._shared: dict[Hashable, list[Node]] = {}
 
     def _walk(self, graph: Graph, attributes: Mapping[str, object]) -> Iterator[Node]:

@@ -196,10 +196,8 @@ def _labelled(product: Node) -> list[tuple[Node, str]] | None:
     if match.kind(product) == "einsum":
         equation, factors = str(factors[0]).replace(" ", "").replace("->", ","), factors[1:]
     found: list[tuple[Any, str]] = list(zip((*factors, product), equation.split(",")))
-    is_known = all(
-        is_plain(node) and own.isalpha() and traced(node).dim() == len(set(own)) == len(own) == rank
-        for node, own in found
-    )
+    has_rank = (is_plain(node) and traced(node).dim() == rank for node, _ in found)
+    is_known = all(has_rank) and all(x.isalpha() and len({*x}) == len(x) == rank for _, x in found)
     is_binary = len(found) == len(factors) + 1 == 3 and not product.kwargs
     return found if is_known and is_binary else None
 

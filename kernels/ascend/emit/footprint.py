@@ -131,12 +131,9 @@ class Footprint:
             scratch = self._scratch(tiling, step)
             # Plain arithmetic writes over an operand that is no longer needed.
             peak = max(peak, sum(live.values()) + (scratch and scratch + dead))
-        running = (
-            sum(2 * self._block(tiling, r.axes | r.over) for r in loop.reductions)
-            for loop in ends
-            if loop and not any(isinstance(value, Peak) for value in loop.values)
-        )
-        return kept + peak + max(running, default=0)
+        loops = (x for x in ends if x and not any(isinstance(value, Peak) for value in x.values))
+        running = (sum(self._block(tiling, r.axes | r.over) for r in x.reductions) for x in loops)
+        return kept + peak + 2 * max(running, default=0)
 
     def _scratch(self, tiling: Tiling, step: Step) -> float:
         operands = operands_of(step)

@@ -15,6 +15,9 @@ from . import forms
 from .forms import Part, Peak, Piece, applied, bounded, constant, moved, renested, with_operands
 from .tile import Tiling
 
+_Spares = Mapping[str, ir.Spare]  # By type.
+_Shared = tuple[list[Nest], int]
+
 
 def in_pieces(nest: Nest, row: Axis, length: int) -> Nest:
     """The sweeps along `row` unrolled, so that only what a later sweep needs is a whole row."""
@@ -42,11 +45,9 @@ def in_pieces(nest: Nest, row: Axis, length: int) -> Nest:
             copies[value] = [copy(value, n) for n in range(len(pieces))]
         else:
             copies[value] = [copy(value, 0)] * len(pieces)
-    writes = [
-        dataclasses.replace(write, at=place(write.at, n), value=copies[write.value][n])
-        for write in nest.all_writes()
-        for n in range(len(pieces) if row in write.at.axes else 1)
-    ]
+    counts = {write: len(pieces) if row in write.at.axes else 1 for write in nest.all_writes()}
+    each = ((write, n) for write, count in counts.items() for n in range(count))
+    writes = [dataclasses.replace(w, at=place(w.at, n), value=copies[w.value][n]) for w, n in each]
     return renested(nest, nest.axes, writes, pieces[0])
 
 
@@ -157,9 +158,7 @@ def _without_zeros(value: Value) -> Value:
     return value
 
 
-def in_parts(
-    nest: Nest, tiling: Tiling, count: int, spares: Mapping[str, ir.Spare], first: int
-) -> tuple[list[Nest], int] | None:
+def in_parts(nest: Nest, tiling: Tiling, count: int, spares: _Spares, first: int) -> _Shared | None:
     """Shares each row between `count` cores, with a nest for each pass, which is a launch.
 
     Also gives where the partial results that start at `first` end.

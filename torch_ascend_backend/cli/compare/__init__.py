@@ -47,10 +47,8 @@ def compare(program: list[str], soc: str | None, steps: int | None, save_to: Pat
     compiled = _run("compiled", program, count, environment)
     _require_steps(compiled, "only when compiled")
     if compiled.fits and not compiled.reached_backend:
-        raise CompareError(
-            'the script never compiled anything with backend="ascend". Add this line once the '
-            'model is made: model.compile(backend="ascend")'
-        )
+        remedy = 'Add this line once the model is made: model.compile(backend="ascend")'
+        raise CompareError(f'the script never compiled anything with backend="ascend". {remedy}')
     print(summary.text(eager, compiled, is_simulated))
     if save_to:
         save_to.write_text(json.dumps(summary.data(eager, compiled, is_simulated), indent=2) + "\n")
@@ -62,10 +60,8 @@ def _require_steps(run: Run, when: str) -> None:
         print(*run.output.splitlines()[-_SHOWN_OUTPUT:], sep="\n", file=sys.stderr)
         raise CompareError(f"the script failed {when}, after {len(run.steps)} steps: {run.error}")
     if run.fits and not run.steps:
-        raise CompareError(
-            f"no optimizer step was taken before {run.note}. Steps are counted by `step()` of a "
-            "torch.optim.Optimizer, in the script's own process"
-        )
+        how = "counted by `step()` of a torch.optim.Optimizer, in the script's own process"
+        raise CompareError(f"no optimizer step was taken before {run.note}. Steps are {how}")
 
 
 def _run(way: str, program: Sequence[str], steps: int, environment: Mapping[str, str]) -> Run:

@@ -151,12 +151,8 @@ def _advice(compiled: Run) -> Iterator[str]:
     if len(compiled.steps) > 3 and not last.is_steady:
         yield "The last step still compiled. TORCH_LOGS=recompiles says why; try dynamic=True."
     if last.update_share > 0.1 and not last.is_update_compiled:
-        yield (
-            f"The optimizer is {last.update_share:.0%} of the compiled step. Compile it too: "
-            'optimizer.step = torch.compile(optimizer.step, backend="ascend")'
-        )
+        remedy = 'Compile it too: optimizer.step = torch.compile(optimizer.step, backend="ascend")'
+        yield f"The optimizer is {last.update_share:.0%} of the compiled step. {remedy}"
     if compiled.fits and 0.1 < compiled.peak_bytes / (compiled.device_bytes or math.inf) < 0.7:
-        yield (
-            "Memory is left over. Use a larger batch or, if the model is checkpointed, recompute "
-            'less: options={"activation_memory": "auto"}'
-        )
+        less = 'recompute less: options={"activation_memory": "auto"}'
+        yield f"Memory is left over. Use a larger batch or, if the model is checkpointed, {less}"

@@ -99,10 +99,8 @@ def report(launches: Sequence[Launch], json_file: Path | None = None) -> int:
     if json_file:
         json_file.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n")
     if not rows:
-        print(
-            "No kernel was generated, so nothing was checked. Does the script call "
-            'torch.compile(..., backend="ascend") on NPU tensors?'
-        )
+        doubt = 'Does the script call torch.compile(..., backend="ascend") on NPU tensors?'
+        print(f"No kernel was generated, so nothing was checked. {doubt}")
         return 1
     header = ("kernel", "tile", "compiles", "buffer bytes", "double buffering", "scalar loop")
     figures = ("operand MB", "moved", "vector cycles", "cores", "bound by")

@@ -24,9 +24,7 @@ from ..errors import SimulatorError
 _LOST_DOUBLE_BUFFERING = "enable-auto-multi-buffer to false"
 _ROUTINE_LINE = re.compile("hivmc|Failed to run BiSheng|Allocated|UB size =")
 _SCALAR_ACCESS = re.compile(r"memref\.(?:load|store) .*: memref<((?:[\d?]+x)*).*address_space<ub>")
-_PLANNED = re.compile(
-    r"pointer_cast\(%c(\d+)_i64\w*\) : memref<((?:\d+x)*)[a-z]+(\d+).*address_space<ub>"
-)
+_PLANNED = r"pointer_cast\(%c(\d+)_i64\w*\) : memref<((?:\d+x)*)[a-z]+(\d+).*address_space<ub>"
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def _verdict(final_ir: str, log: str) -> Verdict:
         return Verdict(compiled=False, message=_digest(log) or log.strip()[-300:])
     ends = [int(bits) // 8 for bits in re.findall(r"UB size = (\d+) bits", log)] or [
         int(address) + -(-_cells(shape) * int(bits) // 8)
-        for address, shape, bits in _PLANNED.findall(final_ir)
+        for address, shape, bits in re.findall(_PLANNED, final_ir)
     ]
     # Single elements are read or written in an on-chip buffer that holds several.
     scalar_loop = any("?" in own or _cells(own) > 1 for own in _SCALAR_ACCESS.findall(final_ir))

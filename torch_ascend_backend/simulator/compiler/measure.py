@@ -15,6 +15,7 @@ from ..final_ir.core import Core, compiled
 from ..final_ir.memory import BITS, View
 from ..final_ir.vector import Step
 
+Numbers = Sequence[float | None]
 _REPEAT_BITS = 2048  # A vector instruction works through 256 bytes at a time.
 # Rounded from Huawei's own fit for the 910B, in hicann/ge's `perf_param_v1.cpp`.
 _CYCLES_TO_START = 22
@@ -67,16 +68,14 @@ class _Tally(Core):
         yield from counters[1:][-1:]
 
 
-def measure(
-    final_ir: str, grid: int, arguments: Sequence[float | None], cores: int, table: Sequence[int]
-) -> Measure:
-    """`arguments` has None for each pointer. Raises FinalIrError for what cannot be followed."""
+def measure(final_ir: str, grid: int, given: Numbers, cores: int, table: Sequence[int]) -> Measure:
+    """`given` has None for each pointer. Raises FinalIrError for what cannot be followed."""
 
     @functools.cache
     def work(program: int) -> tuple[int, float, bool, int]:
         tally = _Tally(program, table)
         with numpy.errstate(all="ignore"):
-            tally.launch(compiled(final_ir), grid, arguments)
+            tally.launch(compiled(final_ir), grid, given)
         return round(tally.moved), tally.cycles, tally.stores, tally.steps
 
     def between(first: int, last: int) -> list[tuple[int, float, bool, int]]:

@@ -34,19 +34,17 @@ Action = Callable[..., Any]
 Block = list[tuple[Action, list[str], tuple[str, ...]]]  # Each with its operands and its results.
 
 # Every operation here completes at once, so these have nothing to do.
-_IGNORED = re.compile(
-    r"hivm\.hir\.((set|wait)_flag|pipe_barrier|set_mask_norm|dcci)|annotation\.mark"
-)
+_IGNORED = r"hivm\.hir\.((set|wait)_flag|pipe_barrier|set_mask_norm|dcci)|annotation\.mark"
 
 
 Function = tuple[list[tuple[str, str]], Block]  # Its parameters with their types, and its body.
+Buffer = Array | None
+Others = Sequence[Pointer]
 Perform = Callable[[Step], Number | None]
 
 
 class Core:
-    def __init__(
-        self, program: int, buffer: Array | None, perform: Perform, others: Sequence[Pointer] = ()
-    ) -> None:
+    def __init__(self, program: int, buffer: Buffer, perform: Perform, others: Others = ()) -> None:
         """`others` has the storages to which a loaded address may lead."""
         self.program, self.buffer, self.perform = program, buffer, perform
         self._storages = [(own.storage.ctypes.data, own.storage) for own in others]
@@ -101,7 +99,7 @@ def compiled(text: str) -> Function:
 def _block(statements: Sequence[Statement]) -> Block:
     block = []
     for statement in statements:
-        if not _IGNORED.fullmatch(statement.op):
+        if not re.fullmatch(_IGNORED, statement.op):
             own = _defined_by(statement)
             operands = [name for name in statement.operands if name not in own]
             block.append((_action(statement), operands, statement.results))
@@ -174,11 +172,8 @@ def _subview(statement: Statement) -> Action:
 
     def subview(core: Core, view: View, *_: int) -> View:
         starts, sizes, steps = map(core.integers, lists)
-        return view._replace(
-            shape=tuple(sizes[axis] for axis in kept),
-            strides=tuple(view.strides[axis] * steps[axis] for axis in kept),
-            offset=view.offset + sum(at * step for at, step in zip(starts, view.strides)),
-        )
+        shape, strides = (sizes[n] for n in kept), (view.strides[n] * steps[n] for n in kept)
+        return _cell(view, starts)._replace(shape=tuple(shape), strides=tuple(strides))
 
     return subview
 

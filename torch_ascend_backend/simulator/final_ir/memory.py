@@ -92,10 +92,9 @@ class View(NamedTuple):
             return numpy.ndarray(self.shape, stored, memory, start, steps), unpacked
         except (ValueError, TypeError):
             where = "the buffer" if self.space == "ub" else "its tensor's storage"
-            raise FinalIrError(
-                f"an access of {self.shape} with strides {self.strides} at byte {self.address} "
-                f"leaves {where}, which has {len(self.memory)} bytes"
-            ) from None
+            access = f"an access of {self.shape} with strides {self.strides} at byte {self.address}"
+            size = len(self.memory)
+            raise FinalIrError(f"{access} leaves {where}, which has {size} bytes") from None
 
 
 def dense_strides(shape: tuple[int, ...], unit: int = 1) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ changed the file. No function here names torch, so Dynamo leaves them all alone.
 """
 
 import contextlib
+import functools
 import importlib
 import io
 import os
@@ -20,9 +21,8 @@ _WEIGHTS = re.compile(r".*(\.(pt|pth|ckpt|safetensors|distcp|onnx|gguf)|model.*\
 _DATA = re.compile(r".*\.(bin|pkl|pickle|npy|npz|h5)")  # Perhaps weights, once there are any.
 _MAGIC = (b"PK\x03\x04", b"\x93NUMPY", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _SAVERS = ("save_pretrained", "save_model", "save_state", "save_checkpoint", "_save_checkpoint")
-_KEEP_CACHES = re.compile(
-    r"torch_ascend_backend\.(_|kernels)|torch\._(inductor|functorch)|huggingface_hub|modelscope"
-)
+_KEEP_CACHES = r"torch_ascend_backend\.(_|kernels)|torch\._(inductor|functorch)|huggingface_hub"
+_KEEP_CACHES += "|modelscope"
 _EVENTS = frozenset({"open", "os.mkdir", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"})
 _STARTED, _WRITING = time.time(), os.O_WRONLY | os.O_RDWR
 
@@ -32,12 +32,9 @@ class Guard:
         self.has_weights: Callable[[], bool] = lambda: True
         self.stop: Callable[[str], NoReturn] = sys.exit
         self.skipped: list[str] = []
-        self._is_installed = False
 
+    @functools.cache  # noqa: B019  There is one guard, for the life of the process.
     def install(self) -> None:
-        if self._is_installed:
-            return
-        self._is_installed = True
         for name in ("torch", "torch.serialization", "torch.jit"):
             self._skip(importlib.import_module(name), "save")
         self._skip(importlib.import_module("torch.jit").RecursiveScriptModule, "save")
@@ -101,8 +98,8 @@ class Guard:
 
 
 def _is_cache() -> bool:
-    frames = traceback.walk_stack(sys._getframe())
-    return any(_KEEP_CACHES.match(str(frame.f_globals.get("__name__"))) for frame, _ in frames)
+    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(re.match(_KEEP_CACHES, str(name)) for name in names)
 
 
 guard = Guard()

@@ -88,10 +88,8 @@ def has_skipped() -> bool:
 
 def _close() -> None:
     named = f" ({', '.join(sorted(steering))})" if steering else ""
-    _say(
-        "the losses above are meaningless. Wherever data steered the program, plausible values "
-        f"were made up{named}, so real data may take other branches and sizes."
-    )
+    guess = f"Wherever data steered the program, plausible values were made up{named}, so real data"
+    _say(f"the losses above are meaningless. {guess} may take other branches and sizes.")
 
 
 def _say(message: str) -> None:

@@ -14,9 +14,8 @@ aten = torch.ops.aten
 _MEAN = 1
 
 
-reference("aten::_copy_from", "aten::_copy_from_and_resize", ignored="non_blocking")(
-    lambda self, dst: dst.copy_(self)
-)
+for _name in ("aten::_copy_from", "aten::_copy_from_and_resize"):
+    reference(_name, ignored="non_blocking")(lambda self, dst: dst.copy_(self))
 reference("npu::npu_format_cast_")(lambda self, src: self.copy_(src))
 # Storing a result converts and reshapes it. A private format is only a label here.
 for _name in ("npu::_npu", "npu::npu"):
@@ -130,10 +129,8 @@ def _gradient(name: str, takes: str = "") -> Callable[[Callable[..., Tensor]], N
 
     def register(slope: Callable[..., Tensor]) -> None:
         @reference(f"npu::{name}_backward", takes=takes)
-        def gradient(
-            grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, **options: object
-        ) -> Tensor:
-            slopes = slope(*torch.broadcast_tensors(self.float(), target.float()), **options)
+        def gradient(grad_output: Any, self: Any, target: Any, reduction: int, **how: Any) -> Any:
+            slopes = slope(*torch.broadcast_tensors(self.float(), target.float()), **how)
             return grad_output.float() / (slopes.numel() if reduction == _MEAN else 1) * slopes
 
     return register
@@ -141,9 +138,8 @@ def _gradient(name: str, takes: str = "") -> Callable[[Callable[..., Tensor]], N
 
 _gradient("l1_loss")(lambda x, y: (x - y).sign())
 _gradient("kl_div", "log_target")(lambda x, y, log_target: -(y.exp() if log_target else y))
-_gradient("kl_div_target", "log_target")(
-    lambda x, y, log_target: y.exp() * (y + 1 - x) if log_target else y.log() + 1 - x
-)
+_wrt_target = _gradient("kl_div_target", "log_target")
+_wrt_target(lambda x, y, log_target: y.exp() * (y + 1 - x) if log_target else y.log() + 1 - x)
 
 
 @_gradient("npu_binary_cross_entropy_with_logits", "weight_opt pos_weight_opt")

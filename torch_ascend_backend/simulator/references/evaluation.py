@@ -161,10 +161,8 @@ class Evaluation:
         elif result.numel() == target.numel():
             target.copy_(result.reshape(target.shape))
         else:
-            raise SimulatorError(
-                f"the simulator cannot give the result of {self.op.name()}: torch_npu allocates "
-                f"{list(target.shape)} where the CPU gives {list(result.shape)}"
-            )
+            why = f"torch_npu allocates {[*target.shape]} where the CPU gives {[*result.shape]}"
+            raise SimulatorError(f"the simulator cannot give the result of {self.op.name()}: {why}")
 
 
 def widened(value: Any) -> Any:
