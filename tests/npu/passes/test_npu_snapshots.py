@@ -1,0 +1,156 @@
+"""What each pass for the NPU makes of a small graph, on a 910B with the newest torch_npu.
+
+Run with `EXPECTTEST_ACCEPT=1` to rewrite the snapshots, and read the difference.
+"""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from device_support import npu_leaf, on_npu, simulated_only
+from expecttest import assert_expected_inline
+from snapshots import after
+
+from torch_ascend_backend.kernels.ascend.target import NpuTarget
+
+pytestmark = [
+    simulated_only,
+    pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases trace other operators"),
+]
+
+
+def test_attention():
+    def grouped(q, k, v):
+        causal = torch.ones(8, 8, dtype=torch.bool, device=q.device).tril()
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        return F.scaled_dot_product_attention(q, k, v, causal).tanh() * 2
+
+    graph = after("attention", grouped, *(on_npu(1, heads, 8, 16) for heads in (4, 2, 2)))
+    assert_expected_inline(
+        graph,
+        """\
+empty: float32[0] = empty(0, device=device(type='npu', index=0))
+new_ones: bool[2048, 2048] = new_ones(empty, (2048, 2048), dtype=torch.bool)
+triu: bool[2048, 2048] = triu(new_ones, 1)
+ones: bool[8, 8] = ones(8, 8, dtype=torch.bool, device=device(type='npu', index=0))
+causal: bool[8, 8] = tril(ones)
+permute: float32[1, 4, 8, 16] = permute(l_q_, [0, 1, 2, 3])
+permute_1: float32[1, 2, 8, 16] = permute(l_k_, [0, 1, 2, 3])
+permute_2: float32[1, 2, 8, 16] = permute(l_v_, [0, 1, 2, 3])
+npu_fusion_attention_v3_default = npu.npu_fusion_attention_v3(permute, permute_1, permute_2, pse=None, atten_mask=triu, keep_prob=1.0, head_num=4, input_layout='BNSD', scale=0.25, sparse_mode=2, next_tockens=0)
+getitem: float32[1, 4, 8, 16] = getitem(npu_fusion_attention_v3_default, 0)
+permute_3: float32[1, 4, 8, 16] = permute(getitem, (0, 1, 2, 3))
+permute_4: float32[1, 4, 8, 16] = permute(permute_3, (0, 1, 2, 3))
+tanh: float32[1, 4, 8, 16] = tanh(permute_4)
+mul: float32[1, 4, 8, 16] = mul(tanh, 2)
+return (mul,)
+""",
+    )
+
+
+def test_written_out_attention():
+    def spelled(q, k, v):
+        return ((q @ k.mT / 4).softmax(-1) @ v).tanh() * 2
+
+    graph = after("written_out_attention", spelled, *(on_npu(1, 2, 8, 16) for _ in range(3)))
+    assert_expected_inline(
+        graph,
+        """\
+getattr_1: float32[1, 2, 16, 8] = getattr(l_k_, 'mT')
+permute: float32[1, 2, 8, 16] = permute(l_q_, [0, 1, 2, 3])
+permute_1: float32[1, 2, 8, 16] = permute(getattr_1, [0, 1, 3, 2])
+permute_2: float32[1, 2, 8, 16] = permute(l_v_, [0, 1, 2, 3])
+npu_fusion_attention_v3_default = npu.npu_fusion_attention_v3(permute, permute_1, permute_2, pse=None, atten_mask=None, keep_prob=1.0, head_num=2, input_layout='BNSD', scale=0.25)
+getitem: float32[1, 2, 8, 16] = getitem(npu_fusion_attention_v3_default, 0)
+permute_3: float32[1, 2, 8, 16] = permute(getitem, (0, 1, 2, 3))
+permute_4: float32[1, 2, 8, 16] = permute(permute_3, (0, 1, 2, 3))
+tanh: float32[1, 2, 8, 16] = tanh(permute_4)
+mul: float32[1, 2, 8, 16] = mul(tanh, 2)
+return (mul,)
+""",
+    )
+
+
+def test_weight_gradients():
+    def layer(x, weight):
+        return (x @ weight.t()).exp() * 2
+
+    graph = after("weight_gradients", layer, on_npu(2, 3, 4), npu_leaf(5, 4))
+    assert_expected_inline(
+        graph,
+        """\
+t: float32[4, 5] = aten.t(primals_1)
+matmul: float32[2, 3, 5] = aten.matmul(primals_2, t)
+exp: float32[2, 3, 5] = aten.exp(matmul)
+detach: float32[2, 3, 5] = aten.detach(exp)
+mul: float32[2, 3, 5] = aten.mul(exp, 2)
+mul_1: float32[2, 3, 5] = aten.mul(tangents_1, 2)
+detach_1: float32[2, 3, 5] = aten.detach(detach)
+mul_2: float32[2, 3, 5] = aten.mul(mul_1, detach_1)
+view_default: float32[6, 5] = aten.view(mul_2, [6, 5])
+t_default: float32[5, 6] = aten.t(view_default)
+view_default_1: float32[6, 4] = aten.view(primals_2, [6, 4])
+mm_default: float32[5, 4] = aten.mm(t_default, view_default_1)
+t_default_1: float32[4, 5] = aten.t(mm_default)
+t_1: float32[5, 4] = aten.t(t_default_1)
+return [mul, t_1, None]
+""",
+    )
+
+
+def test_grouped_matmul():
+    def experts(x, weights, ends):
+        return torch._grouped_mm(x, weights, ends).relu() * 2
+
+    x, weights = (on_npu(*shape, dtype=torch.bfloat16) for shape in ((16, 16), (2, 16, 8)))
+    graph = after("grouped_matmul", experts, x, weights, torch.tensor([8, 16]).int().npu())
+    assert_expected_inline(
+        graph,
+        """\
+_to_copy_default: int64[2] = aten._to_copy(arg2_1, dtype=torch.int64)
+npu_grouped_matmul_default = npu.npu_grouped_matmul([arg0_1], [arg1_1], group_list=_to_copy_default, split_item=2, group_type=0)
+getitem: bfloat16[16, 8] = getitem(npu_grouped_matmul_default, 0)
+relu: bfloat16[16, 8] = aten.relu(getitem)
+mul: bfloat16[16, 8] = aten.mul(relu, 2)
+return (mul,)
+""",
+    )
+
+
+@pytest.mark.filterwarnings("ignore:ascend backend. these operators run on the CPU")
+def test_place():
+    def running(x):
+        return x.cumsum(0).t().cumprod(0).exp() * 2
+
+    graph = after("place", running, on_npu(2, 3), cpu_ops=["cumsum", "cumprod"])
+    assert_expected_inline(
+        graph,
+        """\
+_to_copy_default: float32[2, 3] = aten._to_copy(arg0_1, device=device(type='cpu'))
+cumsum: float32[2, 3] = aten.cumsum(_to_copy_default, 0)
+t_1: float32[3, 2] = aten.t(cumsum)
+cumprod: float32[3, 2] = aten.cumprod(t_1, 0)
+_to_copy_default_2: float32[3, 2] = aten._to_copy(cumprod, device=device(type='npu', index=0), dtype=torch.float32)
+exp: float32[3, 2] = aten.exp(_to_copy_default_2)
+mul: float32[3, 2] = aten.mul(exp, 2)
+return (mul,)
+""",
+    )
+
+
+@pytest.mark.filterwarnings("ignore:ascend backend. no kernel can be generated")
+def test_vendor_ops():
+    def norm(x, weight):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+    with mock.patch.object(NpuTarget, "unavailable", lambda _: "triton-ascend is not installed"):
+        graph = after("vendor_ops", norm, on_npu(2, 8), on_npu(8), kernels=0, strict=False)
+    assert_expected_inline(
+        graph,
+        """\
+npu_rms_norm_default = npu.npu_rms_norm(arg0_1, arg1_1, 1e-06)
+getitem: float32[2, 8] = getitem(npu_rms_norm_default, 0)
+return (getitem,)
+""",
+    )
