@@ -38,6 +38,47 @@ def _unequal(got, want):
     }
 
 
+class _Casts(torch.overrides.TorchFunctionMode):
+    """Notes which casts make a new tensor. Given such notes, it makes the same ones do so."""
+
+    def __init__(self, copies=()):
+        super().__init__()
+        self.copies, self._wanted = [], iter(copies)
+
+    def __torch_function__(self, func, _, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func in (torch.Tensor.to, torch.Tensor.float, torch.Tensor.double):
+            result = result.clone() if next(self._wanted, False) else result
+            self.copies.append(result is not args[0])
+        return result
+
+
+def in_float64(program, call):
+    """Its results with every float in float64, those made of integers too."""
+    narrow = _Casts()
+
+    def noted(fn):
+        def run(*args):
+            with narrow:
+                return fn(*args)
+
+        return run
+
+    def widened(fn):
+        def run(*args):
+            torch.set_default_dtype(torch.float64)
+            try:
+                with _Casts(narrow.copies):
+                    return fn(*args)
+            finally:
+                torch.set_default_dtype(torch.float32)
+
+        return run
+
+    program.observe(noted)(call)
+    return program.observe(widened, WIDE_TYPES)(call)
+
+
 def _failures(program, device, **backend):
     """What differs from eager, by name."""
     torch._dynamo.reset()
@@ -59,7 +100,7 @@ def _failures(program, device, **backend):
         if call.gradient == "zero tensor":  # Times NaN it gives 0 in eager: a known difference.
             plain = replace(plain, gradient="zeros")
         want = eager(plain)
-        precise = functools.cache(functools.partial(program.observe(types=WIDE_TYPES), plain))
+        precise = functools.cache(functools.partial(in_float64, program, plain))
         # An NPU's own operators do not keep the CPU's strides, and a disguise changes a gradient's.
         strides = device == "cpu" and not (call.saved or call.gradient)
         wrong = _unequal(got, want) if program.is_exact else {}
@@ -174,7 +215,8 @@ def main():
                 text, report = compare(program, args.device)
             if text and args.quick:  # Without vector lanes, a sum is less accurate.
                 text = compare(program, args.device)[0]
-            counts.update(dynamic=program.dynamic, kernels=bool(report.kernels), failed=bool(text))
+            facts = {"dynamic": program.dynamic, "kernels": report.kernels, "failed": text}
+            counts.update(name for name, holds in facts.items() if holds)
             if text and not args.no_shrink:
                 text = compare(shrunk(program, args.device), args.device)[0] or text
             if text:
