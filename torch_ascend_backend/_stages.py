@@ -13,7 +13,7 @@ from ._codegen.generate import generate
 from ._codegen.program import EagerOp, Program
 from ._torch_private import layers, shapes_of
 from .fx_passes import pipeline
-from .fx_passes.graph import modules
+from .fx_passes.graph import modules, storage
 from .fx_passes.graph.context import EAGER_REASON, Context, Options, Rewrite
 from .fx_passes.joint.partition import Halves, partition
 from .fx_passes.ops.tile_algebra import ValidShapeError
@@ -117,4 +117,6 @@ def _passes(stage: Stage, module: GraphModule, context: Context, dump: Dump) -> 
     for name, graph in pipeline.run_passes(module.graph, context, stage):
         dump.graph(name, graph)
     context.pass_name = ""
+    if context.phase in ("joint", "forward"):
+        storage.detach_new_views(module.graph, graph)
     return graph

@@ -111,9 +111,9 @@ def is_alias(node: Node) -> bool:
     return packet_of(node) in _UNMARKED_ALIASES or any(r.alias_info for r in schema.returns)
 
 
-def storage_root(node: Node) -> Node:
-    """The node that allocated this one's memory."""
-    while is_alias(node):
+def storage_root(node: Node, until: tuple[object, ...] = ()) -> Node:
+    """The node that allocated this one's memory, or the nearest on the way that is in `until`."""
+    while is_alias(node) and packet_of(node) not in until:
         node = argument(node, 0)
     return node
 

@@ -2,8 +2,9 @@
 
 import operator
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from ..._torch_private import tree_leaves
 from . import nodes
 
 _ADDRESSING = ("as_strided", "set", "resize", "is_set_to", "sym_storage_offset", "_reshape_alias")
@@ -46,6 +47,17 @@ def _is_known(node: Node) -> bool:
     if node.target is operator.getitem and isinstance(node.args[0], Node):
         return _is_known(node.args[0])
     return getattr(node.target, "namespace", None) in _TRANSPARENT and not nodes.written_by(node)
+
+
+def detach_new_views(before: Graph, after: Graph) -> None:
+    """Autograd forbids updating a returned view in place, and gives it its base's requires_grad."""
+    output, cuts = after.output_node(), (nodes.aten.detach, nodes.aten._unsafe_view)
+    for old, new in zip(tree_leaves(before.output_node().args), tree_leaves(output.args)):
+        is_view = isinstance(new, Node) and nodes.storage_root(new, until=cuts) is not new
+        base = nodes.storage_root(old, until=cuts) if is_view and nodes.is_tensor(new) else None
+        if base and (base is old or base.target is nodes.aten.detach.default):
+            detached = nodes.add_valued(nodes.traced(new), output, nodes.aten.detach.default, new)
+            output.replace_input_with(new, detached)
 
 
 def offset_matters(scatter: Node) -> bool:

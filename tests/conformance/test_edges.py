@@ -193,3 +193,36 @@ def test_a_sum_that_is_subtracted_from_has_lost_its_low_bits():
         )
 
     check(fn, (counting(9) / 4).half(), torch.full((9,), 1536).half(), tol=0)
+
+
+@pytest.mark.parametrize("view", [torch.flatten, torch.t, lambda x: x[0], lambda x: x.unbind()[1]])
+def test_a_view_of_a_detached_result_needs_no_gradient(view):
+    def fn(x):
+        y = x.sin()
+        return view(y.detach()), y
+
+    detached, attached = compiled(fn)(counting(3, 4).requires_grad_())
+    assert (detached.requires_grad, attached.requires_grad) == (False, True)
+    torch.testing.assert_close(detached, view(counting(3, 4).sin()))
+
+
+def updated_through_a_reshape(x, weight):
+    y = x.transpose(0, 2).reshape(-1, 2)
+    y[:, ::2].mul_(3)
+    return y
+
+
+def loss_of_each_token(x, weight):
+    logits = torch.nn.functional.linear(x, weight).view(-1, len(weight))
+    return torch.nn.functional.cross_entropy(logits, torch.arange(len(logits)), reduction="none")
+
+
+@pytest.mark.parametrize("fn", [updated_through_a_reshape, loss_of_each_token])
+def test_a_result_that_is_no_view_in_eager_can_be_updated_in_place(fn):
+    def gradient(run):
+        torch.manual_seed(0)
+        x = torch.randn(2, 6, 8, requires_grad=True)
+        run(x, torch.randn(5000, 8)).mul_(2).sum().backward()
+        return x.grad
+
+    torch.testing.assert_close(gradient(compiled(fn)), gradient(fn))

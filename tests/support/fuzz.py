@@ -38,6 +38,17 @@ def _unequal(got, want):
     }
 
 
+def _unlike_to_autograd(got, want):
+    """Autograd refuses to update in place a view that a compiled function made."""
+    found = {}
+    for name in (name for name in want if name.startswith("output")):
+        if got[name].requires_grad != want[name].requires_grad:
+            found[f"requires_grad of {name}"] = f"it is {got[name].requires_grad}"
+        if got[name]._is_view() and not want[name]._is_view():
+            found[f"base of {name}"] = "it is a view, where eager's is none"
+    return found
+
+
 class _Casts(torch.overrides.TorchFunctionMode):
     """Notes which casts make a new tensor. Given such notes, it makes the same ones do so."""
 
@@ -104,6 +115,7 @@ def _failures(program, device, **backend):
         # An NPU's own operators do not keep the CPU's strides, and a disguise changes a gradient's.
         strides = device == "cpu" and not (call.saved or call.gradient)
         wrong = _unequal(got, want) if program.is_exact else {}
+        wrong |= _unlike_to_autograd(got, want)
         wrong |= differences(got, want, precise, program.coarsest, strides=strides)
         found |= {f"{name} in call {number}": text for name, text in wrong.items()}
     return found
