@@ -60,17 +60,13 @@ def _calls_of(caller: GraphModule) -> dict[Node, tuple[Hashable, list[object]]]:
 
 
 def _results_of(piece: GraphModule, inputs: list[object]) -> tuple[object, ...]:
-    # Not leaves, which autograd would refuse to change in place.
-    fresh = [_as_result(layers.fresh_fake(x)) for x in inputs]
+    fakes = map(layers.fresh_fake, inputs)  # Leaves, which autograd refuses to change in place.
+    fresh = [_Identity.apply(x.detach(), x) if getattr(x, "requires_grad", 0) else x for x in fakes]
     before = [*map(compiled_form, fresh)]
     results = layers.run_on_fakes(piece, fresh)
     if any(map(layers.was_changed, fresh)) or [*map(compiled_form, fresh)] != before:
         raise SeamError
     return results
-
-
-def _as_result(x: object) -> object:
-    return _Identity.apply(x.detach(), x) if isinstance(x, torch.Tensor) and x.requires_grad else x
 
 
 class _Identity(torch.autograd.Function):

@@ -78,7 +78,8 @@ def _plan(node: Node) -> _Plan:
         # Mixed types are traced with the first operand's type, which need not be eager's.
         if any(traced(x).dim() and traced(x).dtype != traced(item).dtype for x in tensors):
             return {}
-        target = _overload(packet, tuple(map(_kind, args)))
+        kind = ("Tensor" if is_tensor(x) else "bool" if type(x) is bool else "number" for x in args)
+        target = _overload(packet, tuple(kind))
         if not target or traced(item).dtype not in _TYPES or any(map(is_tensor, kwargs.values())):
             return {}
         calls[item] = target, [*args], {**kwargs}
@@ -95,10 +96,6 @@ def _overload(packet: OpOverloadPacket, given: tuple[str, ...]) -> OpOverload | 
         if fits and complete and not overload._schema.is_mutable and rules.rule_for(overload):
             return overload
     return None
-
-
-def _kind(arg: object) -> str:
-    return "Tensor" if is_tensor(arg) else "bool" if isinstance(arg, bool) else "number"
 
 
 def _pays(node: Node, plans: dict[Node, _Plan], context: Context) -> bool:

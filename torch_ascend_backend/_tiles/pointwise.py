@@ -1,7 +1,5 @@
 """Rules for operators that treat each cell alone."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Rules for operators that combine cells: reductions, softmax, normalisation and matmul."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -201,7 +199,7 @@ def _matmul(func: object, input: Any, other: Any) -> Padded:
     batch = common_extents([a, b], sizes, kept=2)
     inner = padded.intersect([a.extents[-1], b.extents[-2]], a.shape[-1])
 
-    def zero_padded(x: Padded, matrix: list[Tensor | None]) -> Tensor:
+    def zero_padded(x: Padded, matrix: "list[Tensor | None]") -> Tensor:
         added = len(sizes) + 2 - len(x.extents)
         pairs = zip(batch[added:], x.shape, sizes[added:])
         return mask(x.data, [*[e if own == size else None for e, own, size in pairs], *matrix])

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -43,7 +44,7 @@ def notes_on(owner: Node | GraphModule) -> Hashable:
     return repr(notes), id(owner.meta.get("_checkpoint_context_fn"))
 
 
-def fresh_fake(value: object) -> object:
+def fresh_fake(value: object) -> Any:
     """A leaf like `value` that shares nothing with it, in the mode that AOTAutograd will use."""
     if not isinstance(value, torch.Tensor):
         return value

@@ -11,8 +11,7 @@ from .errors import SimulatorError
 class Launches(list[str]):
     """One name per launch, and the bytes of the operands that those launches read and wrote."""
 
-    bytes_read = 0
-    bytes_written = 0
+    bytes_read = bytes_written = 0
 
 
 _lock = threading.Lock()

@@ -87,10 +87,6 @@ def data(eager: Run, compiled: Run, is_simulated: bool) -> dict[str, object]:
     return {**where, "versions": versions, **ways}
 
 
-def _traffic(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
-
-
 def text(eager: Run, compiled: Run, is_simulated: bool) -> str:
     before, after = _figures(eager, compiled, is_simulated), _figures(compiled, eager, is_simulated)
     rows = [("", "eager", "compiled", "")]
@@ -103,7 +99,8 @@ def text(eager: Run, compiled: Run, is_simulated: bool) -> str:
             rows.append((label, old, new, change))
 
     add("launches a step", "launches", "{:,}".format)
-    add("bytes moved a step", "bytes", _traffic)
+    scale, unit = (1e9, "GB") if (after | before).get("bytes", 0) >= 1e9 else (1e6, "MB")
+    add("bytes moved a step", "bytes", lambda count: f"{count / scale:,.1f} {unit}")
     add("time of a step", "seconds", lambda seconds: f"{1000 * seconds:,.1f} ms")
     label = "peak memory" if eager.device_bytes else "peak memory of the process"
     add(label, "peak_bytes", lambda size: memory_text(size, digits=1))
