@@ -60,8 +60,5 @@ def why_no_kernel(group: Group) -> Reason | None:
 
 
 def split_pays(target: Target, is_chained: bool, norms: int) -> bool:
-    """Of a `_foreach_*` operator, whose one launch serves many tensors.
-
-    Its parts must then fuse with a neighbour's, or be enough norms for a table.
-    """
+    """A `_foreach_*` operator is one launch, so its parts must fuse further or fill a table."""
     return not counts_launches(target) or is_chained or norms >= FEWEST_ROWS

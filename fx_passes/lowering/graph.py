@@ -27,6 +27,7 @@ Device = torch.device | None
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _PRODUCTS = r"(add|badd|addb|b)?m[mv]|matmul|(bi)?linear|conv(olution|\dd)?|attention|v?dot"
+_ERRATIC_ON_CPU = r"aten\.(elu|hardswish|hardtanh)_backward"
 
 _LIBRARY = "matmul, convolution and attention stay with the device's own library"
 _RANDOM = "random operators stay in eager, so that a seed gives the same numbers"
@@ -149,6 +150,8 @@ class LoweredGraph:
         device = traced(results[0]).device
         if isinstance(target := self.context.target_for(device), str):
             raise Unsupported(Cause.NO_TARGET.because(target))
+        if target.name == "c" and re.fullmatch(_ERRATIC_ON_CPU, nodes.op_name(node)):
+            raise Unsupported(Cause.LIBRARY.because("eager's result at NaN varies by cell and CPU"))
         if storage.is_scatter(node) and storage.offset_matters(node):
             raise Unsupported("a view of its result depends on where it lies in its storage")
 

@@ -64,13 +64,19 @@ def test_the_error_of_a_mean_down_the_rows_does_not_grow(dynamic):
     torch.testing.assert_close(got, (x[0], x[0] * x[0]), rtol=5e-6, atol=0)
 
 
-def test_activations_and_their_gradients_at_special_values():
+# At NaN, some of eager's vector loops disagree with their scalar tails, on any width of vector.
+@pytest.mark.parametrize("repeats", [1, 9], ids=["a tail", "vectors and a tail"])
+def test_activations_and_their_gradients_at_special_values(repeats):
     names = "elu selu celu relu relu6 leaky_relu silu mish softplus hardtanh hardswish hardsigmoid"
-    names += " softshrink logsigmoid sigmoid tanh"
+    names += " logsigmoid sigmoid tanh"
     functions = [getattr(F, name) for name in names.split()]
-    # Whole vectors: at NaN, some of eager's scalar tails disagree with its vector loops.
-    inputs = [torch.tensor(SPECIALS * 8, requires_grad=True) for _ in functions]
+    inputs = [torch.tensor(SPECIALS * repeats, requires_grad=True) for _ in functions]
     check(lambda *xs: [f(x) for f, x in zip(functions, xs)], *inputs, eager=None)
+
+
+def test_softshrink_and_its_gradient_at_special_values():
+    # Whole vectors: tracing follows eager's vector loop at NaN, and not its scalar tail.
+    check(lambda x: F.softshrink(x), torch.tensor(SPECIALS * 8, requires_grad=True), kernels=2)
 
 
 def test_any_byte_but_zero_is_true():

@@ -40,8 +40,7 @@ def test_activations_at_the_edges():
 
 
 @pytest.mark.parametrize(
-    "function",
-    [F.gelu, F.silu, F.mish, F.softplus, F.logsigmoid, F.elu, F.softshrink, F.hardshrink],
+    "function", [F.gelu, F.silu, F.mish, F.softplus, F.logsigmoid, F.softshrink, F.hardshrink]
 )
 def test_activation_gradients_far_from_zero(function):
     x = torch.tensor([value for value in EDGES if math.isfinite(value)])

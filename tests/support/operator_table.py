@@ -142,7 +142,7 @@ def _row(name, op):
         f"aten.{name}", quirks.NONE
     ).stays_eager:  # The examples are on the CPU, so miss this.
         cells[1:] = ["no"] * len(cells[1:])
-    assert cells[0] != "no", f"the example of {op} makes no kernel: add one to BY_OPERATOR"
+    assert set(cells) != {"no"}, f"the example of {op} makes no kernel: add one to BY_OPERATOR"
     return f"| `{name}` | {' | '.join(cells)} |"
 
 

@@ -38,6 +38,14 @@ def test_symbolic_sizes_match_eager(name):
             launched.clear()
 
 
+@pytest.mark.parametrize("name", ["elu", "selu", "relu6", "hardswish"])
+def test_gradients_that_the_host_leaves_in_eager(name):
+    # Whole vectors: at NaN, eager's scalar tails disagree with its vector loops.
+    x = torch.tensor([torch.nan, -100, -2.5, -0.25, 0.25, 1, 7.25, 100] * 8, requires_grad=True)
+    with use_target(GuardedNpu(CHIP)):
+        check(lambda x: getattr(torch.nn.functional, name)(x), x, kernels=2)
+
+
 def test_softmax_of_infinities_and_nan_is_as_in_eager():
     scores = torch.randn(4, 50)
     scores[0], scores[1, :20], scores[2, 3], scores[3, -1] = (
