@@ -67,7 +67,7 @@ def test_the_names_load_while_dynamo_traces():
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("reshape", "attention") else pytest.param(name, marks=slow)
+        name if name in ("reshape", "attention", "norm") else pytest.param(name, marks=slow)
         for name in (*ROW_TAIL, *ANY_TAIL)
     ],
 )

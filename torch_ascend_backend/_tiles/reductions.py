@@ -136,7 +136,7 @@ def _norm(_: object, input: Padded, p: object = "fro", *args: Any, **kwargs: Any
     return _vector_norm(None, input, 2 if p in ("fro", None) else p, *args[:2], *args[3:], **kwargs)
 
 
-def _normalize(_: object, input: Padded, p: float, dim: Dims, eps: float, out: None) -> Padded:
+def _normalize(_: Any, input: Any, p: Any = 2, dim: Dims = 1, eps: Any = 1e-12, **__: Any) -> Any:
     length = pointwise(torch.clamp_min, _vector_norm(None, input, p, dim, True), eps)
     return pointwise(torch.div, input, length)
 
