@@ -41,11 +41,12 @@ def extreme_rows(length):
     return rows
 
 
-@pytest.mark.slow
-def test_a_wide_row_is_held_in_pieces():
+def test_a_wide_row_is_held_in_pieces_unless_they_would_take_long_to_compile():
     with use_target(GuardedNpu(SMALL)):
         check(lambda *a: functional.layer_norm(a[0], [900], *a[1:]), w(7, 900), w(900), w(900))
-    assert uses(Piece) and not any("for start" in program.body for program in launched)
+    forward, backward, _ = launched
+    assert uses(Piece) and "for start" not in forward.body
+    assert "for start" in backward.body  # In pieces it would have too many loads and stores.
 
 
 def test_a_piece_may_be_updated_in_place():
