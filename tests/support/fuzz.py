@@ -5,6 +5,7 @@ import collections
 import contextlib
 import faulthandler
 import functools
+import math
 import os
 import random
 import re
@@ -26,6 +27,7 @@ from torch_ascend_backend.kernels.host import c_compiler
 
 WIDE_TYPES = {name: torch.float64 if t.is_floating_point else t for name, t in TYPES.items()}
 CELLS = {"cpu": MOST_CELLS, "npu": 3000}  # Triton's interpreter is slow.
+_MOST_ROUNDING = 1e-4
 
 
 def _unequal(got, want):
@@ -90,6 +92,24 @@ def in_float64(program, call):
     return program.observe(widened, WIDE_TYPES)(call)
 
 
+def _is_eagers_own_rounding(name, got, precise, program, call):
+    """Whether eager is as far from float64 on other inputs, as in a sum that cancels.
+
+    Its error on one input may be small by luck. An error beyond `_MOST_ROUNDING` is never excused.
+    """
+
+    def error(x, exact):
+        if x is None or exact is None or x.shape != exact.shape or not x.is_floating_point():
+            return math.nan
+        return (x.detach().cpu().double() - exact.detach()).abs().max().item() if x.numel() else 0
+
+    if name not in got or not (ours := error(got[name], precise()[name])) <= _MOST_ROUNDING:
+        return False
+    others = (replace(program, seed=program.seed + n) for n in range(1, 9))
+    pairs = ((x.observe()(call), in_float64(x, call)) for x in others if x.runs_in_eager(call))
+    return any(ours <= 2 * error(eager[name], exact[name]) for eager, exact in pairs)
+
+
 def _failures(program, device, **backend):
     """What differs from eager, by name."""
     torch._dynamo.reset()
@@ -116,7 +136,10 @@ def _failures(program, device, **backend):
         strides = device == "cpu" and not (call.saved or call.gradient)
         wrong = _unequal(got, want) if program.is_exact else {}
         wrong |= _unlike_to_autograd(got, want)
-        wrong |= differences(got, want, precise, program.coarsest, strides=strides)
+        for name, text in differences(got, want, precise, program.coarsest, strides).items():
+            is_values = " cells; " in text  # Not another shape or type.
+            if not (is_values and _is_eagers_own_rounding(name, got, precise, program, plain)):
+                wrong[name] = text
         found |= {f"{name} in call {number}": text for name, text in wrong.items()}
     return found
 
