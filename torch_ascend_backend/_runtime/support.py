@@ -77,7 +77,7 @@ def with_strides(x: Tensor, shape: Sizes, strides: Sizes) -> Tensor:
         return x  # Not what was traced at all, like torch_npu's packed dropout mask.
     if _moves(x, strides) or (x.device.type == "npu" and has_private_format(x)):
         return x if _overlaps_itself(shape, strides) else copied(x, strides, x.device)
-    return x.as_strided(shape, strides)
+    return x.as_strided(shape, strides).detach()  # Autograd forbids updating a returned view.
 
 
 def _is_wrapped(x: Tensor) -> bool:
