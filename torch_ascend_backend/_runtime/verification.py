@@ -174,8 +174,8 @@ def _with_a_nan(call: _Call) -> Iterator[_Call]:
 
 def dropped_nan(got: Sequence[Tensor], probe: _Call) -> str | None:
     def first_that_drops(expected: Sequence[Tensor]) -> int | None:
-        pairs = enumerate(zip(got, expected))
-        return next((n for n, (a, b) in pairs if (b.isnan() & ~a.isnan()).any()), None)
+        pairs = enumerate(zip(got, expected))  # An infinity passes, as in `_wrong_cells`.
+        return next((n for n, (a, b) in pairs if (b.isnan() & a.isfinite()).any()), None)
 
     if first_that_drops([_sample(x) for x in probe.reference.run()]) is None:
         return None

@@ -180,6 +180,14 @@ def test_the_saved_mean_of_a_row_that_overflowed_is_not_a_mismatch():
     check(lambda x: F.layer_norm(x, (8,)) + 1, x, verify="first")
 
 
+def test_nor_is_that_mean_a_dropped_nan():
+    def fn(x, y):
+        return F.layer_norm(x, (3,)) - y, x.clamp(-1, 2)
+
+    x = torch.tensor([torch.inf, -1.25, 0.25], requires_grad=True)
+    check(fn, x, torch.randn(3, 3), verify="first")
+
+
 def test_running_out_of_memory_to_compare_is_explained(lenient):
     x, full = on_npu(4, 40), torch.OutOfMemoryError("NPU out of memory")
     with mock.patch.object(verification, "disagreement", side_effect=full):
