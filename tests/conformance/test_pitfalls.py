@@ -131,6 +131,14 @@ def test_a_size_with_a_floor_compiles_once_for_both_sides_of_it():
     assert graph_count() - before == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.bool])
+def test_a_quotient_of_integers_is_a_float_at_any_size(dtype):
+    def shares(counts):
+        return counts / 3, (counts / (counts | 1)) * 2, counts / counts.sum(), counts / counts
+
+    check(shares, torch.arange(1, 8).to(dtype), dynamic=True)
+
+
 class Residual(nn.Sequential):
     def forward(self, x):
         for layer in self:

@@ -7,7 +7,7 @@ from torch._C import DispatchKey
 from torch._functorch import compile_utils
 from torch._ops import OpOverload
 from torch._prims import rng_prims
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses import fake_impls, fake_tensor
 
 fma = torch.ops.prims.fma  # Defined by the import of inductor_prims.
 _KEY = DispatchKey.AutogradPrivateUse1
@@ -31,6 +31,12 @@ def replace_fake_kernel(operator: OpOverload, kernel: Callable[..., object]) -> 
     operator.py_impl(DispatchKey.Meta)(kernel)
 
 
+def mend_traced_division() -> None:
+    """Older releases have a short cut for symbolic sizes, by which `int / int` is an integer."""
+    if torch.__version__ < "2.13":
+        fake_impls.get_fast_op_impls().pop(torch.ops.aten.div.Tensor, None)
+
+
 def can_draw_again_on_npu() -> bool:
     """Whether torch_npu has taught checkpointing to save and restore its generator."""
     return DispatchKey.PrivateUse1 in rng_prims.run_with_rng_state.py_kernels
@@ -49,7 +55,7 @@ def device_kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
 
 def end_graph_before(op: OpOverload) -> None:
     """Have Dynamo end its graph before this call."""
-    raise DataDependentOutputException(op)
+    raise fake_tensor.DataDependentOutputException(op)
 
 
 def by_name(op: OpOverload, *args: object, **kwargs: object) -> dict[str, object]:

@@ -8,7 +8,7 @@ import functools
 import sys
 from collections.abc import Callable
 
-from .._torch_private import dynamo_hooks
+from .._torch_private import dynamo_hooks, operators
 from ..fx_passes import lowering
 from ..kernels.notices import report_fault
 from . import hugging_face, npu_operators, optimizers
@@ -20,6 +20,7 @@ def install() -> None:
 
     A library may be imported, or a hook added, long after `torch.compile` was called.
     """
+    operators.mend_traced_division()
     optimizers.install()
     _catch_up()
     for package in ("torch", "transformers"):
