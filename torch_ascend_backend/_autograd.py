@@ -133,8 +133,7 @@ class SparingBackward:
 
 
 def _sparing(compiled: Compiled) -> Compiled:
-    @functools.wraps(compiled)
-    def forward(*args: object) -> Sequence[object]:
+    def forward(*args: object) -> Sequence[object]:  # With `wraps`, an older Dynamo unwraps it.
         private.leave_missing_gradients(outputs := compiled(*args), args)
         return outputs
 
