@@ -13,6 +13,7 @@ import torch
 from support import compiled, leaf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from versions import needs_torch
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend.kernels import notices
@@ -236,12 +237,19 @@ def notices_while(run):
     return [str(own.message) for own in caught if "ascend backend" in str(own.message)]
 
 
+# Older releases lack the setting that the first remedy names.
+SIDE_EFFECT = "side effect" if torch.__version__ >= "2.13" else "move that line"
+
+
 @pytest.mark.parametrize(
     ("make", "name", "line", "remedy"),
     [
         (lambda: ExitsEarly(lambda: nn.Linear(8, 8)), "forward", "x.sum() > 100", "torch.where"),
-        (lambda: Checkpoints(Counting), "checkpoints", "self.calls.append", "side effect"),
-        (lambda: nn.Sequential(Disabled(), Disabled()), "Disabled.forward", "", "disable"),
+        (lambda: Checkpoints(Counting), "checkpoints", "self.calls.append", SIDE_EFFECT),
+        pytest.param(
+            *(lambda: nn.Sequential(Disabled(), Disabled()), "Disabled.forward", "", "disable"),
+            marks=needs_torch("2.9", "this Dynamo does not say that a function is disabled"),
+        ),
     ],
 )
 def test_a_model_left_in_eager_gets_one_warning_and_is_named_later(make, name, line, remedy):

@@ -20,6 +20,7 @@ from ..kernels.notices import log
 Place = tuple[str, str | None]  # A reason, and the user's line.
 TORCH_FOLDER = torch.__path__[0] + "/"
 _CHECKPOINT_CALL = re.compile(r"checkpoint\w*\(")
+_LOOP = re.compile(r"in a for/while loop\n<FrameSummary file (.*), line (\d+) in ")
 
 
 class Ending(NamedTuple):
@@ -45,6 +46,7 @@ class Attempt:
 def follow(backend: str, during: Callable[..., Any], after: Callable[[Attempt], None]) -> None:
     """For the frames that are compiled for `backend`. Other backends' are left alone."""
     underway, breaks, start = contextlib.ExitStack(), torch._dynamo.utils.graph_break_reasons, 0
+    logger, in_loop = convert_frame.log, list[Ending]()
 
     @_contained()
     def begin(*_: object) -> None:
@@ -52,6 +54,8 @@ def follow(backend: str, during: Callable[..., Any], after: Callable[[Attempt], 
         start = len(breaks)
         if attempt := _current(backend):
             underway.enter_context(during(attempt.code))
+            if torch.__version__ < "2.13":  # Only a debug message tells of a break in a loop.
+                underway.enter_context(_reading_debug(logger, in_loop))
 
     @_contained()
     def end(*_: object) -> None:
@@ -59,6 +63,7 @@ def follow(backend: str, during: Callable[..., Any], after: Callable[[Attempt], 
         underway.close()
         if attempt := _current(backend):
             attempt.breaks = [ending_of(own.reason, own.user_stack) for own in breaks[start:]]
+            attempt.failure = in_loop.pop() if in_loop else None
             if isinstance(error, exc.Unsupported | exc.UserError):
                 cause = error.__cause__ if isinstance(error.__cause__, exc.Unsupported) else error
                 attempt.failure = ending_of(str(cause), getattr(cause, "real_stack", None) or ())
@@ -77,7 +82,24 @@ def follow(backend: str, during: Callable[..., Any], after: Callable[[Attempt], 
     handler = torch._dynamo.callback_handler
     handler.start_callbacks = _Lasting(begin, handler.start_callbacks)
     handler.end_callbacks = _Lasting(end, handler.end_callbacks)
-    convert_frame.log.addFilter(logged)
+    logger.addFilter(logged)
+
+
+@contextlib.contextmanager
+def _reading_debug(logger: logging.Logger, in_loop: list[Ending]) -> Iterator[None]:
+    def read(record: logging.LogRecord) -> bool:
+        if (error := sys.exc_info()[1]) and (place := _LOOP.search(str(error))):
+            cause, here = error.__cause__, traceback.FrameSummary(place[1], int(place[2]), "")
+            reason = str(cause or "Data-dependent branching")
+            in_loop[:] = [ending_of(reason, getattr(cause, "real_stack", None) or [here])]
+        return record.levelno >= shown
+
+    level, shown = logger.level, logger.getEffectiveLevel()
+    logger.setLevel(logging.DEBUG)
+    logger.addFilter(read)
+    yield  # Closed by Dynamo's end callback, so nothing is raised here.
+    logger.removeFilter(read)
+    logger.setLevel(level)
 
 
 @contextlib.contextmanager
