@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import assert_same, check, leaf, observe, reporting
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from versions import needs_torch
 
 from torch_ascend_backend import _stages
 
@@ -93,6 +94,7 @@ def test_one_graph_serves_every_length():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
 
 
+@needs_torch("2.13", "eager's own checkpoint raises")
 def test_autocast_and_grad_mode_cross_the_seams():
     def fn(model, x):
         with torch.autocast("cpu", torch.bfloat16):

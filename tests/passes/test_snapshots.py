@@ -13,6 +13,7 @@ from expecttest import assert_expected_inline
 from head_cases import slicing_everything
 from snapshots import after
 from support import kernels_of, leaf
+from versions import needs_torch
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend._tiles.tile import CAN_TRACE
@@ -91,6 +92,7 @@ def picked(h, weight, labels):
     return (h @ weight).log_softmax(1).gather(1, labels)
 
 
+@needs_torch("2.13", "older releases trace each detach twice")
 def test_head_and_loss():
     inputs = leaf(3, 4), torch.randn(4, 512), torch.randint(512, (3, 1))
     graph = after("head_and_loss", picked, *inputs)
@@ -122,6 +124,7 @@ return [mul_tensor, mm_1, None, None]
     )
 
 
+@needs_torch("2.13", "older releases trace each detach twice")
 def test_inner_copies():
     graph = after("inner_copies", lambda x: x.exp().clone().sin(), leaf(4))
     assert_expected_inline(
@@ -139,6 +142,7 @@ return [sin, mul_1]
     )
 
 
+@needs_torch("2.13", "older releases trace each detach twice")
 def test_missing_gradients():
     def loss_and_features(x):
         return (y := x.exp()).sum(), y * 2

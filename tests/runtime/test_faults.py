@@ -179,7 +179,7 @@ def test_threads_can_call_one_compiled_function_at_once(two_threads):
     # An explicit `dynamic` patches a setting that torch 2.7.1 shares between threads.
     run, together = compiled(fn, dynamic=None), threading.Barrier(4)
     inputs = [(leaf(512, 256), leaf(256)) for _ in range(4)]
-    if torch.__version__ < "2.8":  # Its Dynamo cannot compile a forward beside a backward.
+    if torch.__version__ < "2.13":  # Its Dynamo cannot compile a forward beside a backward.
         observe(run, inputs[0])
     with reporting() as report, ThreadPoolExecutor(4) as pool:
         results = list(pool.map(call_repeatedly, inputs))  # The first calls race to compile.

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import compiled, kernels_of, leaf, reporting
 from tile_cases import ANY_TAIL, ROW_TAIL, TOKENS, check_mhc_pre, random_program
 from tile_support import UNTOUCHED, Counting, assert_agrees, on_tiles, padded, valid_cells
+from versions import needs_torch
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend import _targets
@@ -140,6 +141,7 @@ def test_a_tile_crosses_graph_breaks_and_gives_its_valid_shape():
     assert len(report().kernels) >= 4
 
 
+@needs_torch("2.13", "this Dynamo breaks the graph at item()")
 def test_valid_shape_inside_one_graph():
     def fn(tile):
         return tile.sum() / ascend.valid_shape(tile)[0], ascend.valid_shape(tile)
@@ -170,7 +172,10 @@ class Doubled(torch.autograd.Function):
         return grad * 2
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+other_backend = pytest.param("aot_eager", marks=needs_torch("2.13", "only ours notices the tile"))
+
+
+@pytest.mark.parametrize("backend", [None, "ascend", other_backend])
 def test_a_custom_function_keeps_the_gradient(backend):
     def fn(x):
         return Doubled.apply(x.exp()).log().mean()
@@ -184,6 +189,7 @@ def nests_of(fn, *args):
     return [nest for kernel in kernels for nest in kernel.nests()]
 
 
+@needs_torch("2.13", "this AOTAutograd refuses a tile as a gradient")
 def test_padding_is_not_computed_and_masks_fuse_away():
     nests = nests_of(lambda t, b: (t * 2 + b).exp(), padded(leaf(3, 16), [8, 16]), leaf(16))
     computing = [nest for nest in nests if any(v.axes for v in nest.all_values())]
@@ -342,6 +348,7 @@ def test_mhc_pre_in_eager():
 
 
 @pytest.mark.parametrize("counts", [[77], pytest.param(TOKENS, marks=slow)])
+@needs_torch("2.13", "this Dynamo breaks the graph at sym_min of two constants")
 def test_mhc_pre_compiled(counts):
     backend = Counting()
     with reporting() as report:

@@ -23,7 +23,8 @@ def assert_one_graph_with_eagers_gradients(make, backend="ascend", reentrant=Fal
     assert_same(got, one_step(with_checkpointing(make(), reentrant), batch), tol=1e-4)
     assert all(gradient.any() for gradient in got["gradients"])
     if backend == "ascend":
-        assert {"silu", "silu_backward"} <= fused_operators(report())
+        gradient = "silu_backward" if torch.__version__ >= "2.13" else "sigmoid"
+        assert {"silu", gradient} <= fused_operators(report())
 
 
 @pytest.mark.parametrize(

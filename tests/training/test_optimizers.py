@@ -8,6 +8,7 @@ from optimizer_support import check_update, tables_in, update
 from support import compiled, reporting
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import OneCycleLR
+from versions import needs_torch
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -20,6 +21,14 @@ def in_two_groups(weights):
     return AdamW([{"params": weights[:7]}, {"params": weights[7:], "weight_decay": 0.0}], lr=0.1)
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="the next test asks more")
+@pytest.mark.parametrize("make", [AdamW, partial(SGD, momentum=0.9, nesterov=True)])
+def test_one_kernel_steps_every_tensor_on_an_older_torch(make):
+    report = check_update(lambda weights: make(weights, lr=torch.tensor(0.1)))
+    assert len(steps_in(report)) == 1
+
+
+@needs_torch("2.13", "this Dynamo cannot trace clipping")
 @pytest.mark.parametrize(
     "make",
     [
