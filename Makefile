@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-TORCH_VERSIONS ?= torch==2.7.1 torch==2.13.0 torch
+TORCH_VERSIONS ?= torch==2.7.1 torch==2.9.0 torch==2.13.0 torch
 CANNS ?= 8.5 9.0 9.1
 # Each is a release of torch, for which CANN 8.5 has a torch_npu.
 STACKS ?= 2.7.1 2.9.0
