@@ -96,9 +96,8 @@ def spared(program: Program, module: GraphModule, options: Options) -> SparingPr
     inputs, missing = module.graph.find_nodes(op="placeholder"), likely_missing(module.graph)
     lean = _stages.compile_graph(marked(module), program.phase, options)
     has_worked = any(rewrite.pass_name == _PASS for rewrite in lean.rewrites)
-    spared = SparingProgram(**vars(program), lean=lean if has_worked else None)
-    spared.zeros, spared.missing = _zeros_source(module), tuple(map(inputs.index, missing))
-    return spared
+    rest = {"zeros": _zeros_source(module), "missing": tuple(map(inputs.index, missing))}
+    return SparingProgram(**vars(program) | rest, lean=lean if has_worked else None)
 
 
 def _zeros_source(backward: GraphModule) -> str:

@@ -14,7 +14,6 @@ from ._torch_private import OpOverload, OpOverloadPacket
 from .fx_passes.graph.context import Options
 from .fx_passes.pipeline import PASSES
 
-_VERIFY = ("first", "always", "off")
 # Inductor's modes are accepted, so that changing the backend is the only edit.
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 
@@ -29,7 +28,7 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
     for name in given.keys() & {"tune", "strict", "replay"}:
         _require_among(f"value of {name}", given[name], (True, False))
     if given.get("verify") is not None:
-        _require_among("value of verify", given["verify"], _VERIFY)
+        _require_among("value of verify", given["verify"], ("first", "always", "off"))
     given["disable"] = tuple(_listed("disable", given.get("disable")))
     for name in given["disable"]:
         _require_among("pass", name, list(PASSES))

@@ -102,11 +102,10 @@ def _context_of(module: GraphModule, phase: str, options: Options) -> Context:
 
 def _run(stage: Stage, module: GraphModule, context: Context) -> Graph | None:
     """None after a fault: the stage is then left out."""
-    options = context.options
     try:
-        return _passes(stage, module, context, Dump(options.dump_dir, context.phase))
+        return _passes(stage, module, context, Dump(context.options.dump_dir, context.phase))
     except Exception as error:
-        if not is_ours_to_contain(error, options):
+        if not is_ours_to_contain(error, context.options):
             raise
         report_fault(error, context.place, "the graph is compiled without that stage")
         context.rewrites.clear()

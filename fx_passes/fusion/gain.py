@@ -11,7 +11,6 @@ from ..lowering.graph import Unit
 from .groups import Dataflow, Group
 
 FEWEST_ROWS = 4  # From this many tensors on, the same work on each is worth a table.
-
 _EARLY_LAUNCHES = 32  # Results that take longer to write than this many launches can wait.
 _SEVERAL_LAUNCHES = ("aten.slice_backward", "aten.select_backward", "ascend.")  # In eager.
 

@@ -28,7 +28,6 @@ Found = Mapping[str, Any]  # What each name is bound to: a node, or a literal ar
 Ways = Iterator[Found]
 NodeTest = Callable[[Node], bool]
 _Pair = tuple[object, object]  # A pattern, and the value that it is to match.
-
 _Kinds = str | Collection[str]
 _At = tuple[int, object]  # An argument's position, and its pattern.
 _SYNONYMS = {

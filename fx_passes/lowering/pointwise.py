@@ -29,10 +29,6 @@ def absolute(x: Expr) -> Expr:
     return apply("abs", x) if x.dtype == "float32" else where(x < 0, -x, x)
 
 
-def _to_whole(op: str, x: Expr) -> Expr:
-    return apply(op, x) if x.dtype == "float32" else x
-
-
 def _remainder_toward_zero(a: Expr, b: Expr) -> Expr:
     if a.dtype == "float32":
         return apply("fmod", a, b)
@@ -106,7 +102,8 @@ _PRIMITIVES = "neg sqrt rsqrt exp expm1 log log1p tanh erf sin cos maximum minim
 for _name in _PRIMITIVES.split():
     formula(partial(apply, _name), getattr(aten, _name))
 for _name in ("floor", "ceil", "trunc", "round"):
-    formula(partial(_to_whole, _name), getattr(aten, _name).default, jumps=True)
+    _whole = partial(lambda op, x: apply(op, x) if x.dtype == "float32" else x, _name)
+    formula(_whole, getattr(aten, _name).default, jumps=True)
 formula(absolute, aten.abs)
 formula(lambda x: 1 / x, aten.reciprocal)
 formula(partial(_logarithm, 2.0), aten.log2)

@@ -20,7 +20,6 @@ from . import quirks
 NO_KERNEL = Cause.NO_NPU_KERNEL.because("it has no NPU kernel, so it runs on the CPU")
 ASKED_FOR = Cause.CPU_OPS.because("it runs on the CPU because of cpu_ops")
 _TRANSFER = Cause.TRANSFER.because("it moves a tensor to or from operators that run on the CPU")
-
 _CPU = torch.device("cpu")
 _ANY_DEVICE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _STRUCTURED = "CompositeExplicitAutogradNonFunctional"

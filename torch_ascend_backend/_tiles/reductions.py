@@ -246,8 +246,6 @@ RULES: dict[str, Function] = {
     "normalize": _normalize,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
-    "dot": _matmul_of_rank(1),
-    "mm": _matmul_of_rank(2),
-    "bmm": _matmul_of_rank(3),
+    **{name: _matmul_of_rank(rank) for rank, name in enumerate(("dot", "mm", "bmm"), 1)},
     "linear": _linear,
 }

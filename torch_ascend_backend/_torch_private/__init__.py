@@ -35,7 +35,6 @@ from ..kernels.environment import variable_set
 from ..kernels.ir.sizes import Shapes
 
 CAN_CACHE_GRAPHS = torch.__version__ >= "2.13"
-
 _UNKNOWN_SIZE = 256  # What to plan for when a size depends on data.
 
 below_autograd, has_storage = torch._C._AutoDispatchBelowAutograd, torch._C._has_storage

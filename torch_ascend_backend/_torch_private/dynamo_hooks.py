@@ -16,8 +16,6 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable
 from torch.utils.hooks import RemovableHandle
 
-_were_allowed: list[bool] = []
-
 
 def _unchecked_on_older_torch(function: Callable[..., object], *args: object) -> object:
     """torch 2.7 has the switch only on its tracer, which `comptime` reaches while tracing."""
@@ -38,6 +36,7 @@ def _restore_side_effects(_: object) -> None:
     tracer["allow_side_effects_under_checkpoint"] = _were_allowed.pop()
 
 
+_were_allowed: list[bool] = []
 _SWITCH = "_disable_side_effect_safety_checks_for_current_subtracer"
 _unchecked: Callable[..., object] = getattr(torch._dynamo.utils, _SWITCH, _unchecked_on_older_torch)
 _UNMARKED: dict[str, types.FunctionType] = {}

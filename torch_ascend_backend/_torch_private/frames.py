@@ -55,7 +55,7 @@ def follow(backend: str, during: Callable[..., Any], after: Callable[[Attempt], 
         if attempt := _current(backend):
             underway.enter_context(during(attempt.code))
             if torch.__version__ < "2.13":  # Only a debug message tells of a break in a loop.
-                underway.enter_context(_reading_debug(logger, in_loop))
+                _read_debug(logger, underway, in_loop)
 
     @_contained()
     def end(*_: object) -> None:
@@ -85,21 +85,18 @@ def follow(backend: str, during: Callable[..., Any], after: Callable[[Attempt], 
     logger.addFilter(logged)
 
 
-@contextlib.contextmanager
-def _reading_debug(logger: logging.Logger, in_loop: list[Ending]) -> Iterator[None]:
-    def read(record: logging.LogRecord) -> bool:
+def _read_debug(logger: logging.Logger, until: contextlib.ExitStack, loops: list[Ending]) -> None:
+    def read(record: logging.LogRecord, shown: int = logger.getEffectiveLevel()) -> bool:
         if (error := sys.exc_info()[1]) and (place := _LOOP.search(str(error))):
             cause, here = error.__cause__, traceback.FrameSummary(place[1], int(place[2]), "")
             reason = str(cause or "Data-dependent branching")
-            in_loop[:] = [ending_of(reason, getattr(cause, "real_stack", None) or [here])]
+            loops[:] = [ending_of(reason, getattr(cause, "real_stack", None) or [here])]
         return record.levelno >= shown
 
-    level, shown = logger.level, logger.getEffectiveLevel()
-    logger.setLevel(logging.DEBUG)
+    until.callback(logger.removeFilter, read)
+    until.callback(logger.setLevel, logger.level)
     logger.addFilter(read)
-    yield  # Closed by Dynamo's end callback, so nothing is raised here.
-    logger.removeFilter(read)
-    logger.setLevel(level)
+    logger.setLevel(logging.DEBUG)
 
 
 @contextlib.contextmanager

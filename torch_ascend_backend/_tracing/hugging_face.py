@@ -20,6 +20,7 @@ _CAPTURING = "transformers.utils.output_capturing"
 _HOOK_MAKERS = ("transformers.modeling_utils", "peft.peft_model", "peft.utils.other", _CAPTURING)
 _ONLY_THAT = ("requires_grad_",)
 _substituted: set[types.FunctionType] = set()
+_entry_for = functools.cache(dynamo_hooks.LoggedWhileTracing)
 
 with real_tensors(), torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -42,9 +43,6 @@ def log_once_while_tracing() -> None:
     for name in ("warning_once", "info_once"):
         if method := getattr(logging.Logger, name, None):
             _entry_for(method).register()
-
-
-_entry_for = functools.cache(dynamo_hooks.LoggedWhileTracing)
 
 
 def install_collectors_while_tracing() -> None:

@@ -120,8 +120,7 @@ def _covers(group: Group) -> bool:
     tensors = [x for p in group["params"] if p.grad is not None for x in (p, p.grad)]
     devices = {x.device for x in tensors}
     return (
-        not group["differentiable"]
-        and not group.get("dampening")
+        not (group["differentiable"] or group.get("dampening"))
         and not any(isinstance(x, Tensor) for x in (*group.get("betas", ()), group.get("momentum")))
         and len(devices) <= 1
         and not any(isinstance(_targets.target_for(own, strict=False), str) for own in devices)
