@@ -95,9 +95,9 @@ def spared(program: Program, module: GraphModule, options: Options) -> SparingPr
         return SparingProgram(**vars(program))
     inputs, missing = module.graph.find_nodes(op="placeholder"), likely_missing(module.graph)
     lean = _stages.compile_graph(marked(module), program.phase, options)
-    has_worked = any(rewrite.pass_name == _PASS for rewrite in lean.rewrites)
-    rest = {"zeros": _zeros_source(module), "missing": tuple(map(inputs.index, missing))}
-    return SparingProgram(**vars(program) | rest, lean=lean if has_worked else None)
+    helps = any(rewrite.pass_name == _PASS for rewrite in lean.rewrites)
+    zeros, at = _zeros_source(module), tuple(map(inputs.index, missing))
+    return SparingProgram(**vars(program), zeros=zeros, missing=at, lean=lean if helps else None)
 
 
 def _zeros_source(backward: GraphModule) -> str:
