@@ -37,7 +37,8 @@ _SYNONYMS = {
     "div": "truediv itruediv true_divide divide",
     "softmax": "_softmax special_softmax _safe_softmax",
     "log_softmax": "_log_softmax special_log_softmax",
-    "cast": "_to_copy to type type_as float half bfloat16 _npu_dtype_cast npu_dtype_cast",
+    "cast": "_to_copy to type type_as float half bfloat16 _npu_dtype_cast npu_dtype_cast "
+    "_npu_dtype_cast_backward npu_dtype_cast_backward",
     "copy": "clone contiguous alias",
     "reshape": "view _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze",
     "expand": "expand_as broadcast_to",

@@ -13,7 +13,8 @@ from ...kernels.ir import Size
 from ...kernels.ir.sizes import Shapes, is_dense, product, tidy
 
 aten = torch.ops.aten
-
+# Their schemas tell all that they do. An older torch_npu traces every cast as one of its own.
+_KNOWN = ("aten::", "prims::", "ascend::", "npu::_npu_dtype_cast", "npu::npu_dtype_cast")
 PERMUTES = (aten.permute, aten.transpose, aten.t)
 _UNMARKED_ALIASES = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _LIBRARIES = (torch.__path__[0] + "/", __file__.rpartition("fx_passes")[0])
@@ -162,8 +163,7 @@ def is_pure(node: Node) -> bool:
         return node.target is operator.getitem
     if node.meta.get("unbacked_bindings") or not schema.returns:
         return False
-    known = schema.name.startswith(("aten::", "prims::", "ascend::"))
-    return known and not schema.is_mutable and not is_random(node)
+    return schema.name.startswith(_KNOWN) and not schema.is_mutable and not is_random(node)
 
 
 def source_line(node: Node) -> str | None:

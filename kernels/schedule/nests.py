@@ -13,7 +13,6 @@ from .layout import densest, memory_order
 AxisSet = frozenset[ir.Axis]
 Stages = list[list[ir.Nest]]
 Scratches = dict[ir.Buffer, ir.Size]  # The elements of each.
-
 _Partials = dict[ir.Reduce, AxisSet]
 _ROWS_WORTH_STREAMING = 256
 _DYNAMIC_ROWS = 1024  # What to plan for when the first call's rows say little about later ones.
