@@ -20,6 +20,8 @@ collect_ignore_glob = [] if _has_npu() else ["*"]
 
 _EAGER = "eager itself differs on this torch_npu"
 _OFFSETS = "the simulator cannot see this torch_npu's random offsets during a capture"
+_CLIPPING = "this Dynamo cannot trace clipping"
+_NORM = "some bf16 norms are not offered to CANN's own operator"
 # By the start of a test's name. docs/ascend.md lists those that a user could meet.
 _NOT_BEFORE_TORCH_2_10 = {
     "test_a_checkpointed_dropout_is_drawn_again": "this torch_npu cannot, so its results are kept",
@@ -29,6 +31,18 @@ _NOT_BEFORE_TORCH_2_10 = {
     "test_graph_runs_only_at_replay": _EAGER,
     "test_operator[kl_div]": _EAGER,
     "test_what_has_no_reference_raises": _EAGER,
+    "test_rollouts_and_updates_of_one_model": "eager's generate gives a mask that is refused",
+    "test_launches_do_not_grow_with_the_tensors": _CLIPPING,
+    "test_steps_as_in_eager": _CLIPPING,
+    "test_vendor_operators_win_when_they_are_fastest[torch.bfloat16]": _NORM,
+    "test_without_triton_rms_norm_is_still_fused[gemma-torch.bfloat16]": _NORM,
+    "test_vendor_operators_take_mixed_types_and_dynamic_sizes": _NORM,
+    "test_a_mask_of_positions_becomes_a_mode": "on 2.9.0 a negated triu stays a dense mask",
+    "test_a_step_takes_few_launches": "the counts are those of 2.13.0, and differ by one or two",
+    "test_each_direction_is_one_launch": "this torch_npu adds fills to each replay",
+    "test_a_graph_that_cannot_be_captured_runs_and_says_why[wait": "nonzero breaks the graph",
+    "test_mhc_pre_compiled": "this Dynamo breaks the graph at sym_min of two constants",
+    "test_sample_of_workloads[Ascend950": "the compiler of CANN 8.5 does not know this chip",
 }
 
 

@@ -90,7 +90,7 @@ def test_a_label_picks_one_cell():
     labels = torch.randint(4100, (25,))
     labels[:3] = torch.tensor([0, 4099, -100])
     with use_target(GuardedNpu(SMALL)):
-        check(functional.cross_entropy, w(25, 4100), labels, eager=None)
+        check(lambda *args: functional.cross_entropy(*args), w(25, 4100), labels, eager=None)
     assert uses(Picked) and uses(Patch)
 
 

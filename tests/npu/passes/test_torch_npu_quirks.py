@@ -76,7 +76,7 @@ def test_default_attention_between_kernels(is_causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal).sigmoid() * 2
 
     report = check_on_npu(fn, *(npu_leaf(2, 16, 2, 32) for _ in range(3)), tol=1e-3)
-    assert any(name.startswith("npu_fusion_attention") for name in eager_ops(report))
+    assert any("fusion_attention" in name for name in eager_ops(report))
 
 
 def test_no_kernel_reads_the_results_of_npu_cross_entropy_loss():

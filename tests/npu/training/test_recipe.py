@@ -134,5 +134,6 @@ def test_the_demo_follows_eager(capsys):
 
     with reporting() as report:
         assert demo.main(["--model", "untrained", "--steps", "4"]) == 0
-    assert "silu_backward" in fused_operators(report())
+    gradient = "silu_backward" if torch.__version__ >= "2.13" else "sigmoid"
+    assert gradient in fused_operators(report())
     assert "largest gap between the losses" in capsys.readouterr().out
