@@ -64,6 +64,7 @@ def test_a_job_that_fits_only_when_compiled(compare):
     assert "not from hardware" in text and "fits in 32 GiB" in text and " ms" not in text
 
 
+@pytest.mark.slow
 def test_a_cpu_script_is_measured(compare, monkeypatch):
     monkeypatch.setattr(installation, "is_set_up", lambda *_: False)
     data, text = compare(TRAINING, "cpu", "8", "32", flags=["--steps", "3"])

@@ -76,6 +76,7 @@ def test_launches_bytes_and_peak_are_those_of_a_run_with_values(tmp_path):
     assert "meaningless" in marked and "meaningless" not in plain
 
 
+@pytest.mark.slow
 def test_a_large_job_takes_the_chips_memory_and_not_the_hosts(tmp_path):
     found, notes = simulated(FULL_SIZE, tmp_path, soc_name="Ascend910B4", mode="no-values")
     assert found["held"] > 20 << 30 and found["host"] < 2 << 30

@@ -70,10 +70,8 @@ def effort(module):
     return pstats.Stats(profiler).total_calls, peak
 
 
-@pytest.mark.parametrize(
-    ("graph_of", "size"),
-    [(training_graph, 4), pytest.param(chain_graph, 500, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("graph_of", "size"), [(training_graph, 4), (chain_graph, 500)])
 def test_ten_times_the_graph_takes_ten_times_the_effort(graph_of, size):
     small, large = effort(graph_of(size)), effort(graph_of(10 * size))
     print(f"calls grow {large[0] / small[0]:.1f}x and memory {large[1] / small[1]:.1f}x")
@@ -136,6 +134,7 @@ def test_peak_memory_of_the_models(name):
     assert 0 < ours <= eager
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_leak_nothing():
     step = stepper(compiled(stack(2)), leaf(8, 16))
 

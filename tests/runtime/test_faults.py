@@ -53,6 +53,7 @@ def run_two_graphs_without_strict():
     return report().kernels, messages
 
 
+@pytest.mark.slow
 def test_a_second_process_runs_no_compiler(wrapped_compiler):
     script = """if True:
         import torch, torch_ascend_backend as ascend

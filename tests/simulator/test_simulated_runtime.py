@@ -138,6 +138,7 @@ except RuntimeError as error:
 """
 
 
+@pytest.mark.slow
 def test_cuda_script_with_the_task_queue_and_expandable_segments():
     environment = os.environ | {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"}
     command = [sys.executable, "-c", CUDA_SCRIPT]

@@ -293,7 +293,8 @@ def test_graph_breaks_and_branches_on_data():
     assert compare(script, small_network()).graph_breaks
 
 
-@pytest.mark.parametrize("dynamic", [pytest.param(None, marks=slow), True])
+@slow
+@pytest.mark.parametrize("dynamic", [None, True])
 def test_changing_shapes_need_no_more_graphs_than_aot_eager(dynamic):
     shapes = [(3, 7), (3, 9), (4, 16), (2, 17), (5, 5), (2, 70), (16, 2)]
     model, start = LanguageModel(), graph_count()

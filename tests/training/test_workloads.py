@@ -50,7 +50,7 @@ def run(workload, **options):
     return function, results, report()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("build", workloads.KERNELS)
 def test_kernel_workloads_match_eager(build, dynamic):
     workload = build()
@@ -63,7 +63,13 @@ def test_kernel_workloads_match_eager(build, dynamic):
         assert not report.eager_ops
 
 
-@pytest.mark.parametrize("build", workloads.MODELS)
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(build, marks=() if build is workloads.llama else pytest.mark.slow)
+        for build in workloads.MODELS
+    ],
+)
 def test_models_give_eagers_loss_and_gradients(build):
     workload = build()
     function, results, report = run(workload)

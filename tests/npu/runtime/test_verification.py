@@ -99,6 +99,7 @@ def test_an_update_is_applied_once(device, is_wrong, lenient, request):
     assert (len(notices), len(report().kernels)) == ((1, 0) if is_wrong else (0, 2))
 
 
+@pytest.mark.slow
 def test_the_saved_script_reproduces_the_mismatch(wrong_kernels, lenient):
     with notices_given() as notices:
         lenient(triple, dynamic=True)(on_npu(40, 6).t())

@@ -21,9 +21,13 @@ LAUNCHES = {
     "llama": 143,
     "bert": 145,
 }
+SLOW = ("gpt2", "bert")
 
 
-@pytest.mark.parametrize("name", LAUNCHES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in LAUNCHES],
+)
 def test_a_step_takes_few_launches_and_no_more_bytes_than_eager(name):
     workload = getattr(workloads, name)(workloads.Setting(device="npu"))
     function = compiled(workload.function)
