@@ -70,7 +70,8 @@ test-stacks:
 
 test-on-stack: simulator
 	$(SIMULATE) --cann 8.5 -m $(PYTEST) $(DEVICE_TESTS)
-	$(SIMULATE) --cann 8.5 -m $(PYTEST) -m slow tests/npu/training/test_recipe.py
+	$(SIMULATE) --cann 8.5 -m $(PYTEST) -m slow tests/npu/training/test_recipe.py \
+		tests/npu/training/test_launch_counts.py
 
 conformance: $(VENV)/.with-test
 	$(BIN)/python tests/conformance/run.py -j $(JOBS)
