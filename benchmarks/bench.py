@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
 import platform
 import statistics
@@ -34,11 +35,11 @@ WORKLOADS = {build.__name__: build for group in GROUPS.values() for build in gro
 # A CPU with no bf16 instructions takes minutes over the head's matmuls in that type.
 ONLY_IN = {"head_and_loss": ("fp32", "dynamic"), "lora": ("bf16",)}
 Results = tuple[torch.Tensor, ...]
-Row = dict[str, Any]
+Record = dict[str, Any]  # One workload in one variant, as the JSON has it.
 
 
 def require_eagers_results(got: Results, want: Results, dtype: torch.dtype) -> None:
-    """By norm, since single bf16 cells differ when eager rounds at every operator and we do not."""
+    """By norm: single bf16 elements differ, as eager rounds at every operator and we do not."""
     largest = max(x.float().norm().item() for x in want[1:] or want)
     for ours, eager in zip(got, want, strict=True):
         tolerance = 1e-3 if dtype == torch.float32 else 6e-2
@@ -48,7 +49,9 @@ def require_eagers_results(got: Results, want: Results, dtype: torch.dtype) -> N
 
 
 def steps_of(workload: Workload, dynamic: bool, on: Setting) -> dict[str, Callable[[], Any]]:
-    steps, want = {"eager": workload.step}, workload.step()
+    """One training step for each backend, each checked against eager first."""
+    steps = {"eager": workload.step}
+    want = workload.step()
     for backend, options in (("inductor", None), ("ascend", {"strict": True})):
         compiled = torch.compile(
             workload.function, backend=backend, dynamic=dynamic, options=options
@@ -64,24 +67,29 @@ def steps_of(workload: Workload, dynamic: bool, on: Setting) -> dict[str, Callab
     return steps
 
 
-def kernel_shares(workload: Workload, bandwidth: float) -> dict[str, Row]:
+def kernel_shares(workload: Workload, bandwidth: float) -> dict[str, dict[str, float]]:
     """Each kernel's time in a step, and its bytes a second as a share of the memory bandwidth."""
-    host, repeats = measure.TimedHost(), 5
+    host = measure.TimedHost()
+    repeats = 5
     torch._dynamo.reset()
     with (
         mock.patch.object(_targets, "HostTarget", lambda: host),
-        mock.patch("torch_ascend_backend._runtime.graph_cache.key_for", return_value=None),
+        mock.patch("torch_ascend_backend._compile.graph_cache.key_for", return_value=None),
     ):
         compiled = torch.compile(workload.function, backend="ascend")
-        for _ in range(2):
+        for _ in range(2):  # The first round only warms up.
             host.launches.clear()
             for _ in range(repeats):
                 workload.step(compiled)
-    totals = {name: [sum(part) for part in zip(*own)] for name, own in host.launches.items()}
-    return {
-        name: {"ms": 1e3 * seconds / repeats, "bandwidth_share": moved / seconds / bandwidth}
-        for name, (moved, seconds) in totals.items()
-    }
+    shares = {}
+    for name, launches in host.launches.items():
+        moved = sum(moved for moved, _ in launches)
+        seconds = sum(seconds for _, seconds in launches)
+        shares[name] = {
+            "ms": 1e3 * seconds / repeats,
+            "bandwidth_share": moved / seconds / bandwidth,
+        }
+    return shares
 
 
 def peak_megabytes(step: Callable[[], Any]) -> float:
@@ -90,59 +98,64 @@ def peak_megabytes(step: Callable[[], Any]) -> float:
     return torch.npu.max_memory_allocated() / 2**20
 
 
-def run(name: str, variant: str, settings: argparse.Namespace, bandwidth: float) -> Row:
+def run(name: str, variant: str, settings: argparse.Namespace, bandwidth: float) -> Record:
+    """Time one workload in one variant, and print its lines."""
     setting, dynamic = VARIANTS[variant]
+    setting = dataclasses.replace(setting, device=settings.device)
+    on_npu = settings.device == "npu"
     torch._dynamo.reset()
     torch.manual_seed(0)
-    setting = dataclasses.replace(setting, device=settings.device)
     workload = WORKLOADS[name](setting)
-    steps, on_npu = steps_of(workload, dynamic, setting), settings.device == "npu"
+    steps = steps_of(workload, dynamic, setting)
+
+    seconds = settings.seconds if name in names_in("kernels") else 4 * settings.seconds
     wait = torch.npu.synchronize if on_npu else lambda: None
-    timings = measure.interleaved(
-        steps, settings.seconds * (4 if name not in names_in("kernels") else 1), wait
-    )
-    row: Row = {"workload": name, "variant": variant}
-    row["timings"] = {who: dataclasses.asdict(timing) for who, timing in timings.items()}
-    row["speedup"] = {
-        who: timing.median_ms / timings["ascend"].median_ms
-        for who, timing in timings.items()
-        if who != "ascend"
+    timings = measure.interleaved(steps, seconds, wait)
+    ours = timings["ascend"].median_ms
+    speedups = {who: timing.median_ms / ours for who, timing in timings.items() if who != "ascend"}
+    record: Record = {
+        "workload": name,
+        "variant": variant,
+        "timings": {who: dataclasses.asdict(timing) for who, timing in timings.items()},
+        "speedup": speedups,
     }
-    cells = [f"{who} {t.median_ms:8.3f} ms ±{t.spread:4.0%}" for who, t in timings.items()]
-    cells += [f"{ratio:5.2f}x {who}" for who, ratio in row["speedup"].items()]
-    print(f"{variant:8}{name:15}{'  '.join(cells)}", flush=True)
+    columns = [f"{who} {t.median_ms:8.3f} ms ±{t.spread:4.0%}" for who, t in timings.items()]
+    columns += [f"{ratio:5.2f}x {who}" for who, ratio in speedups.items()]
+    print(f"{variant:8}{name:15}{'  '.join(columns)}", flush=True)
+
     if on_npu:
-        row["peak_mb"] = {who: peak_megabytes(step) for who, step in steps.items()}
-        print(
-            f"{'':23}peak memory:", *(f"{who} {mb:.0f} MiB" for who, mb in row["peak_mb"].items())
-        )
+        record["peak_mb"] = {who: peak_megabytes(step) for who, step in steps.items()}
+        peaks = [f"{who} {megabytes:.0f} MiB" for who, megabytes in record["peak_mb"].items()]
+        print(f"{'':23}peak memory:", *peaks)
     elif variant == "fp32":
-        row["kernels"] = kernel_shares(workload, bandwidth)
-        for kernel, own in row["kernels"].items():
-            print(
-                f"{'':10}{kernel:46}{own['ms']:8.3f} ms {own['bandwidth_share']:5.0%} of bandwidth"
-            )
-    return row
+        record["kernels"] = kernel_shares(workload, bandwidth)
+        for kernel, figures in record["kernels"].items():
+            share = f"{figures['bandwidth_share']:5.0%} of bandwidth"
+            print(f"{'':10}{kernel:46}{figures['ms']:8.3f} ms {share}")
+    return record
 
 
 def names_in(group: str) -> list[str]:
     return [build.__name__ for build in GROUPS[group]]
 
 
-def summarise(rows: list[Row]) -> None:
-    for variant in VARIANTS:
-        for group in GROUPS:
-            own = [r for r in rows if r["variant"] == variant and r["workload"] in names_in(group)]
-            for who in ("eager", "inductor"):
-                if ratios := [row["speedup"][who] for row in own if who in row["speedup"]]:
-                    mean = statistics.geometric_mean(ratios)
-                    print(
-                        f"{variant:8}{len(ratios)} {group:8}against {who:9}"
-                        f"geometric mean {mean:.2f}x, least {min(ratios):.2f}x"
-                    )
+def summarise(rows: list[Record]) -> None:
+    for variant, group, who in itertools.product(VARIANTS, GROUPS, ("eager", "inductor")):
+        ratios = [
+            row["speedup"][who]
+            for row in rows
+            if row["variant"] == variant
+            and row["workload"] in names_in(group)
+            and who in row["speedup"]
+        ]
+        if ratios:
+            print(
+                f"{variant:8}{len(ratios)} {group:8}against {who:9}"
+                f"geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x"
+            )
 
 
-def chart(rows: list[Row], title: str, path: Path) -> None:
+def chart(rows: list[Record], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 1.5 + 0.35 * len(rows)), layout="constrained")
@@ -162,12 +175,15 @@ def hardware(device: str) -> str:
     if device == "npu":
         import torch_npu  # noqa: F401
 
-        simulated = " SIMULATED on the CPU: these are not device timings" * is_simulated()
-        return torch.npu.get_device_name(0) + simulated
+        name = torch.npu.get_device_name(0)
+        if is_simulated():
+            return f"{name} SIMULATED on the CPU: these are not device timings"
+        return name
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    return f"{(names or [platform.machine()])[0]}, {torch.get_num_threads()} threads"
+    processor = names[0] if names else platform.machine()
+    return f"{processor}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:
@@ -179,16 +195,16 @@ def main() -> None:
     parser.add_argument("--no-first-step", action="store_true", help="skip the compile times")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     settings = parser.parse_args()
-    names = [n for own in settings.workloads for n in (names_in(own) if own in GROUPS else [own])]
+    names = []
+    for chosen in settings.workloads:
+        names += names_in(chosen) if chosen in GROUPS else [chosen]
 
     warnings.simplefilter("ignore", FutureWarning)
     measure.keep_freed_memory()
-    title, on_cpu = (
-        f"{hardware(settings.device)}, torch {torch.__version__}",
-        settings.device == "cpu",
-    )
+    title = f"{hardware(settings.device)}, torch {torch.__version__}"
+    on_cpu = settings.device == "cpu"
     bandwidth = measure.memory_bandwidth() if on_cpu else 0.0
-    print(title + f", memory bandwidth {bandwidth / 1e9:.1f} GB/s" * on_cpu, flush=True)
+    print(f"{title}, memory bandwidth {bandwidth / 1e9:.1f} GB/s" if on_cpu else title, flush=True)
     rows = [
         run(name, variant, settings, bandwidth)
         for variant in settings.variants
@@ -199,10 +215,9 @@ def main() -> None:
     results = {"hardware": title, "bandwidth": bandwidth, "steps": rows}
     if on_cpu and not settings.no_first_step:
         results["first_step"] = {who: first_step.measure(who) for who in ("inductor", "ascend")}
-        for who, own in results["first_step"].items():
-            print(
-                f"first Llama step, {who:9}cold {own['cold_s']:5.1f} s, warm {own['warm_s']:4.1f} s"
-            )
+        for who, times in results["first_step"].items():
+            cold = f"cold {times['cold_s']:5.1f} s"
+            print(f"first Llama step, {who:9}{cold}, warm {times['warm_s']:4.1f} s")
     settings.out.mkdir(parents=True, exist_ok=True)
     (settings.out / f"{settings.device}.json").write_text(json.dumps(results, indent=1))
     chart(rows, title, settings.out / f"{settings.device}.png")

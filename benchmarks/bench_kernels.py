@@ -1,4 +1,4 @@
-"""Reads generated kernels' bytes, cores and modelled cycles from the last IR of Huawei's compiler.
+"""Reads generated kernels' bytes, cores and modelled cycles from the final IR of Huawei's compiler.
 
     ascend-backend simulate --no-values benchmarks/bench_kernels.py [OPTIONS]
 
@@ -29,17 +29,21 @@ from torch_ascend_backend.simulator.compiler import check
 
 CHIP = find_chip(session.soc())
 WIDTHS = (1024, 2048, 3584, 4096, 5120, 8192)
-BATCH, LENGTH, VOCABULARY = 4, 1024, 151_936
-LARGE_BYTES, MOST_MOVED, FEWEST_CORES = 4e6, 1.15, 40
-_FIGURES = ("moved_bytes", "vector_cycles")
+BATCH = 4
+LENGTH = 1024
+VOCABULARY = 151_936
+# The target for each kernel of a job that has more than LARGE_BYTES of operands.
+LARGE_BYTES = 4e6
+MOST_MOVED = 1.15  # As a share of its operands.
+FEWEST_CORES = 40
 OPTIONS = {"strict": True, "verify": "off", "tune": False}
 
 
 class Case(NamedTuple):
     plain: Callable[..., object]
-    inputs: Callable[[int], Sequence[Tensor]]
-    liger: tuple[str, str]
-    settings: tuple[object, ...] = ()
+    inputs: Callable[[int], Sequence[Tensor]]  # For a width.
+    liger: tuple[str, str]  # The module and the autograd function of Liger's version.
+    settings: tuple[object, ...] = ()  # What that takes after the inputs.
 
 
 def new(*shape: int, grad: bool = True) -> Tensor:
@@ -62,12 +66,15 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, T
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     turned = (torch.cat((-x[..., 64:], x[..., :64]), -1) for x in (q, k))
-    return [x * cos[:, None] + own * sin[:, None] for x, own in zip((q, k), turned)]
+    return [x * cos[:, None] + y * sin[:, None] for x, y in zip((q, k), turned)]
 
 
 def rotary_inputs(width: int) -> list[Tensor]:
     heads = [new(BATCH, LENGTH, n, 128, grad=False).transpose(1, 2) for n in (width // 128, 8)]
-    return [*(x.requires_grad_() for x in heads), *(new(1, LENGTH, 128, grad=False) for _ in "cs")]
+    q, k = (x.requires_grad_() for x in heads)
+    cos = new(1, LENGTH, 128, grad=False)
+    sin = new(1, LENGTH, 128, grad=False)
+    return [q, k, cos, sin]
 
 
 def logits_and_labels(_: int) -> list[Tensor]:
@@ -125,7 +132,7 @@ def both_passes(
     function: Callable[..., object],
     inputs: Sequence[Tensor],
     record: Callable[[], contextlib.AbstractContextManager[list[check.Launch]]],
-) -> Iterator[tuple[list[check.Row], int]]:
+) -> Iterator[tuple[list[check.KernelReport], int]]:
     """The kernels of the forward and of the backward, each with all its launches' operands."""
     with record() as launches, record_launches() as others:
         outputs = [x for x in tree_leaves(function(*inputs)) if x is not None and x.requires_grad]
@@ -136,33 +143,48 @@ def both_passes(
     yield list(map(check.examine, launches)), others.bytes_read + others.bytes_written
 
 
+def _unmeasured(kernels: list[check.KernelReport]) -> check.KernelReport | None:
+    return next((kernel for kernel in kernels if kernel.moved_bytes is None), None)
+
+
+def _totals(kernels: list[check.KernelReport]) -> tuple[int, int]:
+    """The bytes moved, and the vector cycles."""
+    moved = sum(kernel.moved_bytes for kernel in kernels)
+    cycles = sum(kernel.vector_cycles for kernel in kernels)
+    return moved, cycles
+
+
 def beside_liger(name: str, width: int) -> Iterator[bool]:
     """Prints a line for each pass, and says whether ours is no worse."""
     case = CASES[name]
-    inputs, liger = case.inputs(width), liger_peer.function(*case.liger, CHIP)
+    inputs = case.inputs(width)
+    liger = liger_peer.function(*case.liger, CHIP)
     for x in inputs:  # As in a job, whose batches differ in length.
-        for dim in (dim for dim, size in enumerate(x.shape[:-1]) if size >= LENGTH):
-            torch._dynamo.maybe_mark_dynamic(x, dim)
+        for dim, size in enumerate(x.shape[:-1]):
+            if size >= LENGTH:
+                torch._dynamo.maybe_mark_dynamic(x, dim)
     torch._dynamo.reset()
     with (
         mock.patch("torch_ascend_backend.fx_passes.fusion.gain.counts_launches", lambda _: False),
-        mock.patch("torch_ascend_backend._runtime.graph_cache.key_for", return_value=None),
+        mock.patch("torch_ascend_backend._compile.graph_cache.key_for", return_value=None),
     ):
         compiled = torch.compile(case.plain, backend="ascend", options=OPTIONS)
         ours = list(both_passes(compiled, inputs, recording))
     theirs = both_passes(
         lambda *x: liger(*x, *case.settings), inputs, lambda: liger_peer.recording(CHIP)
     )
-    for way, (own, _), (peer, in_eager) in zip(("forward", "backward"), ours, theirs):
-        if failed := next((row for row in own if row.moved_bytes is None), None):
+    for phase, (kernels, _), (peers, peer_eager_bytes) in zip(
+        ("forward", "backward"), ours, theirs
+    ):
+        if failed := _unmeasured(kernels):
             sys.exit(f"{failed.name} could not be measured: {failed.message}")
-        moved, cycles = (sum(getattr(row, key) for row in own) for key in _FIGURES)
-        line = f"{name:14}{way:9}{inputs[0].shape[-1]:7} {moved / 1e6:8.1f} {cycles / 1e6:8.2f}"
-        if failed := next((row for row in peer if row.moved_bytes is None), None):
+        moved, cycles = _totals(kernels)
+        line = f"{name:14}{phase:9}{inputs[0].shape[-1]:7} {moved / 1e6:8.1f} {cycles / 1e6:8.2f}"
+        if failed := _unmeasured(peers):
             print(f"{line}  Liger's: {failed.message.splitlines()[-1][:70]}", flush=True)
             continue
-        peer_moved, peer_cycles = (sum(getattr(row, key) for row in peer) for key in _FIGURES)
-        ratios = moved / (peer_moved + in_eager), cycles / peer_cycles
+        peer_moved, peer_cycles = _totals(peers)
+        ratios = moved / (peer_moved + peer_eager_bytes), cycles / peer_cycles
         holds = max(round(ratio, 2) for ratio in ratios) <= 1
         print(f"{line} {ratios[0]:7.2f} {ratios[1]:7.2f}{'' if holds else '  MISSED'}", flush=True)
         yield holds
@@ -174,18 +196,21 @@ def in_a_job(name: str, width: int) -> Iterator[bool]:
     config = npu_jobs.qwen3(width, max(16, width // 1024 * 8), 2, job.config["tie_word_embeddings"])
     job = dataclasses.replace(job, config=config)
     torch._dynamo.reset()
-    model, batch = job.model(None), job.batch(job.length - 27)
+    model = job.model(None)
+    batch = job.batch(job.length - 27)
     for x in batch.values():
         torch._dynamo.maybe_mark_dynamic(x, 1)
     is_whole = job.loss is not npu_jobs.language_loss
     step = torch.compile(job.loss if is_whole else model, backend="ascend", options=OPTIONS)
     with recording() as launches:
         (step(model, batch) if is_whole else job.loss(step, batch)).backward()
-    large = {own.request.name: own for own in launches if own.operand_bytes > LARGE_BYTES}
+    large = {x.request.name: x for x in launches if x.operand_bytes > LARGE_BYTES}
     for row in map(check.examine, large.values()):
         moved = (row.moved_bytes or float("inf")) / row.operand_bytes
         holds = moved <= MOST_MOVED and row.cores >= FEWEST_CORES and not row.scalar_loop
-        notes = " scalar loop" * row.scalar_loop + " single buffers" * (not row.double_buffered)
+        notes = " scalar loop" if row.scalar_loop else ""
+        if not row.double_buffered:
+            notes += " single buffers"
         print(
             f"{name:5}{width:5} {row.name:50}{row.operand_bytes / 1e6:8.1f} {moved:6.2f} "
             f"{row.cores!s:>5} {row.bound}{notes}{'' if holds else '  MISSED'}",
@@ -201,10 +226,12 @@ def main() -> int:
     everything = [*CASES, *npu_jobs.JOBS]
     parser.add_argument("--widths", nargs="+", type=int, default=WIDTHS)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
-    chosen, held = parser.parse_args(), []
+    chosen = parser.parse_args()
+    held: list[bool] = []
     print(f"{'':23}  width MB moved M cycles  against Liger: bytes, cycles")
     for name in filter(CASES.__contains__, chosen.only):
-        for width in chosen.widths[: 1 if name == "cross_entropy" else None]:
+        # Cross-entropy's width is always the vocabulary.
+        for width in chosen.widths[:1] if name == "cross_entropy" else chosen.widths:
             held += beside_liger(name, width)
     print(f"\n{'':5}width {'kernel':47}operands MB  moved cores bound by")
     for name in filter(npu_jobs.JOBS.__contains__, chosen.only):

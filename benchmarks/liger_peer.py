@@ -40,7 +40,8 @@ def function(module: str, name: str, chip: Chip) -> Callable[..., object]:
             sys.exit("Liger-Kernel is not installed: run `pip install --no-deps liger-kernel`")
         parts = _OPS.split(".")
         for depth in range(1, len(parts) + 1):
-            package = sys.modules[".".join(parts[:depth])] = types.ModuleType(parts[depth - 1])
+            package = types.ModuleType(parts[depth - 1])
+            sys.modules[".".join(parts[:depth])] = package
             package.__path__ = [str(Path(spec.origin).parent.joinpath(*parts[1:depth]))]
         sys.modules.setdefault(_EXTENSION, triton.language)
         os.environ["ASCEND_UB_CAPACITY_BITS"] = str(8 * chip.buffer_bytes)
@@ -57,9 +58,12 @@ def recording(chip: Chip) -> Iterator[list[Launch]]:
 
     def run(kernel: JITFunction, *args: object, grid: tuple[int], **named: object) -> None:
         given = dict(zip(kernel.arg_names, args)) | named
-        signature, arguments, passed = {}, [], []
+        signature = {}
+        arguments = []  # Of the launch, with None for each pointer.
+        passed = []  # What our entry function passes on to the kernel.
         for parameter in kernel.params:
-            name, value = parameter.name, given.get(parameter.name, parameter.default)
+            name = parameter.name
+            value = given.get(name, parameter.default)
             # As Triton's own launch does, an integer that is 1 becomes a constant.
             if parameter.is_constexpr or value is None or (type(value) is int and value == 1):
                 passed.append(repr(value).replace("triton.language", "tl"))

@@ -17,7 +17,10 @@ import torch
 from torch_ascend_backend.kernels.host.target import HostTarget
 from torch_ascend_backend.kernels.ir import Kernel
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
 _SHORTEST_SAMPLE = 0.01  # Seconds. Quicker steps are repeated within a sample.
 _FEWEST_ROUNDS = 5
 
@@ -51,15 +54,20 @@ def interleaved(
 
     quickest = min(sample(step, 1) for step in steps.values())
     repeats = max(1, round(_SHORTEST_SAMPLE / quickest))
-    order, shuffle = list(steps), random.Random(0).shuffle
+    order = list(steps)
+    rng = random.Random(0)
     samples: dict[str, list[float]] = {name: [] for name in steps}
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or len(samples[order[0]]) < _FEWEST_ROUNDS:
-        shuffle(order)
+        rng.shuffle(order)
         for name in order:
             samples[name].append(sample(steps[name], repeats))
-    quartiles = {name: statistics.quantiles(own, n=4) for name, own in samples.items()}
-    return {name: Timing(1e3 * q[1], (q[2] - q[0]) / q[1]) for name, q in quartiles.items()}
+    return {name: _timing_of(times) for name, times in samples.items()}
+
+
+def _timing_of(seconds: list[float]) -> Timing:
+    lower, median, upper = statistics.quantiles(seconds, n=4)
+    return Timing(1e3 * median, (upper - lower) / median)
 
 
 def memory_bandwidth() -> float:

@@ -1,42 +1,78 @@
-"""Counts one training step of three full-size jobs: in eager, patched by hand, and compiled.
+"""Counts one training step of three full-size jobs: in eager, tuned by hand, and compiled.
 
-    python benchmarks/npu_jobs.py [JOB ...] [--layers N] [--update] [--launches]
+    python benchmarks/npu_jobs.py [JOB ...] [--ways WAY ...] [--layers N] [--update] [--launches]
+
+eager     plain transformers on torch_npu, with padded batches
+patched   Huawei's fused norm, SwiGLU and rotary, put in by hand
+packed    that, with no padding, variable-length attention and the head in chunks
+compiled  the eager way with one line added
+optimized the eager way with `optimize`, which leaves a loss outside the model in eager
+flat      the compiled way with flash_attention_2, on the batches of a padding-free collator
 
 Each run is a process of its own under `simulate --no-values`. The figures are the simulator's
-counts of launches, bytes and peak memory. They are not timings.
+counts, and the time that its model of a step gives them. Nothing is timed.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import itertools
 import json
 import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-Batch = dict[str, Tensor]
+import torch_ascend_backend as ascend
+
+Batch = dict[str, Any]
 Step = Callable[[], object]
-WAYS = ("eager", "patched", "compiled")
-FIGURES = ("launches", "gigabytes", "peak_gib")
+WAYS = ("eager", "patched", "packed", "compiled", "optimized", "flat")
+UPDATE_WAYS = ("eager", "patched", "compiled")
+PEERS = {
+    "compiled": "patched",
+    "optimized": "patched",
+    "flat": "packed",
+}  # Each pair is given the same tokens.
+FIGURES = {
+    "launches": "launches",
+    "gigabytes": "GB moved",
+    "teraflops": "TFLOP",
+    "modelled_ms": "model ms",
+    "peak_gib": "peak GiB",
+}
+IGNORED = -100
+TEMPERATURE = 0.7
+ROWS_IN_A_CHUNK = 2048
 
 
 def language_loss(model: nn.Module, batch: Batch) -> Tensor:
-    labels = torch.where(batch["attention_mask"] == 0, -100, batch["input_ids"])
+    if "labels" in batch:
+        return model(**batch).loss
+    labels = torch.where(batch["attention_mask"] == 0, IGNORED, batch["input_ids"])
     return model(**batch, labels=labels).loss
 
 
 def grpo_loss(model: nn.Module, batch: Batch) -> Tensor:
     """The clipped policy gradient. Only the sampled tokens' probabilities are used."""
-    sampled, counts = batch["input_ids"][:, 1:], batch["attention_mask"][:, 1:]
-    scores = (model(**batch).logits[:, :-1] / 0.7).float()
+    inputs = {name: value for name, value in batch.items() if name != "labels"}
+    is_real = batch["labels"] != IGNORED if "labels" in batch else batch["attention_mask"]
+    counts = is_real[:, 1:]
+    sampled = batch["input_ids"][:, 1:]
+    scores = (model(**inputs).logits[:, :-1] / TEMPERATURE).float()
     log_p = scores.log_softmax(-1).gather(-1, sampled.unsqueeze(-1)).squeeze(-1)
+    return -(counts * clipped_ratio(log_p)).sum() / counts.sum()
+
+
+def clipped_ratio(log_p: Tensor) -> Tensor:
     ratio = torch.exp(log_p - log_p.detach())
-    return -(counts * ratio.clamp(0.8, 1.2).minimum(ratio)).sum() / counts.sum()
+    return ratio.clamp(0.8, 1.2).minimum(ratio)
 
 
 def qwen3(hidden: int, heads: int, layers: int, tied: bool) -> dict[str, int | bool]:
@@ -77,15 +113,44 @@ class Job:
         model.to_empty(device="npu").tie_weights()
         return model.train()
 
+    def sequences(self, longest: int) -> list[Tensor]:
+        """The shortest is half the longest."""
+        lengths = torch.linspace(longest, longest // 2, self.rows).ceil().int().tolist()
+        return [torch.randint(1000, (length,)) for length in lengths]
+
     def batch(self, length: int) -> Batch:
-        """Padded on the right: the shortest row is half the longest."""
-        valid = torch.linspace(length, length // 2, self.rows).unsqueeze(1)
-        mask = (torch.arange(length) < valid).long()
-        ids = torch.randint(1000, mask.shape)
-        return {"input_ids": ids.to("npu"), "attention_mask": mask.to("npu")}
+        return padded(self.sequences(length))
 
 
-SMALL, LARGE = qwen3(1024, 16, 28, tied=True), qwen3(4096, 32, 36, tied=False)
+def padded(sequences: list[Tensor]) -> Batch:
+    """On the right."""
+    ids = nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+    mask = nn.utils.rnn.pad_sequence([*map(torch.ones_like, sequences)], batch_first=True)
+    return {"input_ids": ids.to("npu"), "attention_mask": mask.to("npu")}
+
+
+def flattened(sequences: list[Tensor]) -> Batch:
+    import transformers
+
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": ids.tolist()} for ids in sequences])
+    return {name: x.to("npu") if isinstance(x, Tensor) else x for name, x in batch.items()}
+
+
+def packed(sequences: list[Tensor]) -> Batch:
+    """For the packed peer, whose collator also finds the ends and the rows that have a label."""
+    positions = torch.cat([torch.arange(len(ids)) for ids in sequences])
+    return {
+        "input_ids": torch.cat(sequences)[None].to("npu"),
+        "position_ids": positions[None].to("npu"),
+        "ends": list(itertools.accumulate(map(len, sequences))),
+        "rows": positions[1:].nonzero().flatten().to("npu"),
+        "targets": torch.cat([ids[1:] for ids in sequences]).to("npu"),
+    }
+
+
+SMALL = qwen3(1024, 16, 28, tied=True)
+LARGE = qwen3(4096, 32, 36, tied=False)
 JOBS = {
     "lora": Job(LARGE, 2, 2048, checkpointing=True, lora=True),
     "full": Job(SMALL, 4, 1024),
@@ -109,23 +174,67 @@ def patch_by_hand() -> None:
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
         return [npu.npu_rotary_mul(x, cos.unsqueeze(1), sin.unsqueeze(1)) for x in (q, k)]
 
-    source.Qwen3RMSNorm.forward, source.Qwen3MLP.forward = norm, mlp
+    source.Qwen3RMSNorm.forward = norm
+    source.Qwen3MLP.forward = mlp
     source.apply_rotary_pos_emb = rotate
+
+
+def pack_by_hand(job: Job, model: nn.Module) -> Callable[[nn.Module, Batch], Tensor]:
+    """The stronger peer, as verl and VeOmni run a model. Gives the loss of a packed batch."""
+    import transformers
+
+    npu = torch.ops.npu
+    future = torch.ones(2048, 2048, dtype=torch.bool).triu(1).to("npu")
+
+    def attention(
+        _: nn.Module, *operands: Tensor, scaling: float, ends: list[int], **__: object
+    ) -> tuple[Tensor, None]:
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in operands[:3])
+        settings = {"atten_mask": future, "sparse_mode": 3, "scale": scaling}
+        settings |= {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+        results = npu.npu_fusion_attention(query, key, value, query.size(1), "TND", **settings)
+        return results[0].unsqueeze(0), None
+
+    transformers.AttentionInterface.register("by_hand", attention)
+    model.config._attn_implementation = "by_hand"
+    inner = model.get_base_model() if job.lora else model
+    is_policy = job.loss is grpo_loss
+
+    def log_probabilities(hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = inner.lm_head(hidden)
+        logits = logits / TEMPERATURE if is_policy else logits
+        return -npu.npu_cross_entropy_loss(logits, targets, reduction="none")[0].float()
+
+    def loss(_: nn.Module, batch: Batch) -> Tensor:
+        inputs = {name: batch[name] for name in ("input_ids", "position_ids", "ends")}
+        hidden = inner.model(**inputs).last_hidden_state.squeeze(0).index_select(0, batch["rows"])
+        chunks = zip(hidden.split(ROWS_IN_A_CHUNK), batch["targets"].split(ROWS_IN_A_CHUNK))
+        log_p = torch.cat([checkpoint(log_probabilities, *x, use_reentrant=False) for x in chunks])
+        return -(clipped_ratio(log_p) if is_policy else log_p).mean()
+
+    return loss
 
 
 def last_pass(job: Job, way: str, model: nn.Module, options: dict[str, object]) -> Step:
     """Runs three lengths, and gives the forward and backward at a fourth."""
     loss = job.loss
-    if way == "patched":
+    collate = {"packed": packed, "flat": flattened}.get(way, padded)
+    if way in ("patched", "packed"):
         patch_by_hand()
-    elif way == "compiled" and loss is language_loss:
+    if way == "packed":
+        loss = pack_by_hand(job, model)
+    if way == "flat":
+        model.set_attn_implementation("flash_attention_2")
+    if way == "optimized":
+        ascend.optimize(model, options)
+    elif way in PEERS and loss is language_loss:
         model.compile(backend="ascend", options=options)
-    elif way == "compiled":
+    elif way in PEERS:
         loss = torch.compile(loss, backend="ascend", options=options)
     for length in (job.length - 136, job.length - 72, job.length - 27):
-        loss(model, job.batch(length)).backward()
+        loss(model, collate(job.sequences(length))).backward()
         model.zero_grad()
-    batch = job.batch(job.length)
+    batch = collate(job.sequences(job.length))
     return lambda: loss(model, batch).backward()
 
 
@@ -164,6 +273,8 @@ def count(name: str, way: str, chosen: argparse.Namespace) -> dict[str, object]:
     return {
         "launches": len(launches),
         "gigabytes": round((launches.bytes_read + launches.bytes_written) / 1e9, 1),
+        "teraflops": round(launches.flops / 1e12, 2),
+        "modelled_ms": round(launches.seconds * 1e3, 1),
         "peak_gib": round((torch.npu.max_memory_allocated() - resident) / 2**30, 2),
         "graphs": records.counters["stats"]["unique_graphs"],
         "backend_seconds": round(sum(in_backend)),
@@ -174,26 +285,28 @@ def count(name: str, way: str, chosen: argparse.Namespace) -> dict[str, object]:
 def compare(name: str, chosen: argparse.Namespace) -> None:
     simulate = [sys.executable, "-m", "torch_ascend_backend.cli", "simulate", "--no-values"]
     found = {}
-    for way in chosen.ways:
+    for way in chosen.ways or (UPDATE_WAYS if chosen.update else WAYS):
         command = [*simulate, "--soc", chosen.soc, __file__, *sys.argv[1:], "--run", name, way]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(done.stderr)
-        own = found[way] = json.loads(done.stdout.rpartition("counts: ")[2].splitlines()[0])
-        row = f"{name:<6}{way:<10}" + "".join(f"{own[figure]:>11,}" for figure in FIGURES)
-        note = f"   {own['graphs']} graph(s), {own['backend_seconds']} s in the backend"
-        print(row + note * (way == "compiled"), flush=True)
-        for launch, times in own["by_name"] if chosen.launches else ():
-            print(f"{times:>27}  {launch}")
-    if {"patched", "compiled"} <= found.keys():
-        shares = (found["compiled"][key] / max(found["patched"][key], 0.01) for key in FIGURES)
-        print(f"{name:<6}{'of patched':<10}" + "".join(f"{share:>11.2f}" for share in shares))
+        counts = json.loads(done.stdout.rpartition("counts: ")[2].splitlines()[0])
+        found[way] = counts
+        row = f"{name:<6}{way:<11}" + "".join(f"{counts[figure]:>11,}" for figure in FIGURES)
+        if way in PEERS:
+            row += f"   {counts['graphs']} graph(s), {counts['backend_seconds']} s in the backend"
+        print(row, flush=True)
+        for launch, times in counts["by_name"] if chosen.launches else ():
+            print(f"{times:>28}  {launch}")
+        if peer := found.get(PEERS.get(way)):
+            shares = (counts[figure] / max(peer[figure], 0.01) for figure in FIGURES)
+            print(f"{name:<6}{'of ' + PEERS[way]:<11}" + "".join(f"{x:>11.2f}" for x in shares))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS)
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a quick run")
     parser.add_argument("--update", action="store_true", help="count clipping and AdamW instead")
     parser.add_argument("--launches", action="store_true", help="list the launches by name")
@@ -203,11 +316,13 @@ def main() -> None:
     chosen = parser.parse_args()
     if unknown := set(chosen.jobs) - JOBS.keys():
         parser.error(f"no job is called {unknown.pop()}")
+    if chosen.update and not set(chosen.ways or ()) <= set(UPDATE_WAYS):
+        parser.error(f"the ways to update are {', '.join(UPDATE_WAYS)}")
     if chosen.run:
         print("counts:", json.dumps(count(*chosen.run, chosen)))
         return
     print(f"Counts from a simulated {chosen.soc}. Nothing was timed, and nothing ran on hardware.")
-    print(f"{'':16}{'launches':>11}{'GB moved':>11}{'peak GiB':>11}")
+    print(" " * 17 + "".join(f"{heading:>11}" for heading in FIGURES.values()))
     for name in chosen.jobs or JOBS:
         compare(name, chosen)
 

@@ -2,7 +2,7 @@
 
     ascend-backend compare benchmarks/qwen3_lora.py --batch 16
 
-An ordinary training script with one line added. It downloads nothing: the weights are random.
+An ordinary script, which knows nothing of the backend. The weights are random, not downloaded.
 """
 
 import argparse
@@ -33,8 +33,6 @@ model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 model.gradient_checkpointing_enable()
 model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
 model.to("npu").train()
-
-model.compile(backend="ascend")  # The added line.
 
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
 for step in range(options.steps):

@@ -76,7 +76,7 @@ def make_inputs(tokens: int, width: int, device: str = "cpu") -> list[Tensor]:
     columns = 2 * N + N * N
     shapes = [(tokens, N, width), (columns, N * width), (3,), (columns,)]
     x, phi, alpha, bias = (torch.randn(shape, generator=generator) for shape in shapes)
-    return [own.to(device) for own in (x, phi / (N * width) ** 0.5, alpha, bias)]
+    return [tensor.to(device) for tensor in (x, phi / (N * width) ** 0.5, alpha, bias)]
 
 
 def main() -> None:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 import torch_ascend_backend as ascend
 
-WIDTH, EXPERTS = 32, 4
+WIDTH = 32
+EXPERTS = 4
 
 
 class Mixture(nn.Module):
@@ -40,7 +41,9 @@ class Comparison:
 
 
 def train(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> tuple[list, list]:
-    optimizer, losses, counts = torch.optim.SGD(model.parameters(), lr=0.5), [], []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    losses = []
+    counts = []
     for tokens, closed in batches:
         result, choice = model(tokens, closed)
         loss = F.mse_loss(result, tokens.sin())

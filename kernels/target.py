@@ -18,7 +18,7 @@ class BuildError(RuntimeError):
 Loaded = Launcher | BuildError
 
 
-def emitter_fault(error: Exception) -> BuildError:
+def emitter_bug(error: Exception) -> BuildError:
     """An emitter's own exception, as a failure of only the kernel that it was writing."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     raised = f"its emitter raised {error!r} at {Path(place.filename).name}:{place.lineno}"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torch_ascend_backend import _stages
+from torch_ascend_backend._compile import stages
 from torch_ascend_backend.kernels.ir.checker import violations
 from torch_ascend_backend.kernels.ir.printer import text_of
 
@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("support")
 
 @pytest.fixture(autouse=True)
 def every_kernel_is_well_formed(monkeypatch):
-    generate, found = _stages.generate, []
+    generate, found = stages.generate, []
 
     def checking(*args):
         program = generate(*args)
@@ -18,7 +18,7 @@ def every_kernel_is_well_formed(monkeypatch):
             found.extend(f"{text}:\n{text_of(plan.kernel)}" for text in violations(plan.kernel))
         return program
 
-    monkeypatch.setattr(_stages, "generate", checking)
+    monkeypatch.setattr(stages, "generate", checking)
     yield
     assert not found, found[0]  # Here, since the backend would contain an exception.
 

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._explain.run import explain
+    from ._optimize.model import optimize
     from ._tiles.api import assemble, reshape, valid_shape, view
     from .fx_passes.ops.tile_algebra import ValidShapeError
 
 _MODULES = {
     "explain": "_explain.run",
+    "optimize": "_optimize.model",
     "ValidShapeError": "fx_passes.ops.tile_algebra",
     **dict.fromkeys(("assemble", "reshape", "valid_shape", "view"), "_tiles.api"),
 }
-__all__ = ["ValidShapeError", "assemble", "explain", "reshape", "valid_shape", "view"]
+__all__ = ["ValidShapeError", "assemble", "explain", "optimize", "reshape", "valid_shape", "view"]
 
 
 def __getattr__(name: str) -> Any:

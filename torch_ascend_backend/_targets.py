@@ -2,28 +2,39 @@
 
 import torch
 
+from ._common.notices import warn_once
 from .kernels.ascend.chips import find_chip
 from .kernels.ascend.target import NpuTarget
 from .kernels.host.target import HostTarget
-from .kernels.notices import warn_once
 from .kernels.target import BuildError, Target
+
+_RUNS_INSTEAD = {
+    "cpu": "everything on the CPU runs in eager",
+    "npu": "torch_npu's own operators run instead",
+}
 
 
 def target_for(device: torch.device, strict: bool) -> Target | str:
-    """The device's target, or why it has none."""
-    target: Target | str = f"{device.type} is not a supported device"
-    runs_instead = "its operators run in eager"
-    if device.type == "cpu":
-        target, runs_instead = HostTarget(), "everything on the CPU runs in eager"
-    elif device.type == "npu":
-        target, runs_instead = _npu_target(device), "torch_npu's own operators run instead"
-    if (reason := target if isinstance(target, str) else target.unavailable()) is None:
+    """The device's target, or why it has none. That is also a warning, or an error if `strict`."""
+    target = _target_of(device)
+    reason = target if isinstance(target, str) else target.unavailable()
+    if reason is None:
         return target
-    if device.type != "meta":
-        if strict:
-            raise BuildError(f"no kernel can be generated: {reason}")
-        warn_once(f"no kernel can be generated, so {runs_instead}: {reason}.")
+    if device.type == "meta":  # Nothing runs there, so nothing is lost.
+        return reason
+    if strict:
+        raise BuildError(f"no kernel can be generated: {reason}")
+    runs_instead = _RUNS_INSTEAD.get(device.type, "its operators run in eager")
+    warn_once(f"no kernel can be generated, so {runs_instead}: {reason}.")
     return reason
+
+
+def _target_of(device: torch.device) -> Target | str:
+    if device.type == "cpu":
+        return HostTarget()
+    if device.type == "npu":
+        return _npu_target(device)
+    return f"{device.type} is not a supported device"
 
 
 def _npu_target(device: torch.device) -> Target | str:

@@ -1,20 +1,19 @@
 """The entry point that `torch.compile(backend="ascend")` finds. Nothing here is public."""
 
-import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 
 from torch.fx import GraphModule
 
-from . import _pieces, _stages, _tracing
-from ._autograd import compile_with_gradient
-from ._codegen.program import Compiled, Program
+from . import _tracing
+from ._codegen.program import Compiled
+from ._compile.driver import compile_captured
 from ._options import parse_options
 from ._runtime import kernel_site
 from ._tiles.tile import require_rules_were_applied
-from ._torch_private import frames
+from ._torch_private import features
 from ._tracing import skipped
-from .kernels.notices import report_fault
+from ._update import calls
+from .fx_passes.ops.attention import verification as attention_verification
 
 _tracing.install()  # `torch.compile` imports this module before Dynamo starts on any frame.
 skipped.install()
@@ -28,33 +27,16 @@ def ascend(
     options: Mapping[str, object] | None = None,
 ) -> Compiled:
     settings = parse_options(mode, options)
+    features.warn_of_losses()
+    if calls.are_in(captured):  # Clipping, or an optimizer's step.
+        return calls.compile_around(captured, settings)
     require_rules_were_applied(captured.graph, example_inputs)
-    rewritten, untold = _stages.before_autograd(captured, settings)
-    ending = frames.graph_break_of(captured)
-
-    def annotate(program: Program) -> None:
-        program.graph_break, program.rewrites = ending, [*untold, *program.rewrites]
-        untold.clear()
-
-    compile_one = functools.partial(compile_with_gradient, options=settings, annotate=annotate)
-    try:
-        if hasattr(rewritten, "piece_0"):  # `repeated_layers` has cut it.
-            return _pieces.compile_pieces(rewritten, compile_one)
-        return compile_one(rewritten, example_inputs)
-    except _pieces.SeamError:
-        whole = dataclasses.replace(settings, disable=(*settings.disable, "repeated_layers"))
-        return ascend(captured, example_inputs, options=dataclasses.asdict(whole))
-    except Exception as error:
-        if rewritten is captured or not _stages.is_ours_to_contain(error, settings):
-            raise
-        untold.clear()
-        compiled = compile_one(captured, example_inputs)
-        report_fault(error, "a rewrite before autograd", "the graph is compiled as it was written")
-        return compiled
+    return compile_captured(captured, example_inputs, settings)
 
 
 def _reset() -> None:
     kernel_site.verdicts.clear()
+    attention_verification.verdicts.clear()
     skipped.forget()
 
 

@@ -1,17 +1,25 @@
 """Groups operators into kernels.
 
-Nodes are taken in order. A group stays *open*, and can grow, until something outside it needs one
-of its results; so an open group depends only on what has been scheduled, and no merge can make a
-cycle. Two groups merge if one kernel can be built for both and the cost model finds it no slower.
+There is no list of patterns. Nodes are taken in order, and each unit tries to join the groups that
+make its operands. Two groups merge if one kernel can be built for both and the cost model finds it
+no slower. A group stays *open*, and can grow, until something outside it needs one of its results;
+so an open group depends only on what has been scheduled, and no merge can make a cycle.
+
+    a = x * 2          opens a group
+    b = a.exp()        joins it
+    c = b @ w          runs in eager, and needs `b`: the group closes
+    d = a.sum(0)       is ready by then, and reads `a`, so the group takes it along as it closes
+    e = c + 1          opens another
+
+That last look ahead is how a bias's gradient joins the kernel that makes its operand.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
-from ...kernels.notices import Cause, Reason
+from ..._common.notices import Cause, Reason
 from ...kernels.schedule.build import Built
 from ..graph import EAGER_REASON, Context, nodes
 from ..lowering import rules
@@ -23,10 +31,10 @@ from .outline import Reasons, outline
 
 _LOOK_AHEAD = 160  # Nodes.
 _FEW_PRODUCERS = 3
-_HOARDING = 3  # An open group may keep inputs alive that are this many times its results.
-_PATIENT_HOARDING = 6
-_NEAR = 1  # Eager operators.
-_MOST_TOGETHER = 4
+_MOST_HELD = 3  # An open group may keep inputs alive that are this many times its results.
+_MOST_HELD_BRIEFLY = 6  # The same, across an eager operator that allocates little.
+_NEAR = 1  # Work is near if at most this many eager operators are due before it.
+_MOST_TOGETHER = 4  # The other groups that may share a launch because one operator waits for all.
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -39,193 +47,268 @@ class _Fuser:
     def __init__(self, graph: Graph, flow: Dataflow) -> None:
         self.flow = flow
         self.nodes = [node for node in graph.nodes if node not in flow.lowered.free]
-        self.units = dict(flow.lowered.units)
+        self.units = dict(flow.lowered.units)  # Those that may be in a kernel, by node.
         self.alone = {unit: Group([unit], flow) for unit in self.units.values()}
         self.open: dict[Unit, Group] = {}
-        self.grown: list[Unit] = []  # Since the last eager operator.
+        self.watched: list[Unit] = []  # Their groups' memory is checked at the next eager operator.
         self.done: set[Node] = set()
         self.order: list[Node | Group] = []
         self.reasons: Reasons = defaultdict(list)
-        self.cursor = 0
+        self.cursor = 0  # In `nodes`.
+
         for unit, group in self.alone.items():
-            if reason := self._stays_eager(unit, group):
+            reason = self._why_eager(unit, group)
+            if reason:
                 unit.node.meta[EAGER_REASON] = reason
                 for node in {unit.node, *unit.outputs}:
                     del self.units[node]
 
     def schedule(self) -> list[Node | Group]:
-        for self.cursor, node in enumerate(self.nodes):  # noqa: B020
+        """The eager nodes and the groups, in the order in which they are to run."""
+        for position, node in enumerate(self.nodes):
+            self.cursor = position
             if node in self.done:
                 continue
-            if (unit := self.units.get(node)) is None:
+            unit = self.units.get(node)
+            if unit is None:
                 self._run_in_eager(node)
             elif unit not in self.open:
                 self._place(unit)
         return self.order
 
-    def _stays_eager(self, unit: Unit, alone: Group) -> Reason | None:
+    def _why_eager(self, unit: Unit, alone: Group) -> Reason | None:
+        """Why a unit can be in no kernel at all, if so."""
         if unit.updates:
-            last = [r for r in self.flow.storage_readers[unit.updates] if r.op != "output"][-1]
-            if last is not unit.node:
+            if self._users_of_storage(unit.updates)[-1] is not unit.node:
                 return Cause.DECLINED.because("the tensor that it updates is used again afterwards")
             if 0 in nodes.shape_of(unit.updates):
                 return Cause.BOOKKEEPING.because("the tensor that it updates is empty")
-        if isinstance(alone.kernel, str):
-            # A target may accept it with its producer, as when that shows an int64 to be small.
-            has_producer = any(read in self.units for read in unit.reads)
-            return None if has_producer else Cause.DECLINED.because(alone.kernel)
-        return gain.why_not_started(alone.kernel)
+        if isinstance(alone.kernel, Built):
+            return gain.why_not_started(alone.kernel)
+        # A target may accept it with its producer, as when that shows an int64 to be small.
+        has_producer = any(read in self.units for read in unit.reads)
+        return None if has_producer else Cause.DECLINED.because(alone.kernel)
+
+    def _users_of_storage(self, tensor: Node) -> list[Node]:
+        return [reader for reader in self.flow.storage_readers[tensor] if reader.op != "output"]
 
     def _must_follow(self, unit: Unit) -> list[Node]:
-        readers = self.flow.storage_readers[unit.updates] if unit.updates else []
-        return [*unit.reads, *(r for r in readers if r is not unit.node and r.op != "output")]
+        """Its operands, and for an update all that reads the old value."""
+        if not unit.updates:
+            return unit.reads
+        readers = [node for node in self._users_of_storage(unit.updates) if node is not unit.node]
+        return unit.reads + readers
 
-    def _open_groups(self, needed: Iterable[Node]) -> list[Group]:
-        groups = (self.open.get(self.units[node]) for node in needed if node in self.units)
-        return [group for group in dict.fromkeys(groups) if group]
+    def _open_groups(self, members: Iterable[Node]) -> list[Group]:
+        """The open groups that have any of these nodes, each once."""
+        units = (self.units[node] for node in members if node in self.units)
+        return list(dict.fromkeys(self.open[unit] for unit in units if unit in self.open))
 
-    def _run_in_eager(self, node: Node) -> None:
-        while groups := self._open_groups(self.flow.lowered.reads(node)):
-            group, *others = groups  # Those that one operator waits for can as well be one launch.
-            for other in others[: _MOST_TOGETHER * gain.counts_launches(group.units[0].target)]:
-                group = self._try_to_add(group, other.units)
-            self._close(group)
-        while self.open and (node.op == "output" or written_by(node)):
-            self._close(next(iter(self.open.values())))
-        watched, self.grown = self.grown, []
-        for group in dict.fromkeys(filter(None, map(self.open.get, watched))):
-            if self.open.get(last := group.units[-1]) is not group:
-                continue  # An earlier one took it along.
-            held, made = map(self.flow.bytes_of, (group.inputs, group.results))
-            # Waiting raises the peak only if this operator allocates much.
-            is_slight = nodes.is_tensor(node) and self.flow.bytes_of([node]) <= made
-            if held > (_PATIENT_HOARDING if is_slight else _HOARDING) * made:
-                self.reasons[last].append("waiting for its next reader would hold too much memory")
-                self._close(group)
-            elif held > _HOARDING * made:
-                self.grown.append(last)
-        self.order.append(node)
-        self.done.add(node)
+    # Meeting a unit
 
     def _place(self, unit: Unit) -> None:
-        group, producers = self.alone[unit], self._open_groups(self._must_follow(unit))
-        if len(producers) == 1 and self._is_plain_epilogue(unit, producers[0]):
-            group, producers = Group([*producers[0].units, unit], self.flow), []
-        # At once, since taking a concat's pieces one by one would build it once for each.
-        is_wide = len(producers) > _FEW_PRODUCERS
-        if is_wide and isinstance(whole := self._merge(group, *producers), Group):
-            group, producers = whole, []
+        """Put the unit in an open group, with as many of its producers as can join it."""
+        producers = self._open_groups(self._must_follow(unit))
+        group = self._joined_at_once(unit, producers)
         refused = []
-        for producer in sorted(producers, key=lambda p: -self.flow.bytes_of(p.results)):
-            if isinstance(merged := self._merge(group, producer, hope=self._hope(producer)), Group):
-                group = merged
-            else:
-                refused.append(producer)
-                reason = f"not fused with {nodes.op_name(unit.node)}, because {merged}"
-                self.reasons[producer.units[-1]].append(reason)
-        self.open.update(dict.fromkeys(group.units, group))
+        if group is None:
+            group = self.alone[unit]
+            # Those that would otherwise store the most come first.
+            for producer in sorted(producers, key=lambda each: -self.flow.bytes_of(each.results)):
+                merged = self._merge(group, producer, allowance=self._later_savings(producer))
+                if isinstance(merged, Group):
+                    group = merged
+                else:
+                    refused.append(producer)
+                    reason = f"not fused with {nodes.op_name(unit.node)}, because {merged}"
+                    self.reasons[producer.units[-1]].append(reason)
+
+        for member in group.units:
+            self.open[member] = group
         for producer in refused:
             self._close(producer, look_ahead=False)
-        self.grown.append(unit)
-        if all(r.op == "output" for node in group.results for r in self.flow.readers[node]):
+        self.watched.append(unit)
+        readers = (reader for result in group.results for reader in self.flow.readers[result])
+        if all(reader.op == "output" for reader in readers):  # Nothing more can join it.
             self._close(group)
 
+    def _joined_at_once(self, unit: Unit, producers: list[Group]) -> Group | None:
+        """The unit with all its producers, in two cases that would otherwise be slow to compile."""
+        if len(producers) == 1 and self._is_plain_epilogue(unit, producers[0]):
+            return Group([*producers[0].units, unit], self.flow)
+        if len(producers) > _FEW_PRODUCERS:  # Piece by piece, a concat would be built for each.
+            merged = self._merge(self.alone[unit], *producers)
+            if isinstance(merged, Group):
+                return merged
+        return None
+
     def _is_plain_epilogue(self, unit: Unit, group: Group) -> bool:
-        """A shortcut that keeps long chains quick: such a merge can always be built, and pays."""
-        inside = [arg for arg in unit.node.all_input_nodes if arg in group.computed]
+        """Whether the unit only maps the group's last result, which always fits and pays."""
+        last = group.units[-1]
+        from_group = [arg for arg in unit.node.all_input_nodes if arg in group.computed]
         return (
             len(group.units) < MAX_UNITS
-            and all(isinstance(self.alone[own].kernel, Built) for own in (unit, group.units[-1]))
+            and isinstance(self.alone[unit].kernel, Built)
+            and isinstance(self.alone[last].kernel, Built)
             and rules.is_listed(unit.node.target, rules.ELEMENTWISE)
-            and inside == [group.units[-1].node] == unit.reads
-            and len(inside[0].users) == 1
-            and nodes.shape_of(inside[0]) == nodes.shape_of(unit.node)
-            and nodes.strides_of(inside[0]) == nodes.strides_of(unit.node)
+            and from_group == unit.reads == [last.node]
+            and len(last.node.users) == 1
+            and nodes.shape_of(last.node) == nodes.shape_of(unit.node)
+            and nodes.strides_of(last.node) == nodes.strides_of(unit.node)
             and unit.device == group.units[0].device
         )
 
-    def _hope(self, producer: Group) -> int:
+    def _later_savings(self, producer: Group) -> int:
         """The bytes that need not be stored if the producer's other readers join it too."""
-        readers = self.flow.readers
-        shared = (result for result in producer.results if len(readers[result]) > 1)
-        return self.flow.bytes_of(x for x in shared if all(r in self.units for r in readers[x]))
+        saved = []
+        for result in producer.results:
+            readers = self.flow.readers[result]
+            if len(readers) > 1 and all(reader in self.units for reader in readers):
+                saved.append(result)
+        return self.flow.bytes_of(saved)
 
-    def _merge(self, *groups: Group, hope: int = 0) -> Group | str:
+    def _merge(self, *groups: Group, allowance: int = 0) -> Group | str:
+        """One group for them all, or why not."""
         merged = Group([unit for group in groups for unit in group.units], self.flow)
-        return gain.why_not_merged(merged, groups, hope) or merged
+        return gain.why_not_merged(merged, groups, allowance) or merged
+
+    def _try_to_add(self, group: Group, extra: Iterable[Unit]) -> Group:
+        merged = self._merge(group, Group(extra, self.flow))
+        return merged if isinstance(merged, Group) else group
+
+    # Meeting an eager operator
+
+    def _run_in_eager(self, node: Node) -> None:
+        self._close_producers_of(node)
+        if node.op == "output" or written_by(node):  # An open group may read what it changes.
+            while self.open:
+                self._close(next(iter(self.open.values())))
+        self._close_what_holds_too_much(node)
+        self.order.append(node)
+        self.done.add(node)
+
+    def _close_producers_of(self, node: Node) -> None:
+        reads = self.flow.lowered.reads(node)
+        while groups := self._open_groups(reads):
+            group, *others = groups
+            if gain.counts_launches(group.units[0].target):
+                for other in others[:_MOST_TOGETHER]:  # They can as well be one launch.
+                    group = self._try_to_add(group, other.units)
+            self._close(group)
+
+    def _close_what_holds_too_much(self, node: Node) -> None:
+        """While a group waits, its inputs stay alive, on top of whatever `node` allocates."""
+        groups = dict.fromkeys(self.open[unit] for unit in self.watched if unit in self.open)
+        self.watched = []
+        for group in groups:
+            last = group.units[-1]
+            if self.open.get(last) is not group:
+                continue  # An earlier one took it along.
+            held = self.flow.bytes_of(group.inputs)
+            made = self.flow.bytes_of(group.results)
+            allocates_little = nodes.is_tensor(node) and self.flow.bytes_of([node]) <= made
+            if held > made * (_MOST_HELD_BRIEFLY if allocates_little else _MOST_HELD):
+                self.reasons[last].append("waiting for its next reader would hold too much memory")
+                self._close(group)
+            elif held > made * _MOST_HELD:
+                self.watched.append(last)
+
+    # Closing a group
 
     def _close(self, group: Group, look_ahead: bool = True) -> None:
         if look_ahead:
-            group = self._take_ready_work(group)
+            group = self._with_ready_work(group)
         for unit in group.units:
             self.open.pop(unit, None)
             self.done.update([unit.node, *unit.outputs])
         self.order += self._buildable(group)
 
     def _buildable(self, group: Group) -> list[Group]:
+        """The group, in halves if need be: a plain epilogue joins with no kernel being built."""
         if isinstance(group.kernel, Built) or len(group.units) == 1:
             return [group]
         middle = len(group.units) // 2
         self.reasons[group.units[middle - 1]].append(group.kernel)
-        halves = (group.units[:middle], group.units[middle:])
-        return [part for half in halves for part in self._buildable(Group(half, self.flow))]
+        first = Group(group.units[:middle], self.flow)
+        second = Group(group.units[middle:], self.flow)
+        return self._buildable(first) + self._buildable(second)
 
-    def _take_ready_work(self, group: Group) -> Group:
+    def _with_ready_work(self, group: Group) -> Group:
         """Add later operators that could run now and that share a tensor or a launch with it."""
         ready = self._ready_units()
-        readers = (self.flow.readers[x] for x in group.inputs if nodes.is_tensor(x))
-        for sibling in self._open_groups(r for rs in readers if len(rs) < _LOOK_AHEAD for r in rs):
-            if not set(sibling.units) & set(group.units) and self._is_finished(sibling.units, {}):
+        for sibling in self._open_siblings(group):
+            is_taken = not set(sibling.units).isdisjoint(group.units)
+            if not is_taken and self._is_finished(sibling.units[-1], {}):
                 group = self._try_to_add(group, sibling.units)
-        for unit in ready:
-            if unit in group.units or not self._is_finished([unit], ready):
+
+        for unit, eager_before in ready.items():
+            if unit in group.units or not self._is_finished(unit, ready):
                 continue
-            extra = self._unscheduled_cone(unit, set(group.units))
-            shared = {*group.inputs, *group.computed}
-            shares = any(nodes.is_tensor(r) and r in shared for own in extra for r in own.reads)
-            is_near = ready[unit] <= _NEAR
-            if shares or (is_near and gain.is_worth_an_early_start(unit, self.flow)):
+            extra = self._with_prerequisites(unit, set(group.units))
+            saves_launch = eager_before <= _NEAR and gain.is_worth_an_early_start(unit, self.flow)
+            if saves_launch or _share_a_tensor(group, extra):
                 group = self._try_to_add(group, extra)
         return group
 
-    def _try_to_add(self, group: Group, extra: Iterable[Unit]) -> Group:
-        merged = self._merge(group, Group(extra, self.flow))
-        return merged if isinstance(merged, Group) else group
+    def _open_siblings(self, group: Group) -> list[Group]:
+        """The open groups that read any of the same tensors."""
+        readers = []
+        for tensor in filter(nodes.is_tensor, group.inputs):
+            if len(self.flow.readers[tensor]) < _LOOK_AHEAD:
+                readers += self.flow.readers[tensor]
+        return self._open_groups(readers)
 
     def _ready_units(self) -> dict[Unit, int]:
-        """Each with the number of eager operators that are due before it."""
-        ready, due = dict[Unit, int](), 0
+        """The later units that wait for no eager operator, each with how many are due before it."""
+        ready: dict[Unit, int] = {}
+        eager_before = 0
         for node in self.nodes[self.cursor : self.cursor + _LOOK_AHEAD]:
             unit = self.units.get(node)
-            if unit is None and self._is_barrier(node):
-                break
-            due += unit is None
-            if unit and node not in self.done and unit not in self.open:
-                needed = [self.units.get(n) for n in self._must_follow(unit) if n not in self.done]
-                if all(other in ready or other in self.open for other in needed):
-                    ready[unit] = due
+            if unit is None:
+                if self._is_barrier(node):
+                    break
+                eager_before += 1
+            elif node not in self.done and unit not in self.open:
+                awaited = [self.units.get(need) for need in self._still_to_run_before(unit)]
+                if all(other in ready or other in self.open for other in awaited):
+                    ready[unit] = eager_before
         return ready
+
+    def _still_to_run_before(self, unit: Unit) -> list[Node]:
+        return [node for node in self._must_follow(unit) if node not in self.done]
 
     def _is_barrier(self, node: Node) -> bool:
         """Whether later operators may rely on what this one writes, checks or measures."""
-        is_check = node.op == "call_function" and nodes.traced(node) is None
+        is_check = node.op == "call_function" and nodes.fake_value(node) is None
         return is_check or node in self.flow.lowered.new_symbols or bool(nodes.written_by(node))
 
-    def _is_finished(self, units: list[Unit], ready: dict[Unit, int]) -> bool:
-        """Whether a result has to be stored anyway, so that computing it now loses no fusion."""
-        last = units[-1]
-        readers = [self.units.get(r) for node in last.outputs for r in self.flow.readers[node]]
-        shrinks = self.flow.bytes_of(last.reads) > _HOARDING * self.flow.bytes_of(last.outputs)
-        is_late = shrinks and not any(reader in ready for reader in readers)
-        return bool(last.updates) or None in readers or is_late
+    def _is_finished(self, unit: Unit, ready: dict[Unit, int]) -> bool:
+        """Whether its result has to be stored anyway, so that computing it now loses no fusion."""
+        if unit.updates:
+            return True
+        readers = [reader for result in unit.outputs for reader in self.flow.readers[result]]
+        if any(reader not in self.units for reader in readers):
+            return True
+        # It would be closed for holding too much before any of its readers could run.
+        shrinks = self.flow.bytes_of(unit.reads) > _MOST_HELD * self.flow.bytes_of(unit.outputs)
+        return shrinks and not any(self.units[reader] in ready for reader in readers)
 
-    def _unscheduled_cone(self, unit: Unit, taken: set[Unit]) -> list[Unit]:
-        cone, pending = {unit: None}, [unit]
-        while pending and len(cone) <= MAX_UNITS:
-            needed = [self.units[n] for n in self._must_follow(pending.pop()) if n not in self.done]
-            together = [self.open[own].units if own in self.open else [own] for own in needed]
-            for other in itertools.chain.from_iterable(together):
-                if other not in cone and other not in taken:
-                    cone[other] = None
-                    pending.append(other)
-        return list(cone)
+    def _with_prerequisites(self, unit: Unit, taken: set[Unit]) -> list[Unit]:
+        """A ready unit, with all that must run before it and is neither done nor `taken`."""
+        found = {unit: None}  # An ordered set.
+        pending = [unit]
+        while pending and len(found) <= MAX_UNITS:
+            for node in self._still_to_run_before(pending.pop()):
+                needed = self.units[node]
+                # An open group comes whole or not at all.
+                for other in self.open[needed].units if needed in self.open else [needed]:
+                    if other not in found and other not in taken:
+                        found[other] = None
+                        pending.append(other)
+        return list(found)
+
+
+def _share_a_tensor(group: Group, units: list[Unit]) -> bool:
+    """Whether any of `units` reads a tensor that the group reads or makes."""
+    in_group = {*group.inputs, *group.computed}
+    return any(nodes.is_tensor(read) and read in in_group for unit in units for read in unit.reads)

@@ -1,8 +1,11 @@
-"""Whether a fusion pays. Every such decision is made here."""
+"""Whether a fusion pays. Every such decision is made here.
+
+Each `why_...` function gives None if the answer is yes, and else the reason that `explain` shows.
+"""
 
 from collections.abc import Iterable
 
-from ...kernels.notices import Cause, Reason
+from ..._common.notices import Cause, Reason
 from ...kernels.schedule.build import Built
 from ...kernels.target import Target
 from ..graph import nodes
@@ -12,7 +15,8 @@ from .groups import Dataflow, Group
 
 FEWEST_ROWS = 4  # From this many tensors on, the same work on each is worth a table.
 _EARLY_LAUNCHES = 32  # Results that take longer to write than this many launches can wait.
-_SEVERAL_LAUNCHES = ("aten.slice_backward", "aten.select_backward", "ascend.")  # In eager.
+# Operators whose names start so take more than one launch in eager.
+_SEVERAL_LAUNCHES = ("aten.slice_backward", "aten.select_backward", "ascend.")
 
 
 def counts_launches(target: Target) -> bool:
@@ -24,8 +28,12 @@ def why_not_merged(whole: Group, parts: Iterable[Group], allowance: int = 0) -> 
     """`allowance` is the memory traffic that later merges may save if this one is made."""
     if isinstance(whole.kernel, str):
         return whole.kernel
-    times = [part.kernel.time if isinstance(part.kernel, Built) else None for part in parts]
-    if None not in times and whole.kernel.time > sum(filter(None, times)) + allowance:
+    time_apart = 0.0
+    for part in parts:
+        if isinstance(part.kernel, str):
+            return None  # The merge is its only way into a kernel.
+        time_apart += part.kernel.time
+    if whole.kernel.time > time_apart + allowance:
         return "one kernel would repeat work or use fewer cores, and be slower than two"
     return None
 
@@ -38,22 +46,31 @@ def is_worth_an_early_start(unit: Unit, flow: Dataflow) -> bool:
 
 def why_not_started(alone: Built) -> Reason | None:
     """Of one operator, before it can draw others into its kernel."""
-    why = "its kernel would run on one core, so torch's own operator is faster"
-    return Cause.NO_GAIN.because(why) if alone.is_serial else None
+    if alone.is_serial:
+        why = "its kernel would run on one core, so torch's own operator is faster"
+        return Cause.NO_GAIN.because(why)
+    return None
 
 
 def why_no_kernel(group: Group) -> Reason | None:
     """Of a finished group, against its operators in eager."""
-    if isinstance(built := group.kernel, str):
+    built = group.kernel
+    if isinstance(built, str):
         return Cause.DECLINED.because(built)
+    if not counts_launches(group.units[0].target):
+        return None
     # torch_npu gives contiguous results, so any other would have to be copied.
-    if not counts_launches(group.units[0].target) or not all(map(is_contiguous, group.results)):
+    if not all(map(is_contiguous, group.results)):
         return None
     if any(nodes.op_name(unit.node).startswith(_SEVERAL_LAUNCHES) for unit in group.units):
         return None
-    moved = sum(group.flow.bytes_of([*unit.reads, *unit.outputs]) for unit in group.units)
-    launches, operators = len(built.kernel.stages), len(group.units)
-    if launches < operators or (launches == operators > 1 and built.traffic < moved):
+
+    launches = len(built.kernel.stages)
+    eager_launches = len(group.units)
+    if launches < eager_launches:
+        return None
+    eager_traffic = sum(group.flow.bytes_of([*unit.reads, *unit.outputs]) for unit in group.units)
+    if launches == eager_launches and launches > 1 and built.traffic < eager_traffic:
         return None
     return Cause.NO_GAIN.because("a kernel would save neither launches nor memory traffic")
 

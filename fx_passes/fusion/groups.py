@@ -8,46 +8,57 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, Node
 
-from ...kernels.notices import report_fault
+from ..._common.bugs import report_bug
 from ...kernels.schedule.affine import Unfusable
 from ...kernels.schedule.build import Built, Scratch, build_kernel
+from ...kernels.schedule.indexing import Output
 from ...kernels.target import Target
 from ..graph import Context, nodes
 from ..graph.nodes import argument, storage_root
 from ..lowering.graph import LoweredGraph, Unit
 
-MAX_UNITS = 96
+MAX_UNITS = 96  # Of one kernel.
 
 
 class Dataflow:
-    """Who reads each tensor, looking through free nodes."""
+    """A lowered graph, with who reads each tensor, looking through free nodes."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
-        self.lowered = lowered = LoweredGraph(graph, context)
-        self.shapes, self.strict = context.shapes, context.options.strict
+        self.lowered = LoweredGraph(graph, context)
+        self.shapes = context.shapes
+        self.strict = context.options.strict
         self.position = nodes.positions_in(graph)
-        self.bytes_of = functools.partial(nodes.bytes_of, shapes=context.shapes)
         self.readers: dict[Node, list[Node]] = defaultdict(list)
+        # Of a tensor or of any view of it, in the graph's order.
         self.storage_readers: dict[Node, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            unit = lowered.units.get(node)
-            if node not in lowered.free and (unit is None or unit.node is node):
-                for read in lowered.reads(node):
-                    self.readers[read].append(node)
-                    self.storage_readers[storage_root(read)].append(node)
+            unit = self.lowered.units.get(node)
+            is_item_of_unit = unit is not None and unit.node is not node
+            if node in self.lowered.free or is_item_of_unit:
+                continue
+            for read in self.lowered.reads(node):
+                self.readers[read].append(node)
+                self.storage_readers[storage_root(read)].append(node)
+
+    def bytes_of(self, tensors: Iterable[Node]) -> int:
+        return nodes.bytes_of(tensors, self.shapes)
 
 
 class Group:
+    """Units that may become one kernel. A group never changes: a merge makes a new one."""
+
     def __init__(self, units: Iterable[Unit], flow: Dataflow) -> None:
         self.units = sorted(units, key=lambda unit: flow.position[unit.node])
         self.flow = flow
-        fresh = (node for unit in self.units for node in unit.outputs if not unit.updates)
-        self.computed = dict.fromkeys(fresh)
+        self.computed: dict[Node, None] = {}  # The new tensors that it makes, as an ordered set.
+        for unit in self.units:
+            if not unit.updates:
+                self.computed.update(dict.fromkeys(unit.outputs))
 
     @functools.cached_property
     def inputs(self) -> list[Node]:
-        reads = (read for unit in self.units for read in unit.reads if read not in self.computed)
-        return list(dict.fromkeys(reads))
+        reads = (read for unit in self.units for read in unit.reads)
+        return [read for read in dict.fromkeys(reads) if read not in self.computed]
 
     @functools.cached_property
     def results(self) -> list[Node]:
@@ -66,19 +77,28 @@ class Group:
         updated = {unit.updates for unit in self.units}
         if any(storage_root(read) in updated and read not in updated for read in self.inputs):
             return "an input that is updated in place is also read through another view"
-        inner = self.computed.keys() - self.results
-        outputs = [own for u in self.units for node, own in u.outputs.items() if node not in inner]
+
         try:
-            built = build_kernel(outputs, self.computed, first.target, self.flow.shapes)
+            built = build_kernel(self._stored(), self.computed, first.target, self.flow.shapes)
         except Unfusable as reason:
             return str(reason)
         except Exception as error:
             if self.flow.strict:
                 raise
-            return report_fault(error, "scheduling a kernel", "its operators are not fused")
+            return report_bug(error, "scheduling a kernel", "its operators are not fused")
         if any(key in self.computed for key in built.scalars if isinstance(key, Node)):
             return "one of its results is needed on the host before the launch"
         return built
+
+    def _stored(self) -> list[Output]:
+        """Its results and its updates. What only the group reads never reaches memory."""
+        internal = self.computed.keys() - self.results
+        return [
+            output
+            for unit in self.units
+            for node, output in unit.outputs.items()
+            if node not in internal
+        ]
 
 
 @dataclass(frozen=True)
@@ -98,8 +118,8 @@ class FusedCall:
     original: Graph  # The same computation in eager: the kernel's fallback and its reference.
     built: Built  # Its buffers and scalars name nodes of `original`.
     target: Target
-    operators: list[Node]
-    updated: list[Node]
+    operators: list[Node]  # The nodes of `original` that are not free.
+    updated: list[Node]  # The inputs of `original` that it overwrites.
     ends_because: list[str] = field(default_factory=list)
     table: Table | None = None
 
@@ -114,7 +134,8 @@ class FusedCall:
 
 def written_by(node: Node) -> list[Node]:
     """The arguments that an operator or a kernel changes in place."""
-    if not isinstance(call := node.target, FusedCall):
+    call = node.target
+    if not isinstance(call, FusedCall):
         return nodes.written_by(node)
     if call.table:
         return node.all_input_nodes if call.updated else []

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..._common.notices import Cause
 from ..._torch_private import real_tensors
 from ...kernels.ir.sizes import Shapes
-from ...kernels.notices import Cause
 from ...kernels.target import Target
 
 # Set in `node.meta`, to the Reason why it runs in eager. Setting it keeps a node out of kernels.
@@ -18,6 +18,7 @@ EAGER_REASON = "ascend_eager_reason"
 
 
 def leave_in_eager(node: Node, why: str, cause: Cause = Cause.BOOKKEEPING) -> Node:
+    """Keep `node` out of every kernel. `explain` shows `why`."""
     node.meta[EAGER_REASON] = cause.because(why)
     return node
 
@@ -38,6 +39,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Rewrite:
+    """One thing that a pass did, as `explain` lists it."""
+
     pass_name: str
     description: str
 
@@ -51,7 +54,8 @@ class Constant:
 
     def __reduce__(self) -> tuple[object, ...]:
         """As bytes. A tensor's own way fails while tracing, and makes torch_npu print a warning."""
-        data, memory = self.data, self.data.untyped_storage()
+        data = self.data
+        memory = data.untyped_storage()
         raw = ctypes.string_at(memory.data_ptr(), memory.nbytes())
         layout = tuple(data.shape), data.stride(), data.storage_offset()
         return _constant_from, (raw, data.dtype, self.device, *layout)
@@ -65,14 +69,19 @@ def _constant_from(raw: bytes, dtype: torch.dtype, device: torch.device, *layout
 
 
 def loaded(objects: dict[str, Any]) -> dict[str, Any]:
-    """With each constant as a tensor on its device."""
+    """A copy of `objects`, with each `Constant` as a tensor on its device."""
+    result = dict(objects)
     with real_tensors():
-        constants = ((name, x) for name, x in objects.items() if isinstance(x, Constant))
-        return objects | {name: x.data.to(x.device) for name, x in constants}
+        for name, value in objects.items():
+            if isinstance(value, Constant):
+                result[name] = value.data.to(value.device)
+    return result
 
 
 @dataclass
 class Context:
+    """One for each graph and stage. Every pass of that stage is given the same."""
+
     phase: str  # "pre_autograd", "joint", "forward" or "backward".
     shapes: Shapes
     target_for: Callable[[torch.device], Target | str]  # A string says why there is none.
@@ -80,13 +89,16 @@ class Context:
     options: Options = field(default_factory=Options)
     rewrites: list[Rewrite] = field(default_factory=list)
     pass_name: str = ""
+    pieces: list[str] = field(default_factory=list)  # The attributes that the graph was cut into.
 
     def record(self, description: str) -> None:
         self.rewrites.append(Rewrite(self.pass_name, description))
 
     def has_kernels(self, device: torch.device) -> bool:
+        """Whether any kernel can be generated for the device."""
         return not isinstance(self.target_for(device), str)
 
     @property
     def place(self) -> str:
+        """Where the compiler is, for the report of a bug."""
         return f"the {self.pass_name} pass" if self.pass_name else "code generation"

@@ -22,28 +22,48 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .nodes import argument, is_tensor, packet_of, shape_of, size_of, traced
+from .nodes import argument, fake_value, is_tensor, packet_of, shape_of, size_of
 
 Found = Mapping[str, Any]  # What each name is bound to: a node, or a literal argument.
-Ways = Iterator[Found]
+Matches = Iterator[Found]
 NodeTest = Callable[[Node], bool]
-_Pair = tuple[object, object]  # A pattern, and the value that it is to match.
-_Kinds = str | Collection[str]
-_At = tuple[int, object]  # An argument's position, and its pattern.
+
+# Each kind, with the other names that it goes by in torch, ATen and `operator`.
 _SYNONYMS = {
-    "add": "iadd",
-    "sub": "subtract isub",
-    "mul": "multiply imul",
-    "div": "truediv itruediv true_divide divide",
-    "softmax": "_softmax special_softmax _safe_softmax",
-    "log_softmax": "_log_softmax special_log_softmax",
-    "cast": "_to_copy to type type_as float half bfloat16 _npu_dtype_cast npu_dtype_cast "
-    "_npu_dtype_cast_backward npu_dtype_cast_backward",
-    "copy": "clone contiguous alias",
-    "reshape": "view _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze",
-    "expand": "expand_as broadcast_to",
+    "add": ["iadd"],
+    "sub": ["subtract", "isub"],
+    "mul": ["multiply", "imul"],
+    "div": ["truediv", "itruediv", "true_divide", "divide"],
+    "softmax": ["_softmax", "special_softmax", "_safe_softmax"],
+    "log_softmax": ["_log_softmax", "special_log_softmax"],
+    "cast": [
+        "_to_copy",
+        "to",
+        "type",
+        "type_as",
+        "float",
+        "half",
+        "bfloat16",
+        "_npu_dtype_cast",
+        "npu_dtype_cast",
+        "_npu_dtype_cast_backward",
+        "npu_dtype_cast_backward",
+    ],
+    "copy": ["clone", "contiguous", "alias"],
+    "reshape": [
+        "view",
+        "_unsafe_view",
+        "view_as",
+        "reshape_as",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+    ],
+    "expand": ["expand_as", "broadcast_to"],
 }
-_KINDS = {name: kind for kind, names in _SYNONYMS.items() for name in names.split()}
+_KINDS = {name: kind for kind, names in _SYNONYMS.items() for name in names}
+# The functions of `operator` that change their first argument.
 _AUGMENTED = re.compile(r"setitem|i(add|sub|(mat)?mul|(true|floor)div|mod|pow|and|x?or|[lr]shift)")
 _TORCH_MODULES = ("torch", "_operator")
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or")
@@ -77,25 +97,30 @@ def is_in_place(node: Node) -> bool:
     name = getattr(packet_of(node) or node.target, "__name__", str(node.target))
     if node.target is getattr(operator, name, None):
         return bool(_AUGMENTED.fullmatch(name))
-    is_method = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
-    return is_method or bool(node.kwargs.get("inplace")) or node.kwargs.get("out") is not None
+    if node.kwargs.get("inplace") or node.kwargs.get("out") is not None:
+        return True
+    if name.endswith("__"):
+        return name.startswith(("__i", "__set"))
+    return name.endswith("_")
 
 
 # What a pattern may see through. Each such node stands for its first argument.
 
 
 def _keeps_type(node: Node) -> bool:
-    source = node.args[0] if node.args else None
-    return is_tensor(node) and is_tensor(source) and traced(node).dtype == traced(source).dtype
+    if not (node.args and is_tensor(node) and is_tensor(node.args[0])):
+        return False
+    return fake_value(node).dtype == fake_value(node.args[0]).dtype
 
 
 def is_cast(node: object) -> bool:
     """From one floating type to another, or the same, on one device."""
     if not (isinstance(node, Node) and kind(node) == "cast" and is_tensor(node)):
         return False
-    result, source = traced(node), traced(node.args[0])
-    floats = result.is_floating_point() and source.is_floating_point()
-    return floats and result.device == source.device
+    result = fake_value(node)
+    operand = fake_value(node.args[0])
+    are_floats = result.is_floating_point() and operand.is_floating_point()
+    return are_floats and result.device == operand.device
 
 
 def is_reshape(node: Node) -> bool:
@@ -108,10 +133,12 @@ def is_same_values(node: Node) -> bool:
     Not `detach`, which a pattern that has a gradient must notice.
     """
     if is_cast(node):
-        result, source = traced(node).dtype, traced(node.args[0]).dtype
-        return torch.promote_types(source, result) == result
-    is_like = kind(node) in ("copy", "reshape", "expand") and _keeps_type(node)
-    return is_like and shape_of(node) == shape_of(node.args[0])
+        new_type = fake_value(node).dtype
+        old_type = fake_value(node.args[0]).dtype
+        return torch.promote_types(old_type, new_type) == new_type
+    if kind(node) not in ("copy", "reshape", "expand"):
+        return False
+    return _keeps_type(node) and shape_of(node) == shape_of(node.args[0])
 
 
 def _never(node: Node) -> bool:
@@ -122,16 +149,20 @@ def sources(value: object, through: NodeTest) -> Iterator[Any]:
     """`value`, and then each node that it stands for."""
     yield value
     while isinstance(value, Node) and through(value):
-        yield (value := value.args[0])
+        value = value.args[0]
+        yield value
 
 
 def source(value: object, through: NodeTest) -> Any:
-    return [*sources(value, through)][-1]
+    """The innermost node that `value` stands for."""
+    *_, innermost = sources(value, through)
+    return innermost
 
 
 def downstream(start: Node, through: NodeTest, reach: int = 16) -> Iterator[Node]:
     """The nodes that pass the test and are reached from `start` by such, nearest first."""
-    level, seen = [start], {start}
+    level = [start]
+    seen = {start}
     for _ in range(reach):
         users = dict.fromkeys(user for node in level for user in node.users)
         level = [user for user in users if user not in seen and through(user)]
@@ -141,7 +172,8 @@ def downstream(start: Node, through: NodeTest, reach: int = 16) -> Iterator[Node
 
 def number(value: object) -> Any:
     """A literal or a symbolic size as something to do arithmetic with, and else None."""
-    if isinstance(size := traced(value), torch.SymInt):
+    size = fake_value(value)
+    if isinstance(size, torch.SymInt):
         return size_of(size)
     return value if isinstance(value, int | float) else None
 
@@ -161,17 +193,26 @@ class Op:
     """A node of one of these kinds. A plain value in place of a pattern must equal the argument.
 
     Operands are the leading positional arguments. Others are given as `name=(position, pattern)`,
-    and are None when absent. A list of patterns matches if any of them does.
+    and are None when absent. A list of patterns matches if any of them does. The node must pass
+    `where`, and is bound to `name` if there is one.
     """
 
     def __init__(
-        self, kinds: _Kinds, *operands: object, name: str = "", where: NodeTest = bool, **named: _At
+        self,
+        kinds: str | Collection[str],
+        *operands: object,
+        name: str = "",
+        where: NodeTest = bool,
+        **arguments: tuple[int, object],
     ) -> None:
         self.kinds = (kinds,) if isinstance(kinds, str) else kinds
-        self.operands, self.name, self.where, self.arguments = operands, name, where, named
+        self.operands = operands
+        self.name = name
+        self.where = where
+        self.arguments = arguments
 
 
-def matches(pattern: object, value: object, through: NodeTest = _never, /, **found: Any) -> Ways:
+def matches(pattern: object, value: object, through: NodeTest = _never, /, **found: Any) -> Matches:
     """Every way in which `value` matches, each extending the names already `found`."""
     if isinstance(pattern, list):
         for choice in pattern:
@@ -179,23 +220,29 @@ def matches(pattern: object, value: object, through: NodeTest = _never, /, **fou
     elif isinstance(pattern, Op):
         for node in sources(value, through):
             yield from _operator_matches(pattern, node, through, found)
-    elif not isinstance(pattern, Var):
-        if not isinstance(value, Node) and value == pattern:
-            yield found
-    elif pattern.name in found:
-        if source(found[pattern.name], through) == source(value, through):
-            yield found
-    else:  # The innermost first, as that is what a rewrite wants to read.
-        for candidate in reversed([*sources(value, through)]):
-            if pattern.where(candidate):
-                yield {**found, pattern.name: candidate}
+    elif isinstance(pattern, Var):
+        yield from _variable_matches(pattern, value, through, found)
+    elif not isinstance(value, Node) and value == pattern:
+        yield found
 
 
 def match(pattern: object, value: object, through: NodeTest = _never, **found: Any) -> Found | None:
+    """The first way in which `value` matches, or None."""
     return next(matches(pattern, value, through, **found), None)
 
 
-def _operator_matches(pattern: Op, node: Node, through: NodeTest, found: Found) -> Ways:
+def _variable_matches(pattern: Var, value: object, through: NodeTest, found: Found) -> Matches:
+    if pattern.name in found:
+        if source(found[pattern.name], through) == source(value, through):
+            yield found
+        return
+    # The innermost first, as that is what a rewrite wants to read.
+    for candidate in reversed(list(sources(value, through))):
+        if pattern.where(candidate):
+            yield {**found, pattern.name: candidate}
+
+
+def _operator_matches(pattern: Op, node: Node, through: NodeTest, found: Found) -> Matches:
     if kind(node) not in pattern.kinds or len(node.args) < len(pattern.operands):
         return
     if _is_modified(node, pattern.arguments) or not pattern.where(node):
@@ -204,23 +251,33 @@ def _operator_matches(pattern: Op, node: Node, through: NodeTest, found: Found) 
         if found.get(pattern.name, node) is not node:
             return
         found = {**found, pattern.name: node}
-    named = [(own, argument(node, at, key)) for key, (at, own) in pattern.arguments.items()]
-    commutes = kind(node) in _COMMUTATIVE and node.args[0] is not node.args[-1]
-    for operands in (node.args, node.args[1::-1]) if commutes else (node.args,):
-        yield from _all_match([*zip(pattern.operands, operands), *named], through, found)
+
+    named_pairs = []
+    for name, (position, wanted) in pattern.arguments.items():
+        named_pairs.append((wanted, argument(node, position, name)))
+    orders = [node.args]
+    if kind(node) in _COMMUTATIVE and node.args[0] is not node.args[-1]:
+        orders.append(node.args[:2][::-1])
+    for operands in orders:
+        pairs = [*zip(pattern.operands, operands), *named_pairs]
+        yield from _all_match(pairs, through, found)
 
 
 def _is_modified(node: Node, asked: Collection[str] = ()) -> bool:
+    """Whether the node has one of `_MODIFIERS` that the pattern has not `asked` about."""
     given = {name: node.kwargs.get(name) for name in _MODIFIERS}
     if kind(node) in ("add", "sub"):
         given["alpha"] = argument(node, 2, "alpha")
     return any(value not in (None, 1) for name, value in given.items() if name not in asked)
 
 
-def _all_match(pairs: Sequence[_Pair], through: NodeTest, found: Found) -> Ways:
+def _all_match(pairs: Sequence[tuple[object, object]], through: NodeTest, found: Found) -> Matches:
+    """Every way in which each pair's pattern matches its value, with one binding of the names."""
     if not pairs:
         yield found
-    for more in matches(*pairs[0], through, **found) if pairs else ():
+        return
+    pattern, value = pairs[0]
+    for more in matches(pattern, value, through, **found):
         yield from _all_match(pairs[1:], through, more)
 
 
@@ -229,28 +286,37 @@ def _all_match(pairs: Sequence[_Pair], through: NodeTest, found: Found) -> Ways:
 
 @dataclass
 class Product:
-    factors: Counter[Any] = field(default_factory=Counter)  # Nodes and numbers, with their powers.
+    """Nodes and numbers with their powers: `2 * x * x / y` is `{2: 1, x: 2}` over `{y: 1}`."""
+
+    factors: Counter[Any] = field(default_factory=Counter)
     divisors: Counter[Any] = field(default_factory=Counter)
 
     def without(self, wanted: Sequence[object]) -> Product | None:
         """The rest, if each of `wanted` is a factor."""
         needed = Counter(wanted)
-        return Product(self.factors - needed, self.divisors) if needed <= self.factors else None
+        if needed <= self.factors:
+            return Product(self.factors - needed, self.divisors)
+        return None
 
     def coefficient(self) -> Any:
         """All its numbers and symbolic sizes, multiplied out. Only divisors of 0 are left out."""
         result = 1
-        for bag, sign in ((self.factors, 1), (self.divisors, -1)):
-            for item, power in bag.items():
-                if (value := number(item)) is not None and (sign > 0 or value != 0):
-                    result *= value ** (sign * power)
+        for item, power in self.factors.items():
+            value = number(item)
+            if value is not None:
+                result *= value**power
+        for item, power in self.divisors.items():
+            value = number(item)
+            if value is not None and value != 0:
+                result *= value**-power
         return result
 
     def tensors(self) -> Counter[Node] | None:
         """The factors that `coefficient` leaves out. None if it leaves out a divisor too."""
         if not all(map(number, self.divisors)):
             return None
-        return Counter({item: n for item, n in self.factors.items() if number(item) is None})
+        powers = {item: power for item, power in self.factors.items() if number(item) is None}
+        return Counter(powers)
 
 
 def is_scaling(node: object) -> bool:
@@ -260,7 +326,8 @@ def is_scaling(node: object) -> bool:
 
 def product_of(root: object, is_whole: NodeTest = _never, through: NodeTest = _never) -> Product:
     """`root` as factors and divisors. Divisors, and nodes that are `is_whole`, are not opened."""
-    product, pending = Product(), [(root, 1)]
+    product = Product()
+    pending = [(root, 1)]  # Each with its power.
     for _ in range(_MOST_STEPS):
         if not pending:
             return product
@@ -279,11 +346,15 @@ def product_of(root: object, is_whole: NodeTest = _never, through: NodeTest = _n
             pending.append((node.args[0], power))
         else:
             product.factors[node] += power
-    return Product(Counter([root]))
+    return Product(Counter([root]))  # Too large to open.
 
 
 def terms_of(term: Any, is_root: bool = True) -> list[Any]:
-    """`term` as a sum. A partial sum that something else reads stays one term."""
-    if kind(term) == "add" and not _is_modified(term) and (is_root or len(term.users) == 1):
-        return [own for part in term.args[1::-1] for own in terms_of(part, is_root=False)]
-    return [term]
+    """`term` as a sum, last term first. A partial sum that something else reads stays one term."""
+    is_sum = kind(term) == "add" and not _is_modified(term)
+    if not is_sum or not (is_root or len(term.users) == 1):
+        return [term]
+    terms = []
+    for operand in reversed(term.args[:2]):
+        terms += terms_of(operand, is_root=False)
+    return terms

@@ -10,11 +10,15 @@ from ... import _torch_private as private
 
 def attributes_of(module: GraphModule) -> dict[str, object]:
     """What the module's `get_attr` and `call_module` nodes name."""
-    named = (n.target for n in module.graph.nodes if n.op in ("get_attr", "call_module"))
-    return {name: operator.attrgetter(name)(module) for name in named}
+    return {
+        node.target: operator.attrgetter(node.target)(module)
+        for node in module.graph.nodes
+        if node.op in ("get_attr", "call_module")
+    }
 
 
 def copy_of(original: Graph) -> Graph:
+    """A copy that a pass may change. It shares the original's fake values."""
     graph = Graph()
     copies: dict[Node, Node] = {}
     for node in original.nodes:
@@ -23,12 +27,13 @@ def copy_of(original: Graph) -> Graph:
     return graph
 
 
-def with_own_graphs(attributes: Mapping[str, object]) -> dict[str, object]:
-    """`attributes`, with a copy in place of each graph."""
+def with_copied_graphs(attributes: Mapping[str, object]) -> dict[str, object]:
+    """`attributes`, with a copy in place of each graph, at any depth."""
     copies = dict(attributes)
-    for name, own in attributes.items():
-        if isinstance(own, GraphModule):
-            copies[name] = rebuilt(own, copy_of(own.graph), with_own_graphs(attributes_of(own)))
+    for name, module in attributes.items():
+        if isinstance(module, GraphModule):
+            inner = with_copied_graphs(attributes_of(module))
+            copies[name] = rebuilt(module, copy_of(module.graph), inner)
     return copies
 
 

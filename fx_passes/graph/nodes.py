@@ -1,4 +1,7 @@
-"""What passes ask of a node, and the edits that they share."""
+"""What passes ask of a node, and the edits that they share.
+
+Sizes are given as ints or sympy expressions, never as `SymInt`s, so comparing them adds no guard.
+"""
 
 import operator
 import re
@@ -13,28 +16,39 @@ from ...kernels.ir import Size
 from ...kernels.ir.sizes import Shapes, is_dense, product, tidy
 
 aten = torch.ops.aten
+PERMUTES = (aten.permute, aten.transpose, aten.t)
+
 # Their schemas tell all that they do. An older torch_npu traces every cast as one of its own.
 _KNOWN = ("aten::", "prims::", "ascend::", "npu::_npu_dtype_cast", "npu::npu_dtype_cast")
-PERMUTES = (aten.permute, aten.transpose, aten.t)
+# Views whose schemas do not say so.
 _UNMARKED_ALIASES = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+# The folders of torch and of this package, whose lines are not the user's.
 _LIBRARIES = (torch.__path__[0] + "/", __file__.rpartition("fx_passes")[0])
+# One frame of a node's stack trace: its path, its line number and its code.
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?: {4}(.*))?')
 
 
-def traced(node: object) -> Any:
+# What a node holds
+
+
+def fake_value(node: object) -> Any:
     """The fake value that tracing recorded for a node; any other argument stands for itself."""
     if not isinstance(node, Node):
         return node
-    return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")  # Dynamo's.
+    if "val" in node.meta:
+        return node.meta["val"]
+    return node.meta.get("example_value")  # Where Dynamo's graphs keep it.
 
 
 def is_tensor(node: object) -> bool:
-    value = traced(node)
+    """Whether its value is one ordinary tensor: neither sparse nor nested."""
+    value = fake_value(node)
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def tensors_of(node: object) -> list[torch.Tensor]:
-    return [x for x in tree_leaves(traced(node)) if isinstance(x, torch.Tensor)]
+    """The fake tensors among its results."""
+    return [x for x in tree_leaves(fake_value(node)) if isinstance(x, torch.Tensor)]
 
 
 def is_on_npu(node: object) -> bool:
@@ -42,8 +56,12 @@ def is_on_npu(node: object) -> bool:
 
 
 def bytes_of(nodes: Iterable[Node], shapes: Shapes) -> int:
-    tensors = filter(is_tensor, nodes)
-    return sum(shapes.hint(product(shape_of(x))) * traced(x).itemsize for x in tensors)
+    """The size of the tensors among `nodes`, with each symbol at its first call's value."""
+    total = 0
+    for node in filter(is_tensor, nodes):
+        elements = shapes.hint(product(shape_of(node)))
+        total += elements * fake_value(node).itemsize
+    return total
 
 
 def size_of(size: int | torch.SymInt) -> Size:
@@ -51,15 +69,15 @@ def size_of(size: int | torch.SymInt) -> Size:
 
 
 def shape_of(node: object) -> tuple[Size, ...]:
-    return tuple(map(size_of, traced(node).shape))
+    return tuple(map(size_of, fake_value(node).shape))
 
 
 def strides_of(node: object) -> tuple[Size, ...]:
-    return tuple(map(size_of, traced(node).stride()))
+    return tuple(map(size_of, fake_value(node).stride()))
 
 
 def offset_of(node: object) -> Size:
-    return size_of(traced(node).storage_offset())
+    return size_of(fake_value(node).storage_offset())
 
 
 def is_contiguous(node: object) -> bool:
@@ -68,23 +86,35 @@ def is_contiguous(node: object) -> bool:
 
 def layout_of(node: Node) -> tuple[object, ...]:
     """The shape, the strides that matter, and the device."""
-    steps = [step for size, step in zip(shape_of(node), strides_of(node)) if size != 1]
-    return shape_of(node), steps, traced(node).device
+    shape = shape_of(node)
+    strides = [stride for size, stride in zip(shape, strides_of(node)) if size != 1]
+    return shape, strides, fake_value(node).device
 
 
 def same_layout(a: Node, b: Node) -> bool:
-    """Equal shapes are not enough: the transpose of a square has the same."""
-    flags = {(x.dtype, x.is_conj(), x.is_neg()) for x in tensors_of([traced(a), traced(b)])}
-    is_alike = is_tensor(b) and len(flags) == 1
-    return is_alike and (layout_of(a), offset_of(a)) == (layout_of(b), offset_of(b))
+    """Whether two tensors would read the same from one storage.
+
+    Equal shapes are not enough: the transpose of a square has the same.
+    """
+    if not is_tensor(b):
+        return False
+    flags = {(x.dtype, x.is_conj(), x.is_neg()) for x in (*tensors_of(a), *tensors_of(b))}
+    return len(flags) == 1 and layout_of(a) == layout_of(b) and offset_of(a) == offset_of(b)
+
+
+# What a node does
 
 
 def packet_of(node: object) -> Any:
+    """`aten.add` for a call of `aten.add.Tensor`, and None for anything but such a call."""
     return getattr(getattr(node, "target", None), "overloadpacket", None)
 
 
 def argument(node: Node, position: int, name: str = "", default: Any = None) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+    """One argument of a call, whether it was passed by position or by name."""
+    if position < len(node.args):
+        return node.args[position]
+    return node.kwargs.get(name, default)
 
 
 def order_of(node: Node) -> list[int]:
@@ -93,12 +123,14 @@ def order_of(node: Node) -> list[int]:
     if packet_of(node) is aten.permute:
         return [order[dim] for dim in argument(node, 1, "dims")]
     if order:
-        a, b = argument(node, 1, "dim0", 0), argument(node, 2, "dim1", -1)
-        order[a], order[b] = order[b], order[a]
+        first = argument(node, 1, "dim0", 0)
+        second = argument(node, 2, "dim1", -1)
+        order[first], order[second] = order[second], order[first]
     return order
 
 
 def op_name(node: Node) -> str:
+    """The operator's name without its overload, such as `aten.add`."""
     return str(packet_of(node) or getattr(node.target, "__name__", node.target))
 
 
@@ -109,7 +141,9 @@ def is_alias(node: Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     if schema is None or not node.args or not isinstance(node.args[0], Node):
         return False
-    return packet_of(node) in _UNMARKED_ALIASES or any(r.alias_info for r in schema.returns)
+    if packet_of(node) in _UNMARKED_ALIASES:
+        return True
+    return any(result.alias_info for result in schema.returns)
 
 
 def storage_root(node: Node, until: tuple[object, ...] = ()) -> Node:
@@ -122,18 +156,23 @@ def storage_root(node: Node, until: tuple[object, ...] = ()) -> Node:
 def written_by(node: Node) -> list[Node]:
     """The arguments that the node changes in place."""
     schema = getattr(node.target, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
     written: list[Node] = []
-    for position, formal in enumerate(schema.arguments if schema and schema.is_mutable else ()):
+    for position, formal in enumerate(schema.arguments):
         if formal.alias_info and formal.alias_info.is_write:
-            torch.fx.map_arg(argument(node, position, formal.name), written.append)
+            # The argument may be a list of tensors.
+            map_arg(argument(node, position, formal.name), written.append)
     return written
 
 
 def written_in(graph: Graph) -> set[Node]:
+    """The storage roots of all that the graph changes in place."""
     return {storage_root(x) for node in graph.nodes for x in written_by(node)}
 
 
 def returned_from(graph: Graph) -> set[Node]:
+    """The storage roots of the graph's outputs."""
     return set(map(storage_root, graph.output_node().all_input_nodes))
 
 
@@ -143,9 +182,11 @@ def positions_in(graph: Graph) -> dict[Node, int]:
 
 def reached(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
     """`start`, and all that `step` leads to from there."""
-    found, pending = set[Node](), list(start)
+    found: set[Node] = set()
+    pending = list(start)
     while pending:
-        if (node := pending.pop()) not in found:
+        node = pending.pop()
+        if node not in found:
             found.add(node)
             pending += step(node)
     return found
@@ -159,27 +200,35 @@ def is_pure(node: Node) -> bool:
     """Whether nothing but its result shows that the node has run."""
     if node.op != "call_function":
         return node.op == "get_attr"
-    if (schema := getattr(node.target, "_schema", None)) is None:
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
         return node.target is operator.getitem
+    # One that gives a symbol its value is needed for that, and one with no result is a check.
     if node.meta.get("unbacked_bindings") or not schema.returns:
         return False
     return schema.name.startswith(_KNOWN) and not schema.is_mutable and not is_random(node)
 
 
 def source_line(node: Node) -> str | None:
-    """The innermost line outside torch that led to this node."""
+    """The innermost line outside torch that led to this node, as `path:number: code`."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
-    lines = (f"{path}:{line}: {code.strip()}" for path, line, code in (own or frames)[-1:])
-    return next(lines, "").removesuffix(": ") or None
+    if not frames:
+        return None
+    user_frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    path, number, code = (user_frames or frames)[-1]
+    return f"{path}:{number}: {code.strip()}".removesuffix(": ")
+
+
+# Edits
 
 
 def add_like(model: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
-    """A new node just before `model`, with its traced value and source line."""
-    return add_valued(traced(model), model, target, *args, **kwargs)
+    """A new node just before `model`, with its fake value and source line."""
+    return add_valued(fake_value(model), model, target, *args, **kwargs)
 
 
 def add_valued(traced_as: object, before: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+    """A new node just before `before`, with its source line and the fake value `traced_as`."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta.update(val=traced_as, stack_trace=before.meta.get("stack_trace"))
@@ -188,7 +237,7 @@ def add_valued(traced_as: object, before: Node, target: Any, /, *args: Any, **kw
 
 def add_filled(model: Node, number: object) -> Node:
     """A tensor like `model` that holds `number` everywhere. Its sizes may be symbolic."""
-    value = traced(model)
+    value = fake_value(model)
     sizes = add_sizes(model, value.shape)
     return add_like(model, aten.full.default, sizes, number, dtype=value.dtype, device=value.device)
 
@@ -199,8 +248,11 @@ def symbolic_size(expression: str) -> int:
 
 
 def add_size(before: Node, size: int | torch.SymInt) -> Node | int:
+    """`size` as an argument: the number itself, or a new node if it is symbolic."""
     plain = size_of(size)
-    return plain if isinstance(plain, int) else add_valued(size, before, symbolic_size, str(plain))
+    if isinstance(plain, int):
+        return plain
+    return add_valued(size, before, symbolic_size, str(plain))
 
 
 def add_sizes(before: Node, sizes: Iterable[int | torch.SymInt]) -> list[Node | int]:
@@ -214,12 +266,21 @@ def replace(old: Node, new: Node) -> None:
 
 
 def replace_all(replacements: dict[Node, Node]) -> None:
-    """Visits each user once. One at a time, a user of a long list would take quadratic time."""
-    for user in {user: None for node in replacements for user in node.users}:
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: replacements.get(x, x))
+    """Use each value of `replacements` instead of its key.
+
+    Each user is visited once. One node at a time, a user of a long list would take quadratic time.
+    """
+
+    def replacement(node: Node) -> Node:
+        return replacements.get(node, node)
+
+    users = dict.fromkeys(user for node in replacements for user in node.users)
+    for user in users:
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), replacement)
 
 
 def remove_unused(graph: Graph, suspects: Iterable[Node]) -> None:
+    """Erase each of `suspects` that is pure and has no user, and then what only fed it."""
     pending = list(suspects)
     while pending:
         node = pending.pop()
@@ -230,4 +291,6 @@ def remove_unused(graph: Graph, suspects: Iterable[Node]) -> None:
 
 
 def tangents_of(graph: Graph) -> list[Node]:
-    return [n for n in graph.find_nodes(op="placeholder") if n.name.startswith("tangents")]
+    """The inputs of a joint or backward graph that are the gradients of the forward's outputs."""
+    inputs = graph.find_nodes(op="placeholder")
+    return [node for node in inputs if node.name.startswith("tangents")]

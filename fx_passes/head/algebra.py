@@ -1,7 +1,17 @@
 """Sums and picks over the classes, in terms of statistics that one walk of the scores gives.
 
 As written, an entropy or a softmax's gradient sums something that needs the softmax's own sum. That
-is a second walk, and so a second matmul. Expanded into products, such sums have closed forms.
+is a second walk, and so a second matmul. Expanded into products, such sums often have closed forms.
+With `p` the softmax of `scores`, and `mean = sum(p * (scores - peak))`:
+
+    sum(p)                = 1
+    sum(p * log(p))       = mean - log_total
+    sum(p * scores)       = mean + peak
+    sum(one_hot(label) * x) = x[label]
+
+These are all, since each is as precise as the sum that it replaces. Any other takes the second
+walk. In particular a difference that the program takes before it sums, as a KL divergence does, is
+never expanded: the two sums could be far larger than what is left of them.
 """
 
 from __future__ import annotations
@@ -16,7 +26,7 @@ from torch.fx import Node
 
 from ..graph import Builder
 from ..graph.match import is_cast, is_same_values, is_scaling, kind
-from ..graph.nodes import aten, is_tensor, packet_of, traced
+from ..graph.nodes import aten, fake_value, is_tensor, packet_of
 from ..ops.class_scores import CENTRED, MOMENTS, PICK, PLACE
 from .region import MOVES, keeps_an_input, operand_axes, resized, shape
 
@@ -27,29 +37,190 @@ _INVERSES: dict[object, Any] = {aten.mul.Tensor: aten.div.Tensor, aten.div.Tenso
 
 @dataclass(frozen=True)
 class Softmax:
-    """The softmax of `scores`, or its logarithm, by the statistics of each row."""
+    """The softmax of `scores` along `axis`, or its logarithm, by the statistics of each row."""
 
     scores: Node
+    axis: int
     peak: Node
-    log_total: Node
+    log_total: Node  # Of `exp(scores - peak)`.
     mean: Node  # Of `scores - peak`, weighted by the softmax.
     is_log: bool = True
+
+
+_Factor = Node | Softmax
 
 
 @dataclass(frozen=True)
 class _Term:
     """A product. Scalings are the same for every class, and are applied with their operator."""
 
-    factors: tuple[Node | Softmax, ...] = ()
+    factors: tuple[_Factor, ...] = ()
     scalings: tuple[tuple[Callable[..., object], object], ...] = ()
 
     def __mul__(self, other: _Term) -> _Term:
         return _Term(self.factors + other.factors, self.scalings + other.scalings)
 
 
-Nodes = list[Node]
-_Factors = list[Node | Softmax]
-_MINUS = _Term((), ((aten.mul.Tensor, -1),))
+def _scaling(by: object) -> _Term:
+    return _Term(scalings=((aten.mul.Tensor, by),))
+
+
+class Algebra:
+    """Remembers which nodes are softmaxes. `backward` has the nodes that compute gradients."""
+
+    def __init__(self, backward: set[Node]) -> None:
+        self._backward = backward
+        self._statistics: dict[tuple[Node, int], Softmax] = {}
+        self._meanings: dict[Node, Softmax] = {}
+
+    def statistics(self, build: Builder, scores: Node, axis: int) -> Softmax:
+        """Of exactly these scores."""
+        scores = plain(scores)
+        if (scores, axis) not in self._statistics:
+            moments = build(MOMENTS, scores, axis)
+            peak, total, tilt = (build.item(moments, position) for position in range(3))
+            log_total = build(aten.log.default, total)
+            mean = build(aten.div.Tensor, tilt, total)
+            self._statistics[scores, axis] = Softmax(scores, axis, peak, log_total, mean)
+        return self._statistics[scores, axis]
+
+    def log_softmax(self, build: Builder, scores: Node, axis: int) -> Softmax:
+        """It may be that of earlier scores: to normalise twice, as `Categorical` does, is idle."""
+        known = self._meaning(build, plain(scores), axis)
+        return known if known and known.is_log else self.statistics(build, scores, axis)
+
+    def log_probabilities(self, build: Builder, softmax: Softmax) -> Node:
+        """For every class. The peak goes first, or a large one would swallow `log_total`."""
+        centred = build(CENTRED, softmax.scores, softmax.peak)
+        result = build(aten.sub.Tensor, centred, softmax.log_total)
+        self._meanings[result] = softmax
+        return result
+
+    def pick(self, build: Builder, x: Node, label: Node, axis: int) -> Node:
+        """Each row of `x` at its label, in float32."""
+        terms = self._terms(build, x, axis - len(shape(x)), is_picked=True)
+        if not any(isinstance(factor, Softmax) for term in terms for factor in term.factors):
+            terms = [_Term((plain(x),))]
+        picks = [
+            [_picked(build, factor, label, x, axis) for factor in term.factors] for term in terms
+        ]
+        return _combined(build, x, axis, terms, picks)
+
+    def sum(self, build: Builder, x: Node, axis: int) -> Node:
+        """The sum of each row of `x`, in float32, with the axis kept."""
+        return self.closed_sum(build, x, axis) or _summed(build, x, axis)
+
+    def closed_sum(self, build: Builder, x: Node, axis: int) -> Node | None:
+        """The same, if it can be had without walking a softmax."""
+        terms = self._terms(build, x, axis - len(shape(x)), is_picked=False)
+        sums = []
+        for term in terms:
+            factors = self._sum_of(build, list(term.factors), x, axis)
+            if factors is None:
+                return None
+            sums.append(factors)
+        return _combined(build, x, axis, terms, sums)
+
+    def _meaning(self, build: Builder, x: Node, axis: int) -> Softmax | None:
+        """What `x` is, if it is a softmax along `axis` or some rows of one."""
+        if known := self._meanings.get(x):
+            return known if known.axis == axis else None
+        is_move = packet_of(x) in MOVES and "backward" not in str(x.target) and is_tensor(x)
+        if not (is_move or is_cast(x) or kind(x) in ("copy", "detach", "exp")):
+            return None
+        operands = operand_axes(x, axis) or {}
+        if len(operands) != 1 or x.args[0] not in operands:
+            return None
+        ((operand, operand_axis),) = operands.items()
+        inner = self._meaning(build, operand, operand_axis)
+        if inner is None:
+            return None
+        if kind(x) == "exp":
+            return replace(inner, is_log=False) if inner.is_log else None
+        if not is_move:
+            return inner
+
+        def moved(tensor: Node, classes: Any = 1) -> Node:
+            return resized(build, x, axis, {operand: tensor}, 0, classes)
+
+        rows = [moved(inner.peak), moved(inner.log_total), moved(inner.mean)]
+        scores = moved(inner.scores, build.extent(x, axis))
+        self._meanings[x] = Softmax(scores, axis, rows[0], rows[1], rows[2], inner.is_log)
+        return self._meanings[x]
+
+    def _terms(self, build: Builder, x: object, axis: int, is_picked: bool) -> list[_Term]:
+        """`x` as a sum of products. `axis` counts from the end, so that operands may broadcast."""
+        if not isinstance(x, Node) or len(shape(x)) < -axis or shape(x)[axis] == 1:
+            return [_scaling(x)]
+        if softmax := self._meaning(build, x, axis % len(shape(x))):
+            return [_Term((softmax,))]
+        if any(plain(x) is scores for scores, _ in self._statistics):
+            return [_Term((plain(x),))]
+        expanded = self._expanded(build, x, axis, is_picked)
+        return expanded if expanded and len(expanded) <= _MOST_TERMS else [_Term((x,))]
+
+    def _expanded(self, build: Builder, x: Node, axis: int, is_picked: bool) -> list[_Term] | None:
+        def terms(position: int) -> list[_Term]:
+            return self._terms(build, x.args[position], axis, is_picked)
+
+        if is_cast(x) or kind(x) in ("copy", "detach", "expand"):
+            return terms(0)
+        if not is_tensor(x) or not fake_value(x).is_floating_point():
+            return None  # Integers wrap round, and the sum of two bools is their union.
+        if kind(x) == "neg":
+            return [term * _scaling(-1) for term in terms(0)]
+        if kind(x) in ("add", "sub") and len(x.args) == 2 and not x.kwargs:
+            # For one class nothing is reordered. In a gradient, each term is from another loss.
+            if not (is_picked or x in self._backward):
+                return None
+            sign = _scaling(-1) if kind(x) == "sub" else _Term()
+            return terms(0) + [term * sign for term in terms(1)]
+        if not is_scaling(x):
+            return None
+        left, right = terms(0), terms(1)
+        if kind(x) == "mul":
+            return [a * b for b in right for a in left]
+        if len(right) > 1 or right[0].factors:
+            return None
+        inverse = _Term(scalings=tuple((_INVERSES[op], by) for op, by in right[0].scalings))
+        return [term * inverse for term in left]
+
+    def _sum_of(
+        self, build: Builder, factors: list[_Factor], like: Node, axis: int
+    ) -> list[Node] | None:
+        """The factors of the sum of a product, if that has a closed form."""
+        others = [x for x in factors if isinstance(x, Node)]
+        softmaxes = sorted((x for x in factors if isinstance(x, Softmax)), key=lambda x: x.is_log)
+        for other in others:
+            if other.target is PLACE and other.args[2] == axis and shape(other) == shape(like):
+                value, label = other.all_input_nodes[:2]
+                factors.remove(other)
+                return [value, *(_picked(build, x, label, like, axis) for x in factors)]
+        if not softmaxes:
+            return [self._plain_sum(build, others, like, axis)]
+        p = softmaxes[0]
+        has_every_row = shape(p.peak) == (*shape(like)[:axis], 1, *shape(like)[axis + 1 :])
+        if p.is_log or len(factors) > 2 or not has_every_row:
+            return None
+        if len(factors) == 1:  # It is 1, or NaN if the row's softmax is.
+            zero = build(aten.sub.Tensor, p.peak, p.peak)
+            return [build(aten.exp.default, build(aten.mul.Tensor, zero, p.log_total))]
+        if others == [p.scores]:
+            return [build(aten.add.Tensor, p.mean, p.peak)]
+        if softmaxes[1:] == [replace(p, is_log=True)]:
+            return [build(aten.sub.Tensor, p.mean, p.log_total)]
+        return None
+
+    def _plain_sum(self, build: Builder, factors: list[Node], like: Node, axis: int) -> Node:
+        """Of a product with no softmax among its factors, though one may lie behind a move."""
+        if not factors:
+            return _filled(build, like, build.extent(like, axis))
+        x = folded(build, aten.mul.Tensor, factors) if len(factors) > 1 else factors[0]
+        axis += len(shape(x)) - len(shape(like))
+        if packet_of(x) in MOVES and (operands := operand_axes(x, axis)):
+            sums = {operand: self.sum(build, operand, dim) for operand, dim in operands.items()}
+            return resized(build, x, axis, sums, 0, 1)
+        return _summed(build, x, axis)
 
 
 def plain(x: Node) -> Node:
@@ -60,167 +231,44 @@ def plain(x: Node) -> Node:
 
 
 def narrow_shape(x: Node, axis: int) -> list[int | torch.SymInt]:
-    return [1 if dim == axis else size for dim, size in enumerate(traced(x).shape)]
+    return [1 if dim == axis else size for dim, size in enumerate(fake_value(x).shape)]
 
 
-class Algebra:
-    def __init__(self) -> None:
-        self._of_scores: dict[tuple[Node, int], Softmax] = {}
-        self._meanings: dict[Node, Softmax] = {}
+def folded(build: Builder, op: Callable[..., object], operands: list[Node]) -> Node:
+    """The operands in float32, joined by `op`."""
+    return functools.reduce(functools.partial(build, op), (build.cast(x, FLOAT) for x in operands))
 
-    def softmax(self, build: Builder, scores: Node, axis: int) -> Softmax:
-        scores = plain(scores)
-        if (known := self._meaning(build, scores, axis)) and known.is_log:
-            return known  # Normalising twice, as `Categorical` does, changes nothing.
-        if (scores, axis) not in self._of_scores:
-            moments = build(MOMENTS, scores, axis)
-            peak, total, tilt = (build.item(moments, n) for n in range(3))
-            log_total, mean = build(aten.log.default, total), build(aten.div.Tensor, tilt, total)
-            self._of_scores[scores, axis] = Softmax(scores, peak, log_total, mean)
-        return self._of_scores[scores, axis]
 
-    def values(self, build: Builder, softmax: Softmax) -> Node:
-        if traced(softmax.scores).dtype == FLOAT:
-            centred = build(CENTRED, softmax.scores, softmax.peak)
-            result = build(aten.sub.Tensor, centred, softmax.log_total)
-        else:  # Rounding this sum is nothing beside the scores' own rounding.
-            shift = build(aten.add.Tensor, softmax.peak, softmax.log_total)
-            result = build(CENTRED, softmax.scores, shift)
-        self._meanings[result] = replace(softmax, is_log=True)
-        return result if softmax.is_log else build(aten.exp.default, result)
-
-    def _meaning(self, build: Builder, x: Node, axis: int) -> Softmax | None:
-        """What `x` is, if it is a softmax or some rows of one."""
-        if x in self._meanings:
-            return self._meanings[x]
-        is_move = packet_of(x) in MOVES and "backward" not in str(x.target) and is_tensor(x)
-        if not (is_move or is_cast(x) or kind(x) in ("copy", "detach", "exp")):
-            return None
-        operands = operand_axes(x, axis) or {}
-        if len(operands) != 1 or x.args[0] not in operands:
-            return None
-        ((inner, own),) = operands.items()
-        if (found := self._meaning(build, inner, own)) is None:
-            return None
-        if kind(x) == "exp":
-            return replace(found, is_log=False) if found.is_log else None
-        if is_move:
-            rows = (found.peak, found.log_total, found.mean)
-            peak, log_total, mean = (resized(build, x, axis, {inner: r}, 0, 1) for r in rows)
-            scores = resized(build, x, axis, {inner: found.scores}, 0, build.extent(x, axis))
-            self._meanings[x] = Softmax(scores, peak, log_total, mean, found.is_log)
-        return self._meanings.get(x, found)
-
-    def _terms(self, build: Builder, x: object, axis: int) -> list[_Term]:
-        """`x` as a sum of products. `axis` counts from the end, so that operands may broadcast."""
-        if not isinstance(x, Node) or shape(x)[axis:][:1] == (1,) or len(shape(x)) < -axis:
-            return [_Term((), ((aten.mul.Tensor, x),))]
-        if softmax := self._meaning(build, x, axis % len(shape(x))):
-            return [_Term((softmax,))]
-        if any(plain(x) is scores for scores, _ in self._of_scores):
-            return [_Term((plain(x),))]
-        terms = functools.partial(self._terms, build, axis=axis)
-        if is_cast(x) or kind(x) in ("copy", "detach", "expand"):
-            return terms(x.args[0])
-        found = None
-        if kind(x) == "neg":
-            found = [term * _MINUS for term in terms(x.args[0])]
-        elif kind(x) in ("add", "sub") and len(x.args) == 2 and not x.kwargs:
-            sign = _MINUS if kind(x) == "sub" else _Term()
-            found = terms(x.args[0]) + [term * sign for term in terms(x.args[1])]
-        elif is_scaling(x) and kind(x) == "mul":
-            found = [a * b for b in terms(x.args[1]) for a in terms(x.args[0])]
-        elif is_scaling(x) and len(divisor := terms(x.args[1])) == 1 and not divisor[0].factors:
-            inverse = _Term((), tuple((_INVERSES[op], by) for op, by in divisor[0].scalings))
-            found = [term * inverse for term in terms(x.args[0])]
-        return found if found and len(found) <= _MOST_TERMS else [_Term((x,))]
-
-    def pick(self, build: Builder, x: Node, label: Node, axis: int) -> Node:
-        """Each row of `x` at its label, in float32."""
-        terms = self._terms(build, x, axis - len(shape(x)))
-        if not any(isinstance(factor, Softmax) for term in terms for factor in term.factors):
-            terms = [_Term((plain(x),))]
-        picks = [[self._picked(build, f, label, x, axis) for f in term.factors] for term in terms]
-        return _combined(build, x, axis, terms, picks)
-
-    def _picked(self, build: Builder, x: Node | Softmax, label: Node, like: Node, dim: int) -> Node:
-        if isinstance(x, Node):
-            return build(PICK, build.expand(x, traced(like).shape), label, dim, 0)
-        centred = build(aten.sub.Tensor, self._picked(build, x.scores, label, like, dim), x.peak)
-        result = build(aten.sub.Tensor, centred, x.log_total)
-        return result if x.is_log else build(aten.exp.default, result)
-
-    def sum(self, build: Builder, x: Node, axis: int) -> Node:
-        """The sum of each row of `x`, in float32, with the axis kept."""
-        return self.closed_sum(build, x, axis) or _summed(build, x, axis)
-
-    def closed_sum(self, build: Builder, x: Node, axis: int) -> Node | None:
-        """The same, if it can be had without walking a softmax."""
-        terms = self._terms(build, x, axis - len(shape(x)))
-        sums = [self._sum_of(build, list(term.factors), x, axis) for term in terms]
-        known = [own for own in sums if own is not None]
-        return _combined(build, x, axis, terms, known) if len(known) == len(sums) else None
-
-    def _sum_of(self, build: Builder, factors: _Factors, like: Node, axis: int) -> Nodes | None:
-        """The factors of the sum of a product."""
-        others = [x for x in factors if isinstance(x, Node)]
-        softmaxes = sorted((x for x in factors if isinstance(x, Softmax)), key=lambda x: x.is_log)
-        for hot in (x for x in others if x.target is PLACE and shape(x) == shape(like)):
-            value, label = hot.all_input_nodes[:2]
-            factors.remove(hot)
-            return [value, *(self._picked(build, x, label, like, axis) for x in factors)]
-        if not softmaxes:
-            return [self._plain_sum(build, others, like, axis)]
-        first = softmaxes[0]
-        if shape(first.peak) != (*shape(like)[:axis], 1, *shape(like)[axis + 1 :]):
-            return None
-        if first.is_log and len(softmaxes) == 1:  # Label smoothing, or soft targets.
-            weight = self._plain_sum(build, others, like, axis)
-            total = _summed(build, folded(build, aten.mul.Tensor, [first.scores, *others]), axis)
-            for shift in (first.peak, first.log_total):
-                total = build(aten.sub.Tensor, total, build(aten.mul.Tensor, shift, weight))
-            return [total]
-        if first.is_log or len(factors) > 2:
-            return None
-        if len(factors) == 1:
-            return []
-        if others == [first.scores]:
-            return [build(aten.add.Tensor, first.mean, first.peak)]
-        if softmaxes[1:] == [replace(first, is_log=True)]:
-            return [build(aten.sub.Tensor, first.mean, first.log_total)]
-        return None
-
-    def _plain_sum(self, build: Builder, factors: list[Node], like: Node, axis: int) -> Node:
-        if not factors:
-            return _filled(build, like, build.extent(like, axis))
-        x = folded(build, aten.mul.Tensor, factors) if len(factors) > 1 else factors[0]
-        axis += len(shape(x)) - len(shape(like))
-        if packet_of(x) in MOVES and (operands := operand_axes(x, axis)):
-            sums = {inner: self.sum(build, inner, own) for inner, own in operands.items()}
-            return resized(build, x, axis, sums, 0, 1)
-        return _summed(build, x, axis)
+def _picked(build: Builder, x: _Factor, label: Node, like: Node, axis: int) -> Node:
+    if isinstance(x, Node):
+        return build(PICK, build.expand(x, fake_value(like).shape), label, axis, 0)
+    centred = build(aten.sub.Tensor, _picked(build, x.scores, label, like, axis), x.peak)
+    result = build(aten.sub.Tensor, centred, x.log_total)
+    if x.is_log:
+        return result
+    # An ignored label picks a score of 0, which may lie so far above the peak as to overflow.
+    return build(aten.exp.default, build(aten.clamp_max.default, result, 0))
 
 
 def _filled(build: Builder, like: Node, number: object) -> Node:
-    return build(aten.full.default, [], number, dtype=FLOAT, device=traced(like).device)
+    return build(aten.full.default, [], number, dtype=FLOAT, device=fake_value(like).device)
 
 
 def _summed(build: Builder, x: Node, axis: int) -> Node:
     return build(aten.sum.dim_IntList, build.cast(x, FLOAT), [axis], True)
 
 
-def folded(build: Builder, op: Callable[..., object], operands: list[Node]) -> Node:
-    return functools.reduce(functools.partial(build, op), (build.cast(x, FLOAT) for x in operands))
-
-
-def _combined(build: Builder, x: Node, axis: int, terms: list[_Term], values: list[Nodes]) -> Node:
+def _combined(
+    build: Builder, x: Node, axis: int, terms: list[_Term], values: list[list[Node]]
+) -> Node:
     """The sum of the terms, with these values in place of their factors."""
     parts = []
     for term, factors in zip(terms, values):
         part = folded(build, aten.mul.Tensor, factors or [_filled(build, x, 1)])
         for op, by in term.scalings:
-            is_device_tensor = isinstance(by, Node) and shape(by)
-            part = build(op, part, build.cast(by, FLOAT) if is_device_tensor else by)  # type: ignore[arg-type]
+            if isinstance(by, Node) and shape(by):  # One number may be on the host, and stays so.
+                by = build.cast(by, FLOAT)
+            part = build(op, part, by)
         parts.append(part)
     total = functools.reduce(functools.partial(build, aten.add.Tensor), parts)
     return build.expand(total, narrow_shape(x, axis))

@@ -1,1 +1,1 @@
-"""Passes on the forward and the backward together: what is saved, and what is recomputed."""
+"""Passes on the forward and the backward together, in ATen, before they are split."""

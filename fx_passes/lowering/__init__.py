@@ -1,16 +1,36 @@
-"""Expands ATen operators into tensor expressions. Importing a module registers its rules."""
+"""Expands ATen operators into tensor expressions. Importing a module registers its rules.
+
+`rules` holds the table, and `graph` applies it to a whole graph.
+"""
 
 import torch
 
-from . import activations, losses, movement, normalisation, own, pointwise, reductions  # noqa: F401
+from . import (  # noqa: F401
+    activations,
+    ascend_ops,
+    decomposed,
+    losses,
+    movement,
+    normalisation,
+    pointwise,
+    reductions,
+)
 from .rules import RULES, elementwise, exact
+
+# What torch_npu's autocast traces in place of `_to_copy`.
+_NPU_CASTS = (
+    "_npu_dtype_cast",
+    "_npu_dtype_cast_backward",
+    "npu_dtype_cast",
+    "npu_dtype_cast_backward",
+)
 
 
 def with_torch_npu() -> None:
-    """For the operators that its tracing puts in place of those that the user wrote."""
+    """Add rules for the operators that torch_npu traces in place of those that the user wrote."""
     exact(torch.ops.aten.native_batch_norm.default)(normalisation.batch_norm_as_placed)
-    for name in ("_npu_dtype_cast", "npu_dtype_cast"):  # Autocast's.
-        for op in (getattr(torch.ops.npu, name + end, None) for end in ("", "_backward")):
-            # Later releases give the public pair a third argument, for types that torch lacks.
-            if op is not None and len(op.default._schema.arguments) == 2:
-                elementwise(op)(RULES[torch.ops.aten._to_copy])
+    for name in _NPU_CASTS:
+        op = getattr(torch.ops.npu, name, None)
+        # Later releases give the public pair a third argument, for types that torch lacks.
+        if op is not None and len(op.default._schema.arguments) == 2:
+            elementwise(op)(RULES[torch.ops.aten._to_copy])

@@ -1,9 +1,11 @@
 """Layer, RMS, group and batch normalisation, and their gradients.
 
-The backward subtracts saved statistics from the input, so both must see it rounded alike.
+The backward subtracts saved statistics from the input, so both must see it rounded alike: every
+rule here is `exact`. `rstd` is the reciprocal of the standard deviation, as in ATen. A rule gives
+every gradient, and those that nothing reads are never computed.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -14,141 +16,283 @@ from ..graph.nodes import aten
 from .reductions import moments
 from .rules import Argument, Call, Unsupported, as_value, count, exact, mean
 
-Maybe = Expr | None
 Results = tuple[Expr, ...]
 
 
-def _inverse_deviation(variance: Expr, eps: Argument) -> Expr:
+class _Normalised(NamedTuple):
+    """It starts with the three results that ATen's norms have."""
+
+    result: Expr
+    centre: Expr
+    rstd: Expr
+    variance: Expr
+
+
+def _rstd(variance: Expr, eps: Argument) -> Expr:
     return apply("rsqrt", variance + as_value(eps, "float32"))
 
 
-def _affine(x: Expr, weight: Maybe, bias: Maybe = None) -> Expr:
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
+def _affine(x: Expr, weight: Expr | None, bias: Expr | None = None) -> Expr:
+    if weight is not None:
+        x = x * weight
+    if bias is not None:
+        x = x + bias
+    return x
+
+
+def _normalised(
+    x: Expr, dims: list[int], eps: Argument, weight: Expr | None, bias: Expr | None
+) -> _Normalised:
+    variance, centre = moments(x, dims)
+    rstd = _rstd(variance, eps)
+    result = _affine((x - centre) * rstd, weight, bias)
+    return _Normalised(result, centre, rstd, variance)
 
 
 def _input_gradient(grad: Expr, normal: Expr, rstd: Expr, dims: list[int]) -> Expr:
+    """`normal` is the normalised input, and `grad` the gradient of that."""
     return rstd * (grad - mean(grad, dims) - normal * mean(grad * normal, dims))
 
 
-def _normalised(x: Expr, dims: list[int], eps: Argument, weight: Maybe, bias: Maybe) -> Results:
-    """The result, the mean, the inverse deviation and the variance."""
-    variance, centre = moments(x, dims)
-    rstd = _inverse_deviation(variance, eps)
-    return _affine((x - centre) * rstd, weight, bias), centre, rstd, variance
-
-
 def _parameter_gradients(grad: Expr, normal: Expr, dims: list[int]) -> tuple[Expr, Expr]:
+    """Of the weight and of the bias."""
     return reduce("sum", grad * normal, dims), reduce("sum", grad, dims)
 
 
-def _split_dims(x: Expr, normalized_shape: list[Size]) -> tuple[list[int], list[int]]:
-    first = len(x.shape) - len(normalized_shape)
-    return list(range(first)), list(range(first, len(x.shape)))
-
-
-@exact(aten.native_layer_norm)
-def _layer_norm(call: Call, x: Expr, shape: list[Size], *rest: Any) -> Results:
-    if 0 in shape:
-        raise Unsupported("it normalises nothing")
-    return _normalised(x, _split_dims(x, shape)[1], rest[2], *rest[:2])
-
-
-@exact(aten.native_layer_norm_backward)
-def _layer_norm_backward(call: Call, grad: Expr, x: Expr, shape: list[Size], *rest: Any) -> Results:
-    (centre, rstd, weight), (rows, row) = rest[:3], _split_dims(x, shape)
-    normal = (x - centre) * rstd
-    wrt_input = _input_gradient(_affine(grad, weight), normal, rstd, row)
-    return wrt_input, *_parameter_gradients(grad, normal, rows)
-
-
-if hasattr(aten, "_fused_rms_norm_backward"):
-
-    @exact(aten._fused_rms_norm)
-    def _rms_norm(call: Call, x: Expr, shape: list[Size], weight: Maybe, eps: Any) -> Results:
-        eps = torch.finfo(torch.float32).eps if eps is None else eps
-        rstd = _inverse_deviation(mean(x * x, _split_dims(x, shape)[1]), eps)
-        return _affine(x * rstd, weight), rstd
-
-    @exact(aten._fused_rms_norm_backward)
-    def _rms_norm_backward(call: Call, grad: Expr, x: Expr, *rest: Any) -> Results:
-        (rows, row), (rstd, weight) = _split_dims(x, rest[0]), rest[1:3]
-        normal, weighted = x * rstd, _affine(grad, weight)
-        wrt_input = rstd * (weighted - normal * mean(weighted * normal, row))
-        return wrt_input, reduce("sum", grad * normal, rows)
-
-
-def _grouped(batch: Size, channels: Size, cells: Size, groups: Size) -> list[Size]:
-    if (width := exact_quotient(channels, groups)) is None or 0 in (channels, cells):
-        raise Unsupported("its channels are not known to divide into groups")
-    return [batch, groups, width, cells]
-
-
-def _shaped(x: Maybe, shape: list[Size]) -> Maybe:
+def _shaped(x: Expr | None, shape: list[Size]) -> Expr | None:
     return None if x is None else ex.reshape(x, shape)
 
 
+# Layer and RMS norm
+
+
+def _split_dims(x: Expr, normalized_shape: list[Size]) -> tuple[list[int], list[int]]:
+    """The dimensions that count rows, and those within a row."""
+    rank = len(x.shape)
+    first = rank - len(normalized_shape)
+    return list(range(first)), list(range(first, rank))
+
+
+@exact(aten.native_layer_norm)
+def _layer_norm(
+    call: Call, x: Expr, shape: list[Size], weight: Expr | None, bias: Expr | None, eps: Argument
+) -> Results:
+    if 0 in shape:
+        raise Unsupported("it normalises nothing")
+    _, within_row = _split_dims(x, shape)
+    return _normalised(x, within_row, eps, weight, bias)
+
+
+@exact(aten.native_layer_norm_backward)
+def _layer_norm_backward(
+    call: Call,
+    grad: Expr,
+    x: Expr,
+    shape: list[Size],
+    centre: Expr,
+    rstd: Expr,
+    weight: Expr | None,
+    *_: object,
+) -> Results:
+    across_rows, within_row = _split_dims(x, shape)
+    normal = (x - centre) * rstd
+    input_grad = _input_gradient(_affine(grad, weight), normal, rstd, within_row)
+    return input_grad, *_parameter_gradients(grad, normal, across_rows)
+
+
+def _rms_norm(
+    call: Call, x: Expr, shape: list[Size], weight: Expr | None, eps: Argument | None
+) -> Results:
+    if eps is None:
+        eps = torch.finfo(torch.float32).eps
+    _, within_row = _split_dims(x, shape)
+    rstd = _rstd(mean(x * x, within_row), eps)
+    return _affine(x * rstd, weight), rstd
+
+
+def _rms_norm_backward(
+    call: Call, grad: Expr, x: Expr, shape: list[Size], rstd: Expr, weight: Expr | None, *_: object
+) -> Results:
+    across_rows, within_row = _split_dims(x, shape)
+    normal = x * rstd
+    weighted = _affine(grad, weight)
+    input_grad = rstd * (weighted - normal * mean(weighted * normal, within_row))
+    return input_grad, reduce("sum", grad * normal, across_rows)
+
+
+if hasattr(aten, "_fused_rms_norm_backward"):  # An older torch spells the norm out.
+    exact(aten._fused_rms_norm)(_rms_norm)
+    exact(aten._fused_rms_norm_backward)(_rms_norm_backward)
+
+
+# Group norm, on the input as [batch, groups, channels of a group, positions]
+
+
+def _group_width(channels: Size, positions: Size, groups: Size) -> Size:
+    width = exact_quotient(channels, groups)
+    if width is None or 0 in (channels, positions):
+        raise Unsupported("its channels are not known to divide into groups")
+    return width
+
+
 @exact(aten.native_group_norm)
-def _group_norm(call: Call, x: Expr, weight: Maybe, bias: Maybe, *rest: Any) -> Results:
-    shape, eps = _grouped(*rest[:4]), rest[4]
-    weight, bias = (_shaped(vector, [*shape[1:3], 1]) for vector in (weight, bias))
-    return _normalised(ex.reshape(x, shape), [2, 3], eps, weight, bias)
+def _group_norm(
+    call: Call,
+    x: Expr,
+    weight: Expr | None,
+    bias: Expr | None,
+    batch: Size,
+    channels: Size,
+    positions: Size,
+    groups: Size,
+    eps: Argument,
+) -> Results:
+    width = _group_width(channels, positions, groups)
+    x = ex.reshape(x, [batch, groups, width, positions])
+    weight = _shaped(weight, [groups, width, 1])
+    bias = _shaped(bias, [groups, width, 1])
+    return _normalised(x, [2, 3], eps, weight, bias)
 
 
 @exact(aten.native_group_norm_backward)
-def _group_norm_backward(call: Call, grad: Expr, x: Expr, *rest: Any) -> Results:
-    weight, shape = rest[2], _grouped(*rest[3:7])
-    centre, rstd = (ex.reshape(statistic, [*shape[:2], 1, 1]) for statistic in rest[:2])
-    grad, normal = ex.reshape(grad, shape), (ex.reshape(x, shape) - centre) * rstd
-    weighted = _affine(grad, _shaped(weight, [*shape[1:3], 1]))
-    wrt_input = _input_gradient(weighted, normal, rstd, [2, 3])
-    return wrt_input, *_parameter_gradients(grad, normal, [0, 3])
+def _group_norm_backward(
+    call: Call,
+    grad: Expr,
+    x: Expr,
+    centre: Expr,
+    rstd: Expr,
+    weight: Expr | None,
+    batch: Size,
+    channels: Size,
+    positions: Size,
+    groups: Size,
+    *_: object,
+) -> Results:
+    width = _group_width(channels, positions, groups)
+    grad = ex.reshape(grad, [batch, groups, width, positions])
+    x = ex.reshape(x, [batch, groups, width, positions])
+    centre = ex.reshape(centre, [batch, groups, 1, 1])
+    rstd = ex.reshape(rstd, [batch, groups, 1, 1])
+    weight = _shaped(weight, [groups, width, 1])
+
+    normal = (x - centre) * rstd
+    input_grad = _input_gradient(_affine(grad, weight), normal, rstd, [2, 3])
+    return input_grad, *_parameter_gradients(grad, normal, [0, 3])
 
 
-def _by_channel(x: Expr, *vectors: Maybe) -> list[Any]:
-    """The dimensions other than the channel, then each vector shaped to broadcast along them."""
-    others = [dim for dim in range(len(x.shape)) if dim != 1]
-    shape = [1 if dim in others else size for dim, size in enumerate(x.shape)]
-    return [others, *(_shaped(vector, shape) for vector in vectors)]
+# Batch norm
+
+
+def _dims_but_channel(x: Expr) -> list[int]:
+    return [dim for dim in range(len(x.shape)) if dim != 1]
+
+
+def _channel_shape(x: Expr) -> list[Size]:
+    """The shape in which a vector with a value for each channel broadcasts against `x`."""
+    return [size if dim == 1 else 1 for dim, size in enumerate(x.shape)]
 
 
 @exact(aten._native_batch_norm_legit_no_training)
-def _frozen_batch_norm(call: Call, x: Expr, *rest: Any) -> Results:
-    _, weight, bias, centre, variance = _by_channel(x, *rest[:4])
-    rstd = _inverse_deviation(variance, rest[5])
-    return _affine((x - centre) * rstd, weight, bias), centre, rstd
-
-
-@exact(aten._native_batch_norm_legit_functional)
-def _batch_norm(call: Call, x: Expr, *rest: Any) -> Results:
-    dims, weight, bias, old_centre, old_variance = _by_channel(x, *rest[:4])
-    training, momentum, eps = rest[4:]
-    if not training:
-        return *_frozen_batch_norm(call, x, *rest[:4], momentum, eps), old_centre, old_variance
-    result, centre, rstd, variance = _normalised(x, dims, eps, weight, bias)
-    cells, momentum = count(x.shape, dims), as_value(momentum, "float32")
-    new_centre = momentum * centre + (1 - momentum) * old_centre
-    new_variance = momentum * (variance * (cells / (cells - 1))) + (1 - momentum) * old_variance
-    return result, centre, rstd, new_centre, new_variance
+def _frozen_batch_norm(
+    call: Call,
+    x: Expr,
+    weight: Expr | None,
+    bias: Expr | None,
+    running_mean: Expr,
+    running_var: Expr,
+    momentum: Argument,
+    eps: Argument,
+) -> Results:
+    shape = _channel_shape(x)
+    centre = ex.reshape(running_mean, shape)
+    rstd = _rstd(ex.reshape(running_var, shape), eps)
+    result = _affine((x - centre) * rstd, _shaped(weight, shape), _shaped(bias, shape))
+    return result, centre, rstd
 
 
 @exact(aten._native_batch_norm_legit.no_stats)
-def _batch_norm_without_history(call: Call, x: Expr, *rest: Any) -> Results:
-    dims, weight, bias = _by_channel(x, *rest[:2])
-    return _normalised(x, dims, rest[4], weight, bias)
+def _batch_norm_without_history(
+    call: Call,
+    x: Expr,
+    weight: Expr | None,
+    bias: Expr | None,
+    training: bool,
+    momentum: Argument,
+    eps: Argument,
+) -> _Normalised:
+    shape = _channel_shape(x)
+    return _normalised(x, _dims_but_channel(x), eps, _shaped(weight, shape), _shaped(bias, shape))
 
 
-def batch_norm_as_placed(call: Call, x: Expr, *rest: object) -> Results:
-    if rest[2] is not None:
+@exact(aten._native_batch_norm_legit_functional)
+def _batch_norm(
+    call: Call,
+    x: Expr,
+    weight: Expr | None,
+    bias: Expr | None,
+    running_mean: Expr,
+    running_var: Expr,
+    training: bool,
+    momentum: Argument,
+    eps: Argument,
+) -> Results:
+    """Its last two results are the new running statistics."""
+    old_mean = ex.reshape(running_mean, _channel_shape(x))
+    old_var = ex.reshape(running_var, _channel_shape(x))
+    if not training:
+        frozen = _frozen_batch_norm(call, x, weight, bias, running_mean, running_var, momentum, eps)
+        return *frozen, old_mean, old_var
+
+    batch = _batch_norm_without_history(call, x, weight, bias, training, momentum, eps)
+    elements = count(x.shape, _dims_but_channel(x))
+    unbiased_var = batch.variance * (elements / (elements - 1))
+    momentum = as_value(momentum, "float32")
+    new_mean = momentum * batch.centre + (1 - momentum) * old_mean
+    new_var = momentum * unbiased_var + (1 - momentum) * old_var
+    return batch.result, batch.centre, batch.rstd, new_mean, new_var
+
+
+def batch_norm_as_placed(
+    call: Call,
+    x: Expr,
+    weight: Expr | None,
+    bias: Expr | None,
+    running_mean: Expr | None,
+    running_var: Expr | None,
+    training: bool,
+    momentum: Argument,
+    eps: Argument,
+) -> Results:
+    """The rule of `native_batch_norm`, which stays in a graph only when torch_npu is loaded."""
+    if running_mean is not None:
         raise Unsupported("it updates its statistics in place")
-    return _batch_norm_without_history(call, x, *rest[:2], *rest[4:])
+    return _batch_norm_without_history(call, x, weight, bias, training, momentum, eps)
 
 
 @exact(aten.native_batch_norm_backward)
-def _batch_norm_backward(call: Call, grad: Expr, x: Expr, weight: Maybe, *rest: Any) -> Results:
-    training, eps = rest[4:6]
-    dims, weight, centre, spread = _by_channel(x, weight, *(rest[2:4] if training else rest[:2]))
-    rstd = spread if training else _inverse_deviation(spread, eps)
-    normal, gain = (x - centre) * rstd, _affine(rstd, weight)
-    wrt_input = _input_gradient(grad, normal, gain, dims) if training else grad * gain
-    return wrt_input, *_parameter_gradients(grad, normal, dims)
+def _batch_norm_backward(
+    call: Call,
+    grad: Expr,
+    x: Expr,
+    weight: Expr | None,
+    running_mean: Expr,
+    running_var: Expr,
+    saved_mean: Expr,
+    saved_rstd: Expr,
+    training: bool,
+    eps: Argument,
+    *_: object,
+) -> Results:
+    shape = _channel_shape(x)
+    dims = _dims_but_channel(x)
+    if training:
+        centre = ex.reshape(saved_mean, shape)
+        rstd = ex.reshape(saved_rstd, shape)
+    else:
+        centre = ex.reshape(running_mean, shape)
+        rstd = _rstd(ex.reshape(running_var, shape), eps)
+
+    normal = (x - centre) * rstd
+    gain = _affine(rstd, _shaped(weight, shape))
+    input_grad = _input_gradient(grad, normal, gain, dims) if training else grad * gain
+    return input_grad, *_parameter_gradients(grad, normal, dims)

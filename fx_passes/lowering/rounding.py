@@ -1,4 +1,13 @@
-"""Which half-type results a kernel rounds as eager does. It keeps the rest in float32."""
+"""Which half-type results a kernel rounds as eager does. It keeps the rest in float32.
+
+Eager rounds after every operator. A kernel that does not is quicker and nearer to the true value,
+but in some places the rounding is part of the meaning. After `y = x * 3` in bfloat16:
+
+- `y == y.amax()` must find the maximum, even in a backward that computes `y` again. So all that
+  leads to a comparison is rounded, and has eager's very bits.
+- `y - x` may be nothing but low bits, and a caller who is given `y` may subtract it later. So what
+  is subtracted or returned is rounded, though what leads to it need not be.
+"""
 
 import operator
 
@@ -13,35 +22,51 @@ _AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ipow", "setitem")
 
 
 def must_round(graph: Graph) -> set[Node]:
+    """The nodes whose results are rounded to their type, even where they are not stored."""
     exact: set[Node] = set()  # These have eager's bits, so all that leads to them is rounded too.
-    seen: set[Node] = set()
-    halves = {node for node in graph.nodes if any(x.dtype in _HALVES for x in tensors_of(node))}
+    observed: set[Node] = set()  # These are rounded themselves, and no more.
+    halves = {node for node in graph.nodes if _has_half_result(node)}
     for node in reversed(graph.nodes):
         operands = [arg for arg in node.all_input_nodes if arg in halves]
-        passes_on = rules.rule_for(node.target) or node.target is operator.getitem
+        is_lowered = rules.rule_for(node.target) or node.target is operator.getitem
         keeps_bits = is_alias(node) or packet_of(node) is aten.neg
-        # `x == x.amax()`, in a backward that computes `x` again, must find the maximum.
-        jumps = rules.is_listed(node.target, rules.EXACT_OPERANDS)
-        # An update may be too small to survive the store, as a compensated sum expects.
-        if jumps or node.target is aten.copy_.default or (node in exact and passes_on):
+        if _needs_exact_operands(node) or (node in exact and is_lowered):
             exact.update(operands)
-        # A later reader gets what was stored, and a difference can be nothing but low bits.
-        elif node.op == "output" or _subtracts(node) or (node in seen and keeps_bits):
-            seen.update(operands)
+        elif node.op == "output" or _subtracts(node) or (node in observed and keeps_bits):
+            observed.update(operands)
         if _was_in_place(node):
-            seen.add(node)
-    return exact | seen
+            observed.add(node)
+    return exact | observed
+
+
+def _has_half_result(node: Node) -> bool:
+    return any(x.dtype in _HALVES for x in tensors_of(node))
+
+
+def _needs_exact_operands(node: Node) -> bool:
+    # An update may be too small to survive the store, as a compensated sum expects.
+    is_update = node.target is aten.copy_.default
+    return is_update or rules.is_listed(node.target, rules.EXACT_OPERANDS)
 
 
 def _subtracts(node: Node) -> bool:
-    if packet_of(node) is not aten.add:
-        return packet_of(node) in (aten.sub, aten.rsub)
-    operands = (*node.args, *node.kwargs.values())
-    return any(x < 0 if isinstance(x, int | float) else packet_of(x) is aten.neg for x in operands)
+    if packet_of(node) is aten.add:
+        return any(map(_is_negated, (*node.args, *node.kwargs.values())))
+    return packet_of(node) in (aten.sub, aten.rsub)
+
+
+def _is_negated(operand: object) -> bool:
+    if isinstance(operand, int | float):
+        return operand < 0
+    return packet_of(operand) is aten.neg
 
 
 def _was_in_place(node: Node) -> bool:
     """Whether the user wrote it as an update, which tracing has since made a new tensor."""
-    _, function = (node.meta.get("source_fn_stack") or [("", "")])[-1]
-    name = getattr(function, "__name__", str(function)).removeprefix("__").removesuffix("__")
+    stack = node.meta.get("source_fn_stack")
+    if not stack:
+        return False
+    _, function = stack[-1]
+    name = getattr(function, "__name__", str(function))
+    name = name.removeprefix("__").removesuffix("__")
     return name.endswith("_") or name in _AUGMENTED

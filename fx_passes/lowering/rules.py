@@ -1,4 +1,14 @@
-"""The table of lowering rules, and the type conversions that rules share."""
+"""The table of lowering rules, and the type conversions that rules share.
+
+A rule takes a `Call` and then the operator's own arguments, with each tensor as an expression:
+
+    @elementwise(aten.masked_fill)
+    def _masked_fill(call, x, mask, value):
+        return where(mask, call.convert(value), x)
+
+It gives an expression for each result, or raises `Unsupported`. The caller casts, reshapes or
+expands each to what was traced, so a rule may keep reduced dimensions and need not broadcast.
+"""
 
 import math
 from collections.abc import Callable, Container, Sequence
@@ -15,14 +25,18 @@ from ..graph.nodes import shape_of
 
 Argument: TypeAlias = ex.Expr | ex.Number | sympy.Expr  # A tensor, a number or a dynamic size.
 Dims = int | Sequence[int] | None
-Rule = Callable[..., Any]  # Takes a Call and the operator's arguments; gives its results.
+Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
-RULES: dict[object, Rule] = {}  # By overload, or else by operator.
-VIEWS: set[object] = set()  # These cost nothing, so every kernel that reads one has its own copy.
-GENERATORS: set[object] = set()  # So do these, which read no tensor.
+# Each table holds overloads, such as `aten.add.Tensor`, and whole operators, such as `aten.exp`.
+RULES: dict[object, Rule] = {}
+# Views cost nothing, so every kernel that reads one has its own copy.
+VIEWS: set[object] = set()
+# So do generators, which read no tensor.
+GENERATORS: set[object] = set()
 ELEMENTWISE: set[object] = set()
-EXACT_OPERANDS: set[object] = set()  # The last bit of a half-type operand can change their result.
+# The last bit of a half-type operand can change the result of these. See `rounding`.
+EXACT_OPERANDS: set[object] = set()
 
 _FLOAT32_LIMIT = 3.4028235677973366e38  # Where rounding reaches infinity.
 
@@ -32,8 +46,11 @@ class Unsupported(Exception):
 
 
 def rule(*operators: object, kinds: Sequence[set[object]] = ()) -> Callable[[R], R]:
+    """A decorator that makes a function the rule of `operators`, and lists them in `kinds`."""
+
     def register(function: R) -> R:
-        RULES.update(dict.fromkeys(operators, function))
+        for operator in operators:
+            RULES[operator] = function
         for kind in kinds:
             kind.update(operators)
         return function
@@ -41,13 +58,15 @@ def rule(*operators: object, kinds: Sequence[set[object]] = ()) -> Callable[[R],
     return register
 
 
-view, generator = partial(rule, kinds=[VIEWS]), partial(rule, kinds=[GENERATORS])
+view = partial(rule, kinds=[VIEWS])
+generator = partial(rule, kinds=[GENERATORS])
 elementwise = partial(rule, kinds=[ELEMENTWISE])
 exact = partial(rule, kinds=[EXACT_OPERANDS])
 discontinuous = partial(rule, kinds=[ELEMENTWISE, EXACT_OPERANDS])
 
 
 def is_listed(operator: object, table: Container[object]) -> bool:
+    """Whether `table` holds this overload, or the operator that it belongs to."""
     return operator in table or getattr(operator, "overloadpacket", None) in table
 
 
@@ -56,64 +75,84 @@ def rule_for(operator: object) -> Rule | None:
 
 
 def type_name(dtype: torch.dtype) -> str:
-    if (name := str(dtype).removeprefix("torch.")) not in ITEM_BYTES:
+    """The IR's name for a type. Raises Unsupported if the IR lacks it."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in ITEM_BYTES:
         raise Unsupported(f"kernels do not compute in {name}")
     return name
+
+
+def compute_type(dtype: torch.dtype) -> str:
+    """The type in which a kernel computes with a tensor of `dtype`: float32 for a half type."""
+    return value_type(type_name(dtype))
 
 
 @dataclass
 class Call:
     """One operator being lowered. Tensors arrive as expressions and sizes as ints or sympy."""
 
-    result: Any  # Traced: a fake tensor, or a tuple of them.
+    result: Any  # As traced: a fake tensor, or a tuple of them.
     shapes: Shapes
-    traced: dict[ex.Expr, object] = field(default_factory=dict)  # What each operand stands for.
+    # What each operand stands for. An expression alone does not tell a half type from float32.
+    fake_values: dict[ex.Expr, object] = field(default_factory=dict)
 
     @property
     def first(self) -> torch.Tensor:
-        several = isinstance(self.result, tuple | list)
-        return next(r for r in self.result if r is not None) if several else self.result
+        """The first result, as a fake tensor."""
+        if isinstance(self.result, tuple | list):
+            return next(result for result in self.result if result is not None)
+        return self.result
 
     @property
     def shape(self) -> ex.Shape:
+        """Of the first result."""
         return shape_of(self.first)
 
     def common_type(self, a: Argument, b: Argument) -> torch.dtype:
-        def stand_in(x: Argument) -> torch.Tensor | ex.Number:
-            value = self.traced[x] if isinstance(x, ex.Expr) else x
-            if isinstance(value, torch.Tensor | bool | int | float):
-                return value
-            return {torch.SymFloat: 1.0, torch.SymBool: True}.get(type(value), 1)
+        """The type to which eager promotes two operands."""
+        return torch.result_type(self._for_promotion(a), self._for_promotion(b))
 
-        return torch.result_type(stand_in(a), stand_in(b))
+    def _for_promotion(self, x: Argument) -> torch.Tensor | ex.Number:
+        value = self.fake_values[x] if isinstance(x, ex.Expr) else x
+        if isinstance(value, torch.Tensor | bool | int | float):
+            return value
+        if isinstance(value, torch.SymFloat):
+            return 1.0
+        return True if isinstance(value, torch.SymBool) else 1
 
     def convert(self, x: Argument, dtype: torch.dtype | None = None) -> ex.Expr:
         """`x` as eager converts it to `dtype`, by default the result's; halves are rounded."""
         dtype = dtype or self.first.dtype
-        converted = as_value(x, value_type(type_name(dtype)))
-        own = getattr(self.traced.get(x), "dtype", None) if isinstance(x, ex.Expr) else None
-        return converted if own == dtype else rounded(converted, dtype)
+        converted = as_value(x, compute_type(dtype))
+        if isinstance(x, ex.Expr) and getattr(self.fake_values.get(x), "dtype", None) == dtype:
+            return converted
+        return rounded(converted, dtype)
 
     def number(self, x: Argument) -> ex.Expr:
         """A coefficient, which eager keeps at the precision in which it computes."""
-        dtype = value_type(type_name(self.first.dtype))
+        dtype = compute_type(self.first.dtype)
         return as_value(x, "int32" if dtype == "bool" else dtype)
 
     def numeric(self, x: Argument, dtype: torch.dtype | None = None) -> ex.Expr:
+        """As `convert`, but fit for arithmetic: a bool becomes an int32."""
         x = self.convert(x, dtype)
         return ex.cast(x, "int32") if x.dtype == "bool" else x
 
 
 def as_value(x: Argument, dtype: str) -> ex.Expr:
-    if isinstance(x, ex.Given):  # Converted before the launch, where every type is cheap.
-        converts = dtype == "float32" or (x.dtype, dtype) == ("bool", "int64")
-        return ex.Given(x.shape, dtype, x.key) if converts else ex.cast(x, dtype)
+    """Any argument as an expression of the IR's type `dtype`, with no rounding to a half type."""
+    if isinstance(x, ex.Given):
+        # Convert it before the launch, where every type is cheap, if that gives the same number.
+        if dtype == "float32" or (x.dtype == "bool" and dtype == "int64"):
+            return ex.Given(x.shape, dtype, x.key)
+        return ex.cast(x, dtype)
     if isinstance(x, ex.Expr):
         return ex.cast(x, dtype)
     if isinstance(x, complex):
         raise Unsupported("kernels do not compute with complex numbers")
-    if not isinstance(x, bool | int | float):
+    if not isinstance(x, bool | int | float):  # A dynamic size.
         return as_value(ex.Given((), "int64", x), dtype)
+
     if dtype == "float32" and abs(x) >= _FLOAT32_LIMIT:
         x = math.copysign(math.inf, x)
     limit = 2 ** (8 * ITEM_BYTES[dtype] - 1)
@@ -123,13 +162,17 @@ def as_value(x: Argument, dtype: str) -> ex.Expr:
 
 
 def rounded(x: ex.Expr, dtype: torch.dtype) -> ex.Expr:
+    """`x` as it would be after a store in `dtype`. Only half types change anything."""
     name = str(dtype).removeprefix("torch.")
-    if name not in HALF_TYPES or (isinstance(x, ex.Full) and x.number in (0, 1, -1)):
+    if name not in HALF_TYPES:
+        return x
+    if isinstance(x, ex.Full) and x.number in (0, 1, -1):
         return x
     return ex.apply(f"round_{name}", x)
 
 
 def count(shape: Sequence[Size], dims: Sequence[int]) -> ex.Expr:
+    """How many elements a reduction over `dims` combines, as a float."""
     return as_value(product(shape[dim] for dim in dims), "float32")
 
 
@@ -140,5 +183,8 @@ def mean(x: ex.Expr, dims: Sequence[int]) -> ex.Expr:
 def dims_of(x: ex.Expr, dims: Dims) -> list[int]:
     """Reduced dimensions, from 0. None, or an empty list, means all."""
     rank = len(x.shape)
-    chosen = [dims] if isinstance(dims, int) else dims or range(rank)
-    return sorted(dim % rank for dim in chosen) if rank else []
+    if rank == 0:
+        return []
+    if isinstance(dims, int):
+        dims = [dims]
+    return sorted(dim % rank for dim in dims or range(rank))

@@ -2,6 +2,10 @@
 
 `aten._grouped_mm` has no NPU kernel, so torch reads the groups' ends on the host and multiplies
 group by group. So does the operator that transformers uses instead for types other than bf16.
+
+Each call is held to CANN's documented limits before the operator is tried at all. Under
+TASK_QUEUE_ENABLE=2 CANN checks its arguments in the queue's thread, and a refusal stops that thread
+for the rest of the process, so there would be no falling back.
 """
 
 import functools
@@ -11,33 +15,43 @@ import torch
 from torch.fx import Graph, Node
 
 from ... import _torch_private as private
-from ...kernels.notices import warn_once
+from ..._common.notices import warn_once
+from ...kernels.ascend.chips import find_chip
+from ...kernels.ir import Size
 from ..graph import Builder, Context, nodes
-from ..graph.nodes import add_valued, argument, aten, is_tensor, shape_of, traced
+from ..graph.nodes import add_valued, argument, aten, fake_value, is_tensor, shape_of
 
-_ATEN, _LOOP = "aten._grouped_mm", "transformers.grouped_mm_fallback"
+_ATEN = "aten._grouped_mm"
+_LOOP = "transformers.grouped_mm_fallback"
 _LOOP_GRADIENT = f"{_LOOP}_backward"
-_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-_MOST_GROUPS, _WIDEST = 1024, 65535  # CANN's limits.
+# CANN's limits.
+_TYPES_ON_950 = (torch.bfloat16, torch.float16)
+_TYPES_ON_910 = (*_TYPES_ON_950, torch.float32)
+_MOST_GROUPS = 1024
+_WIDEST = 65535
 # By the rank of the second operand: the groups split the rows, or else the summed dimension.
 _MODES = {3: {"split_item": 2, "group_type": 0}, 2: {"split_item": 3, "group_type": 2}}
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    ends, count = dict[Node, Node](), 0
+    ends: dict[Node, Node] = {}  # For each tensor of offsets, the same as CANN takes it.
+    count = 0
     for node in graph.nodes:
         if (name := nodes.op_name(node)) not in (_ATEN, _LOOP, _LOOP_GRADIENT):
             continue
-        a, b, offsets = (argument(node, n, key) for n, key in enumerate(("self", "mat2", "offs")))
-        if name in context.options.cpu_ops or not _is_supported(node, a, b, offsets):
+        a = argument(node, 0, "self")
+        b = argument(node, 1, "mat2")
+        offsets = argument(node, 2, "offs")
+        if name in context.options.cpu_ops or not _is_supported(node, a, b, offsets, context):
             continue
-        if fault := _fault_on(traced(a).device, traced(a).dtype):
-            message = f"CANN's grouped matmul {fault}, so the experts are multiplied one by one"
+        if problem := _problem_on(fake_value(a).device, fake_value(a).dtype):
+            message = f"CANN's grouped matmul {problem}, so the experts are multiplied one by one"
             if context.options.strict:
                 raise RuntimeError(f"ascend backend: {message}")
             warn_once(message)
             continue
-        build, count = Builder(node), count + 1
+        count += 1
+        build = Builder(node)
         if offsets not in ends:
             ends[offsets] = build.contiguous(build.cast(offsets, torch.int64))
         if name == _ATEN:
@@ -49,21 +63,40 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def _is_supported(node: Node, a: Node, b: Node, offsets: Node | None) -> bool:
+def _is_supported(node: Node, a: Node, b: Node, offsets: Node | None, context: Context) -> bool:
     if offsets is None or not all(is_tensor(x) and nodes.is_on_npu(x) for x in (a, b, offsets)):
         return False
+    left = fake_value(a)
+    right = fake_value(b)
     is_aten = nodes.op_name(node) == _ATEN
-    if is_aten and (argument(node, 3, "bias") or traced(node).dtype != traced(a).dtype):
+    if is_aten and (argument(node, 3, "bias") or fake_value(node).dtype != left.dtype):
         return False
-    if traced(a).dim() != 2 or traced(a).dtype not in _TYPES or traced(b).dtype != traced(a).dtype:
+    if left.dim() != 2 or right.dtype != left.dtype or left.dtype not in _types_on(left.device):
         return False
-    rows, *widths = (*shape_of(a), shape_of(b)[-1])
-    if traced(b).dim() == 2:
-        rows, widths[0] = widths[0], rows
-    if not isinstance(rows, int):  # It is at least 2, unless it depends on data.
-        rows = 0 if any(str(symbol).startswith("u") for symbol in rows.free_symbols) else 2
-    limits = [(shape_of(offsets)[0], _MOST_GROUPS), *((width, _WIDEST) for width in widths)]
-    return rows > 1 and all(not isinstance(n, int) or 1 < n <= most for n, most in limits)
+
+    grouped, width = shape_of(a)
+    if right.dim() == 2:  # The groups split the summed dimension.
+        grouped, width = width, grouped
+    hint = context.shapes.hint
+    return (
+        _is_at_least_two(grouped)
+        and 1 < hint(shape_of(offsets)[0]) <= _MOST_GROUPS
+        and all(1 < hint(size) <= _WIDEST for size in (width, shape_of(b)[-1]))
+    )
+
+
+def _is_at_least_two(size: Size) -> bool:
+    """Dynamo compiles again for a size of 0 or 1, unless the size depends on data."""
+    if isinstance(size, int):
+        return size >= 2
+    return not any(str(symbol).startswith("u") for symbol in size.free_symbols)
+
+
+def _types_on(device: torch.device) -> tuple[torch.dtype, ...]:
+    chip = find_chip(torch.get_device_module("npu").get_device_name(device.index))
+    if chip is None:
+        return ()
+    return _TYPES_ON_950 if chip.is_950 else _TYPES_ON_910
 
 
 def _transposed(build: Builder, x: Node) -> Node:
@@ -72,27 +105,32 @@ def _transposed(build: Builder, x: Node) -> Node:
 
 def _product(build: Builder, a: Node, b: Node, ends: Node) -> Node:
     """CANN wants `a` transposed in memory exactly when the groups split the summed dimension."""
-    left, right = traced(a).shape, traced(b).shape
+    left = fake_value(a).shape
+    right = fake_value(b).shape
     if len(right) == 2:
         a = _transposed(build, build.contiguous(_transposed(build, a)))
-        b, shape = build.contiguous(b), [traced(ends).shape[0], left[0], right[1]]
+        b = build.contiguous(b)
+        shape = [fake_value(ends).shape[0], left[0], right[1]]
     else:
-        a, shape = build.contiguous(a), [left[0], right[2]]
+        a = build.contiguous(a)
+        shape = [left[0], right[2]]
         if not nodes.is_contiguous(b):
             b = _transposed(build, build.contiguous(_transposed(build, b)))
-    target, mode = torch.ops.npu.npu_grouped_matmul.default, _MODES[len(right)]
+    target = torch.ops.npu.npu_grouped_matmul.default
+    mode = _MODES[len(right)]
     # Older releases' fake kernel knows only groups of rows.
     value = [build.empty_value(a, shape)]
     return build.item(add_valued(value, build.model, target, [a], [b], group_list=ends, **mode), 0)
 
 
 def _replace_loop(build: Builder, node: Node, ends: Node) -> None:
-    x, weight = (argument(node, n) for n in (0, 1))
+    x = argument(node, 0)
+    weight = argument(node, 1)
 
     def by_rows(a: Node, b: Node) -> Node:
         """The loop leaves zeros in the rows after the last group, where CANN writes nothing."""
         rows = build.extent(a, 0)
-        row = build(aten.arange.default, rows, dtype=torch.int32, device=traced(a).device)
+        row = build(aten.arange.default, rows, dtype=torch.int32, device=fake_value(a).device)
         last = build.cast(build(aten.slice.Tensor, argument(node, 2, "offs"), 0, -1), torch.int32)
         is_spare = build(aten.unsqueeze.default, build(aten.ge.Tensor, row, last), 1)
         return build(aten.masked_fill.Scalar, _product(build, a, b, ends), is_spare, 0)
@@ -113,17 +151,27 @@ def _replace_loop(build: Builder, node: Node, ends: Node) -> None:
 
 
 @functools.cache
-def _fault_on(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Try both modes on small whole numbers, with an empty group. CANN releases differ."""
+def _problem_on(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Try each layout that `_product` gives, on small whole numbers and with an empty group."""
     with private.real_tensors():
-        x, weights = torch.arange(128.0).view(8, 16) % 5, torch.arange(768.0).view(3, 16, 16) % 3
+        x = torch.arange(128.0, device="cpu").view(8, 16) % 5
+        weights = torch.arange(768.0, device="cpu").view(3, 16, 16) % 3
         groups = x.split([3, 0, 5])
-        by_rows = torch.cat([own @ weight for own, weight in zip(groups, weights)])
-        by_sums = torch.stack([own.T @ own for own in groups])
-        x, weights = x.to(device, dtype), weights.to(device, dtype)
+
+        def by_rows(matrices: torch.Tensor) -> torch.Tensor:
+            return torch.cat([rows @ matrix for rows, matrix in zip(groups, matrices)])
+
+        by_sums = torch.stack([rows.T @ rows for rows in groups])
+        on_device = x.to(device, dtype)
+        weights_on_device = weights.to(device, dtype)
         ends = torch.tensor([3, 3, 8], device=device)
-        for a, b, expected in ((x, weights, by_rows), (x.T, x, by_sums)):
-            x.new_full(expected.shape, torch.nan)  # So that no unwritten result is 0 by chance.
+        trials = (
+            (on_device, weights_on_device, by_rows(weights)),
+            (on_device, weights_on_device.mT, by_rows(weights.mT)),
+            (on_device.T, on_device, by_sums),
+        )
+        for a, b, expected in trials:
+            a.new_full(expected.shape, torch.nan)  # So that no unwritten result is 0 by chance.
             try:
                 mode = _MODES[b.dim()]
                 (got,) = torch.ops.npu.npu_grouped_matmul([a], [b], group_list=ends, **mode)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
+from ..._common.notices import Cause, Reason
 from ..._torch_private import OpOverload, tree_map_only
 from ..._torch_private.operators import has_kernel
-from ...kernels.notices import Cause, Reason
 from ..graph import EAGER_REASON, Context, nodes
-from ..graph.nodes import aten, tensors_of, traced
+from ..graph.nodes import aten, fake_value, tensors_of
 from . import quirks
 
 NO_KERNEL = Cause.NO_NPU_KERNEL.because("it has no NPU kernel, so it runs on the CPU")
@@ -28,7 +28,8 @@ _STRUCTURED = "CompositeExplicitAutogradNonFunctional"
 def run(graph: Graph, context: Context) -> Graph:
     if not hasattr(torch, "npu"):
         return graph
-    regions, names = _Regions(graph), []
+    regions = _Regions(graph)
+    names = []
     for node in list(graph.nodes):
         # Tracing turns a batch norm with no history into an overload that torch_npu lacks.
         if node.target is aten._native_batch_norm_legit.no_stats and nodes.is_on_npu(node):
@@ -46,7 +47,7 @@ def run(graph: Graph, context: Context) -> Graph:
 def _why_on_cpu(node: Node, cpu_ops: tuple[str, ...]) -> Reason | None:
     if not isinstance(op := node.target, OpOverload):
         return None
-    tensors = [x for own in (node, *node.all_input_nodes) for x in tensors_of(own)]
+    tensors = [x for value in (node, *node.all_input_nodes) for x in tensors_of(value)]
     if not any(x.device.type == "npu" for x in tensors) or not tensors_of(node):
         return None
     if not (_lacks_npu(op) or _is_listed(op, cpu_ops)):
@@ -79,14 +80,17 @@ def _lacks_npu(op: OpOverload) -> bool:
 
 @functools.lru_cache(4096)
 def _is_listed(op: OpOverload, cpu_ops: tuple[str, ...]) -> bool:
+    """To name an operator names its gradient too. The reverse holds if the two are inseparable."""
     if str(op) in cpu_ops:
         return True
-    own, is_gradient = _family(str(op.overloadpacket))
+    family, is_gradient = _family(str(op.overloadpacket))
     is_inseparable = quirks.TABLE.get(str(op.overloadpacket), quirks.NONE).inseparable
-    for name in (name for name in cpu_ops if name.count(".") == 1 or is_gradient):
-        family, names_gradient = _family(".".join(name.split(".")[:2]))
-        is_whole = is_gradient or not names_gradient or is_inseparable
-        if family == own and is_whole:
+    for name in cpu_ops:
+        namespace, packet, *overload = name.split(".")
+        listed_family, lists_gradient = _family(f"{namespace}.{packet}")
+        if listed_family != family:
+            continue
+        if is_gradient or (not overload and (is_inseparable or not lists_gradient)):
             return True
     return False
 
@@ -105,6 +109,8 @@ def _on_cpu(value: Tensor) -> Tensor:
 
 
 class _Regions:
+    """The operators that have been moved to the CPU, and the transfers around them."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.twins: dict[Node, Node] = {}  # For a value on the NPU, the same value on the CPU.
@@ -117,26 +123,27 @@ class _Regions:
         if "device" in node.kwargs:
             node.update_kwarg("device", _CPU)
         for result in [node] if nodes.is_tensor(node) else list(node.users):
-            if nodes.is_tensor(result) and not traced(result).is_cpu:
+            if nodes.is_tensor(result) and not fake_value(result).is_cpu:
                 self._send_back(result)
         if not nodes.is_tensor(node):
-            node.meta["val"] = tree_map_only(Tensor, _on_cpu, traced(node))
+            node.meta["val"] = tree_map_only(Tensor, _on_cpu, fake_value(node))
         node.meta[EAGER_REASON] = reason
 
     def _convert_statistics(self, node: Node) -> None:
+        """A norm's gradient on the CPU wants them in the weight's type, not in the NPU's fp32."""
         if not (statistics := quirks.of(node).fp32_statistics):
             return
         formals = node.target._schema.arguments  # type: ignore[union-attr]
         given = dict(zip((formal.name for formal in formals), node.args))
-        dtype = traced(given.get("weight") or node.args[0]).dtype
+        dtype = fake_value(given.get("weight") or node.args[0]).dtype
         for position, (name, value) in enumerate(given.items()):
-            if name in statistics and isinstance(value, Node) and traced(value).dtype != dtype:
+            if name in statistics and isinstance(value, Node) and fake_value(value).dtype != dtype:
                 cast = nodes.add_like(node, aten._to_copy.default, value, dtype=dtype)
-                cast.meta.update({"val": traced(value).to(dtype), EAGER_REASON: _TRANSFER})
+                cast.meta.update({"val": fake_value(value).to(dtype), EAGER_REASON: _TRANSFER})
                 node.update_arg(position, cast)
 
     def _send_back(self, result: Node) -> None:
-        value = traced(result)
+        value = fake_value(result)
         # The CPU's type may not be the traced one. The NPU chooses its own for float64.
         dtype = {} if value.dtype == torch.float64 else {"dtype": value.dtype}
         back = self._transfer(result, device=value.device, **dtype)
@@ -147,6 +154,7 @@ class _Regions:
         self.returns.add(back)
 
     def _twin(self, value: Node, user: Node) -> Node:
+        """`value` on the CPU. A view of what is there already is taken again, with no transfer."""
         if value not in self.twins and any(not x.is_cpu for x in tensors_of(value)):
             is_view = nodes.is_alias(value) and not nodes.written_by(value)
             if is_view and nodes.storage_root(value) in self.returns:
@@ -154,8 +162,9 @@ class _Regions:
                     twin = self.graph.node_copy(value, lambda arg: self._twin(arg, user))
                 twin.meta[EAGER_REASON] = _TRANSFER
             else:
-                user.prepend(twin := self._transfer(value, device=_CPU))
-            twin.meta["val"] = tree_map_only(Tensor, _on_cpu, traced(value))
+                twin = self._transfer(value, device=_CPU)
+                user.prepend(twin)
+            twin.meta["val"] = tree_map_only(Tensor, _on_cpu, fake_value(value))
             self.twins[value] = twin
         return self.twins.get(value, value)
 

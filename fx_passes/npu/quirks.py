@@ -1,11 +1,11 @@
 """Where an operator on the NPU is not what its schema, its tags or its fake kernel say."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
-from ...kernels.notices import Cause
+from ..._common.notices import Cause
 from ..graph import EAGER_REASON, leave_in_eager, nodes
 from ..lowering.rules import VIEWS, is_listed, rule_for
 
@@ -20,6 +20,8 @@ class Quirk:
     draws_unless: tuple[str, float] | None = None
     # When it draws, it passes its seed to its gradient through the host.
     seed_on_host: bool = False
+    # Unless it is given `sync=True`, it makes a second stream wait, and never rejoins that stream.
+    forks_stream: bool = False
     # It is meant to be given some tensors on the CPU, such as lengths.
     takes_host_tensors: bool = False
     # What it saves differs between devices, so its gradient must run where it does.
@@ -30,32 +32,55 @@ class Quirk:
 
 NONE = Quirk()
 _KEEPS_ALL = ("keep_prob", 1.0)
-_VERSIONS = ("", "_v2", "_v3")
-_MASKING = Quirk(untraced_results=(1,), inseparable=True)
 _INSEPARABLE = Quirk(inseparable=True)
-_ATTENTION = Quirk((1, 2, 3, 4, 5), None, _KEEPS_ALL, seed_on_host=True, takes_host_tensors=True)
+# Its second result is a mask or indices, in a form of the device's own.
+_SAVES_A_MASK = Quirk(untraced_results=(1,), inseparable=True)
+_ATTENTION = Quirk(
+    untraced_results=(1, 2, 3, 4, 5),
+    draws_unless=_KEEPS_ALL,
+    seed_on_host=True,
+    takes_host_tensors=True,
+)
 _ATTENTION_GRADIENT = Quirk(seed_on_host=True, takes_host_tensors=True)
+_OLDER_ATTENTION = replace(_ATTENTION, forks_stream=True)
+_OLDER_GRADIENT = replace(_ATTENTION_GRADIENT, forks_stream=True)
 
 # By name, since torch_npu's operators may not exist.
 TABLE: dict[str, Quirk] = {
-    **dict.fromkeys(("aten.native_dropout", "npu._npu_dropout"), _MASKING),
-    **dict.fromkeys(("npu._dropout_with_byte_mask", "npu.npu_dropout_do_mask"), _MASKING),
-    **dict.fromkeys(("aten.max_pool2d_with_indices", "aten.log_sigmoid_forward"), _MASKING),
-    **dict.fromkeys(("aten.adaptive_max_pool2d", "aten.adaptive_max_pool3d"), _INSEPARABLE),
-    **dict.fromkeys(("aten.max_pool3d_with_indices", "aten.native_layer_norm"), _INSEPARABLE),
-    **dict.fromkeys(("aten._ctc_loss", "aten._embedding_bag"), _INSEPARABLE),
+    # Dropout
+    "aten.native_dropout": _SAVES_A_MASK,
     "aten.native_dropout_backward": Quirk(stays_eager="torch_npu packs the dropout mask into bits"),
+    "npu._npu_dropout": _SAVES_A_MASK,
+    "npu._dropout_with_byte_mask": _SAVES_A_MASK,
+    "npu.npu_dropout_do_mask": _SAVES_A_MASK,
     "npu.npu_dropout_with_add_softmax": Quirk(untraced_results=(0,)),
-    **{f"npu.npu_fusion_attention{version}": _ATTENTION for version in _VERSIONS},
-    **{f"npu.npu_fusion_attention_grad{version}": _ATTENTION_GRADIENT for version in _VERSIONS},
-    **dict.fromkeys(("ascend.fusion_attention", "ascend.fusion_attention_dropout"), _ATTENTION),
-    "ascend.fusion_attention_grad": _ATTENTION_GRADIENT,
-    "npu.npu_fused_attention_score": Quirk(draws_unless=_KEEPS_ALL),
-    "npu.npu_fused_attention_score_fwd": Quirk(untraced_results=(2,), draws_unless=_KEEPS_ALL),
-    "npu.npu_cross_entropy_loss": Quirk(untraced_results=(0, 1, 2, 3)),
+    # Pooling
+    "aten.max_pool2d_with_indices": _SAVES_A_MASK,
+    "aten.max_pool3d_with_indices": _INSEPARABLE,
+    "aten.adaptive_max_pool2d": _INSEPARABLE,
+    "aten.adaptive_max_pool3d": _INSEPARABLE,
+    # Norms
+    "aten.native_layer_norm": _INSEPARABLE,
     "aten.native_layer_norm_backward": Quirk(fp32_statistics=("mean", "rstd")),
     "aten.native_group_norm_backward": Quirk(fp32_statistics=("mean", "rstd")),
     "aten.native_batch_norm_backward": Quirk(fp32_statistics=("save_mean", "save_invstd")),
+    # Attention
+    "npu.npu_fusion_attention": _OLDER_ATTENTION,
+    "npu.npu_fusion_attention_v2": _OLDER_ATTENTION,
+    "npu.npu_fusion_attention_v3": _ATTENTION,
+    "npu.npu_fusion_attention_grad": _OLDER_GRADIENT,
+    "npu.npu_fusion_attention_grad_v2": _OLDER_GRADIENT,
+    "npu.npu_fusion_attention_grad_v3": _ATTENTION_GRADIENT,
+    "ascend.fusion_attention": _ATTENTION,
+    "ascend.fusion_attention_dropout": _ATTENTION,
+    "ascend.fusion_attention_grad": _ATTENTION_GRADIENT,
+    "npu.npu_fused_attention_score": Quirk(draws_unless=_KEEPS_ALL),
+    "npu.npu_fused_attention_score_fwd": Quirk(untraced_results=(2,), draws_unless=_KEEPS_ALL),
+    # Others
+    "aten.log_sigmoid_forward": _SAVES_A_MASK,
+    "aten._ctc_loss": _INSEPARABLE,
+    "aten._embedding_bag": _INSEPARABLE,
+    "npu.npu_cross_entropy_loss": Quirk(untraced_results=(0, 1, 2, 3)),
 }
 
 
@@ -63,21 +88,26 @@ def of(node: Node) -> Quirk:
     return TABLE.get(nodes.op_name(node), NONE)
 
 
-def draws(node: Node) -> bool:
+def draws_random_numbers(node: Node) -> bool:
     """Whether this call takes numbers from a generator. A tag cannot depend on the arguments."""
-    if (unless := of(node).draws_unless) is None:
-        return nodes.is_random(node)
-    return _given(node, unless[0]) != unless[1]
+    unless = of(node).draws_unless
+    return nodes.is_random(node) if unless is None else not _is_given(node, *unless)
 
 
 def needs_seed_on_host(node: Node) -> bool:
-    return of(node).seed_on_host and _given(node, _KEEPS_ALL[0]) != _KEEPS_ALL[1]
+    return of(node).seed_on_host and not _is_given(node, *_KEEPS_ALL)
 
 
-def _given(node: Node, name: str) -> object:
+def leaves_a_stream_waiting(node: Node) -> bool:
+    """CANN refuses to end a capture of such a call."""
+    return of(node).forks_stream and not _is_given(node, "sync", True)
+
+
+def _is_given(node: Node, name: str, value: object) -> bool:
+    """Whether the argument of that name has that value, perhaps by default."""
     formals = node.target._schema.arguments  # type: ignore[union-attr]
-    at = [formal.name for formal in formals].index(name)
-    return nodes.argument(node, at, name, formals[at].default_value)
+    position = [formal.name for formal in formals].index(name)
+    return bool(nodes.argument(node, position, name, formals[position].default_value) == value)
 
 
 def is_untraced(result: Node) -> bool:

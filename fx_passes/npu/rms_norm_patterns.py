@@ -11,6 +11,7 @@ multisets of factors. With `r = rsqrt(mean(x * x) + eps)` over rows of `n` eleme
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import sympy
 from torch.fx import Node
@@ -18,7 +19,7 @@ from torch.fx import Node
 from ...kernels.ir import Size
 from ..graph import match
 from ..graph.match import Op, Var, kind
-from ..graph.nodes import argument, is_tensor, shape_of, traced
+from ..graph.nodes import argument, fake_value, is_tensor, shape_of
 
 _ARITHMETIC = ("mul", "div", "add", "pow", "sum", "cast", "copy", "detach", "expand")
 _REACH = 12  # Operators between the anchor of a pattern and its result.
@@ -53,11 +54,12 @@ def _product(root: Node, atoms: Collection[Node], x: Node) -> tuple[Size, Counte
     """A coefficient and factors. It sees through rounding only to the type of `x`."""
 
     def is_transparent(node: Node) -> bool:
-        rounds = match.is_cast(node) and traced(node).dtype == traced(x).dtype
-        return rounds or _repeats(node) or kind(node) == "expand"
+        return _rounds_like(node, x) or _repeats(node) or kind(node) == "expand"
 
-    rank = traced(x).dim()
-    product = match.product_of(root, lambda n: n in atoms or traced(n).dim() < rank, is_transparent)
+    def is_factor(node: Node) -> bool:
+        return node in atoms or fake_value(node).dim() < fake_value(x).dim()
+
+    product = match.product_of(root, is_factor, is_transparent)
     tensors = product.tensors() or Counter([root])
     return product.coefficient(), Counter(match.source(n, _repeats) for n in tensors.elements())
 
@@ -67,11 +69,11 @@ def _is_product(root: Node, factors: list[Node], x: Node) -> bool:
 
 
 def _reduced_dims(node: Node) -> set[int]:
-    return {dim % max(traced(node.args[0]).dim(), 1) for dim in argument(node, 1, "dim") or ()}
+    return {dim % max(fake_value(node.args[0]).dim(), 1) for dim in argument(node, 1, "dim") or ()}
 
 
 def _reduces_rows(node: Node) -> bool:
-    is_last = _reduced_dims(node) == {traced(node.args[0]).dim() - 1}
+    is_last = _reduced_dims(node) == {fake_value(node.args[0]).dim() - 1}
     return is_last and bool(argument(node, 2, "keepdim"))
 
 
@@ -80,8 +82,16 @@ def _downstream(start: Node) -> Iterator[Node]:
 
 
 def _with_final_cast(node: Node, x: Node) -> Node:
-    only = next(iter(node.users)) if len(node.users) == 1 else None
-    return only if only and match.is_cast(only) and traced(only).dtype == traced(x).dtype else node
+    """The cast back to the type of `x`, if that is all that reads `node`."""
+    if len(node.users) == 1:
+        [user] = node.users
+        if _rounds_like(user, x):
+            return user
+    return node
+
+
+def _rounds_like(node: Node, x: Node) -> bool:
+    return match.is_cast(node) and fake_value(node).dtype == fake_value(x).dtype
 
 
 def _is_weight(node: object, x: Node) -> bool:
@@ -89,7 +99,7 @@ def _is_weight(node: object, x: Node) -> bool:
 
 
 def _is_epsilon(value: object) -> bool:
-    is_host_scalar = is_tensor(value) and traced(value).is_cpu and not traced(value).dim()
+    is_host_scalar = is_tensor(value) and fake_value(value).is_cpu and not fake_value(value).dim()
     return is_host_scalar or isinstance(value, float | int)
 
 
@@ -115,42 +125,71 @@ def forward_at(rstd: Node) -> Forward | None:
 
 def backward_at(total: Node) -> Backward | None:
     """`total` is `sum(g * w * x)`."""
-    for found in match.matches(_ROW_SUM, total, _repeats) if kind(total) == "sum" else ():
-        scaled, x = found["scaled"], found["x"]
+    if kind(total) != "sum":
+        return None
+    for found in match.matches(_ROW_SUM, total, _repeats):
+        scaled = found["scaled"]
+        x = found["x"]
         if not shape_of(scaled) == shape_of(x) == shape_of(found["summed"]):
             continue
-        is_rounded = match.is_cast(scaled) and traced(scaled).dtype == traced(x).dtype
-        for pair in match.matches(_WEIGHTED, scaled.args[0] if is_rounded else scaled, _repeats):
-            grad, weight = pair["grad"], pair["weight"]
+        unrounded = scaled.args[0] if _rounds_like(scaled, x) else scaled
+        for pair in match.matches(_WEIGHTED, unrounded, _repeats):
+            grad = pair["grad"]
+            weight = pair["weight"]
             fits = _is_weight(weight, x) and shape_of(grad) == shape_of(x)
             if fits and (backward := _backward(total, scaled, grad, weight, x)):
                 return backward
     return None
 
 
+class _Term(NamedTuple):
+    node: Node
+    coefficient: Size
+    factors: Counter[Node]
+
+
 def _backward(total: Node, scaled: Node, grad: Node, weight: Node, x: Node) -> Backward | None:
+    """Looks after `total` for the sum that is `dx`. `scaled` is `g * w`."""
     for node in _downstream(total):
-        terms = match.terms_of(node)
-        if len(terms) < 2 or not all(is_tensor(t) and shape_of(t) == shape_of(x) for t in terms):
+        summed = match.terms_of(node)
+        is_like_x = all(is_tensor(term) and shape_of(term) == shape_of(x) for term in summed)
+        if len(summed) < 2 or not is_like_x:
             continue
-        products = [(term, *_product(term, [total, scaled, x], x)) for term in terms]
-        through_rstd = [(number, own) for _, number, own in products if total in own]
-        rest = through_rstd[0][1] - Counter([total, x]) if through_rstd else Counter()
-        if len(rest) != 1 or shape_of(rstd := next(iter(rest))) != shape_of(total):
+        terms = [_Term(term, *_product(term, [total, scaled, x], x)) for term in summed]
+        rstd = _rstd_of([term for term in terms if total in term.factors], total, x)
+        if rstd is None:
             continue
-        error = sympy.sympify(sum(number for number, _ in through_rstd) * shape_of(x)[-1] + 1)
-        direct = [t for t, number, own in products if (number, own) == (1, Counter([scaled, rstd]))]
-        is_cubic = all(own == Counter({total: 1, x: 1, rstd: 3}) for _, own in through_rstd)
-        if len(direct) == 1 and is_cubic and error.is_number and abs(error) < 1e-9:
-            addends = [t for t, _, own in products if total not in own and t not in direct]
+        others = [term for term in terms if total not in term.factors]
+        direct = [
+            term.node
+            for term in others
+            if term.coefficient == 1 and term.factors == Counter([scaled, rstd])
+        ]
+        if len(direct) == 1:
+            addends = [term.node for term in others if term.node not in direct]
             result = node if addends else _with_final_cast(node, x)
             return Backward(grad, x, weight, rstd, result, addends, _weight_grad(grad, x, rstd))
     return None
 
 
+def _rstd_of(terms: list[_Term], total: Node, x: Node) -> Node | None:
+    """The `r` for which these terms add up to `-x * r**3 * total / n`."""
+    if not terms:
+        return None
+    rest = terms[0].factors - Counter([total, x])
+    if len(rest) != 1:
+        return None
+    [rstd] = rest
+    if shape_of(rstd) != shape_of(total):
+        return None
+    is_cubic = all(term.factors == Counter({total: 1, x: 1, rstd: 3}) for term in terms)
+    error = sympy.sympify(sum(term.coefficient for term in terms) * shape_of(x)[-1] + 1)
+    return rstd if is_cubic and error.is_number and abs(error) < 1e-9 else None
+
+
 def _weight_grad(grad: Node, x: Node, rstd: Node) -> Node | None:
     for node in _downstream(rstd):
-        if kind(node) == "sum" and _reduced_dims(node) == set(range(traced(x).dim() - 1)):
+        if kind(node) == "sum" and _reduced_dims(node) == set(range(fake_value(x).dim() - 1)):
             summed = node.all_input_nodes[0]
             if shape_of(summed) == shape_of(x) and _is_product(summed, [grad, x, rstd], x):
                 return node

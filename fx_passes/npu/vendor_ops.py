@@ -5,17 +5,17 @@ be generated for want of Triton.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..._common.notices import Cause
 from ..._torch_private import OpOverload
 from ...kernels.ascend.chips import find_chip
-from ...kernels.notices import Cause
 from ..graph import Builder, Context, leave_in_eager, modules, nodes
-from ..graph.nodes import aten, traced
+from ..graph.nodes import aten, fake_value
 from . import rms_norm_patterns
 from .rms_norm_patterns import Backward, Forward
 
@@ -31,10 +31,11 @@ def run(graph: Graph, context: Context) -> Graph:
 def alternative_to(original: Graph) -> tuple[Graph, str | None]:
     """A copy of a kernel's operators that uses vendor operators, and their names, if any fit."""
     anchors = filter(nodes.is_on_npu, original.nodes)
-    if not any(find(node) for node in anchors for find, _ in TABLE.values()):
+    if not any(row.find(node) for node in anchors for row in TABLE.values()):
         return original, None
     graph = modules.copy_of(original)
-    return graph, " and ".join(dict.fromkeys(_substitute(graph, lambda device: True))) or None
+    names = dict.fromkeys(_substitute(graph, lambda device: True))
+    return graph, " and ".join(names) or None
 
 
 def _substitute(graph: Graph, is_wanted_on: Callable[[torch.device], bool]) -> Iterator[str]:
@@ -42,18 +43,23 @@ def _substitute(graph: Graph, is_wanted_on: Callable[[torch.device], bool]) -> I
         for name, (find, rewrite) in TABLE.items():
             if node._erased or not (match := find(node)) or not _is_within_limits(match):
                 continue
-            device, op = traced(node).device, getattr(torch.ops.npu, name, None)
+            device = fake_value(node).device
+            op = getattr(torch.ops.npu, name, None)
             chip = find_chip(torch.npu.get_device_name(device.index))  # type: ignore[attr-defined]
             if op and chip and is_wanted_on(device) and rewrite(op.default, match):
                 yield name
 
 
 def _is_within_limits(match: Forward | Backward) -> bool:
-    x = traced(match.x)
+    """CANN's documented ones. `grouped_matmul.py` says why a call must not be left to find out."""
+    x = fake_value(match.x)
     operands = [match.x, match.weight, match.rstd, match.result]
-    operands += [match.grad] if isinstance(match, Backward) else []
-    is_alike = all(own.dtype in _FLOATS and own.device == x.device for own in map(traced, operands))
-    return is_alike and 2 <= x.dim() <= 8 and all(statically_known_true(n > 0) for n in x.shape)
+    if isinstance(match, Backward):
+        operands.append(match.grad)
+    for value in map(fake_value, operands):
+        if value.dtype not in _FLOATS or value.device != x.device:
+            return False
+    return 2 <= x.dim() <= 8 and all(statically_known_true(size > 0) for size in x.shape)
 
 
 def _rewrite_rms_norm(op: OpOverload, match: Forward) -> bool:
@@ -71,16 +77,18 @@ def _rewrite_rms_norm(op: OpOverload, match: Forward) -> bool:
 
 
 def _rewrite_rms_norm_backward(op: OpOverload, match: Backward) -> bool:
-    operands, weight_grad = [match.grad, match.x, match.weight], match.weight_grad
+    operands = [match.grad, match.x, match.weight]
+    weight_grad = match.weight_grad
     first = min(match.result, weight_grad or match.result)
     if not _can_precede([*operands, match.rstd], first):
-        first, weight_grad = match.result, None
+        first = match.result
+        weight_grad = None  # It stays as it is.
     build = Builder(first)
     grad, x, weight = _in_one_type(build, match.result, *operands)
     dx, dw = _call(build, op, (grad, x, weight, build.cast(match.rstd, torch.float32)), x, weight)
     build = Builder(match.result)
     for addend in match.addends:
-        dx = build(aten.add.Tensor, build.cast(dx, traced(match.result).dtype), addend)
+        dx = build(aten.add.Tensor, build.cast(dx, fake_value(match.result).dtype), addend)
     if weight_grad:
         Builder(weight_grad).replace(weight_grad, dw)
     build.replace(match.result, dx)
@@ -101,22 +109,29 @@ def _can_precede(needed: Sequence[Node], place: Node) -> bool:
 
 def _in_one_type(build: Builder, result: Node, *operands: Node) -> list[Node]:
     """The result's if all have it, or else fp32."""
-    dtypes = {traced(own).dtype for own in (*operands, result)}
+    dtypes = {fake_value(node).dtype for node in (*operands, result)}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-    return [build.cast(own, dtype) for own in operands]
+    return [build.cast(operand, dtype) for operand in operands]
 
 
 def _call(build: Builder, op: OpOverload, args: Sequence[Any], x: Node, wide: Node) -> list[Node]:
     """Its results are like `x`, and like `wide` in fp32."""
-    types = (x, None), (wide, torch.float32)
-    values = tuple(build.empty_value(own, traced(own).shape, dtype) for own, dtype in types)
+    values = (
+        build.empty_value(x, fake_value(x).shape),
+        build.empty_value(wide, fake_value(wide).shape, torch.float32),
+    )
     node = nodes.add_valued(values, build.model, op, *args)
     leave_in_eager(node, "it is torch_npu's fused operator for several plain ones", Cause.LIBRARY)
     return [build.item(node, 0), build.item(node, 1)]
 
 
-# By name in `torch.ops.npu`: what finds its pattern at a node, and what replaces that if it can.
-TABLE: dict[str, tuple[Callable[[Node], Forward | Backward | None], Callable[..., bool]]] = {
-    "npu_rms_norm": (rms_norm_patterns.forward_at, _rewrite_rms_norm),
-    "npu_rms_norm_backward": (rms_norm_patterns.backward_at, _rewrite_rms_norm_backward),
+class _Row(NamedTuple):
+    find: Callable[[Node], Forward | Backward | None]  # Its pattern, anchored at a node.
+    rewrite: Callable[..., bool]  # Replaces the pattern, and says whether it could.
+
+
+# By name in `torch.ops.npu`.
+TABLE = {
+    "npu_rms_norm": _Row(rms_norm_patterns.forward_at, _rewrite_rms_norm),
+    "npu_rms_norm_backward": _Row(rms_norm_patterns.backward_at, _rewrite_rms_norm_backward),
 }

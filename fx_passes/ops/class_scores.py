@@ -33,9 +33,10 @@ def _pick(scores: Tensor, label: Tensor, dim: int, start: int) -> Tensor:
 
 def _place(value: Tensor, label: Tensor, dim: int, start: int, classes: int) -> Tensor:
     """Each row's value at its label, and 0 at the other classes."""
-    own = torch.arange(start, start + classes, device=label.device)
-    own = own.view(-1, *[1] * (label.dim() - dim - 1))
-    return torch.where(own == label, value, 0).contiguous()
+    positions = torch.arange(start, start + classes, device=label.device)
+    later_dims = label.dim() - dim - 1
+    positions = positions.view(-1, *[1] * later_dims)
+    return torch.where(positions == label, value, 0).contiguous()
 
 
 def _counted(label: Tensor, classes: int, ignored: int | None) -> Tensor:
@@ -57,15 +58,30 @@ def _along(x: Tensor, dim: int, extent: int = 1) -> Tensor:
     return x.new_empty([*x.shape[:dim], extent, *x.shape[dim + 1 :]], dtype=_FLOAT)
 
 
-_MOMENTS = "softmax_moments(Tensor scores, int dim) -> (Tensor, Tensor, Tensor)"
-_PICK = "pick(Tensor scores, Tensor label, int dim, int start) -> Tensor"
-_PLACE = "place(Tensor value, Tensor label, int dim, int start, SymInt classes) -> Tensor"
-_COUNTED = "counted(Tensor label, SymInt classes, int? ignored) -> Tensor"
-_MATMUL_INTO = "matmul_into(Tensor(a!) whole, Tensor a, Tensor b, int start) -> Tensor(a!)"
-
-MOMENTS = define(_MOMENTS, _moments, lambda x, dim: tuple(_along(x, dim) for _ in range(3)))
+MOMENTS = define(
+    "softmax_moments(Tensor scores, int dim) -> (Tensor, Tensor, Tensor)",
+    _moments,
+    lambda scores, dim: tuple(_along(scores, dim) for _ in range(3)),
+)
+# A difference with a name of its own, by which the backward's region is found.
 CENTRED = define("centred(Tensor scores, Tensor peak) -> Tensor", Tensor.__sub__, Tensor.__sub__)
-PICK = define(_PICK, _pick, lambda scores, label, dim, start: _along(label, dim))
-PLACE = define(_PLACE, _place, lambda _, label, dim, start, classes: _along(label, dim, classes))
-COUNTED = define(_COUNTED, _counted, lambda label, *_: label.new_empty(label.shape, dtype=_FLOAT))
-MATMUL_INTO = define(_MATMUL_INTO, _matmul_into, lambda whole, *_: whole)
+PICK = define(
+    "pick(Tensor scores, Tensor label, int dim, int start) -> Tensor",
+    _pick,
+    lambda scores, label, dim, start: _along(label, dim),
+)
+PLACE = define(
+    "place(Tensor value, Tensor label, int dim, int start, SymInt classes) -> Tensor",
+    _place,
+    lambda value, label, dim, start, classes: _along(label, dim, classes),
+)
+COUNTED = define(
+    "counted(Tensor label, SymInt classes, int? ignored) -> Tensor",
+    _counted,
+    lambda label, classes, ignored: label.new_empty(label.shape, dtype=_FLOAT),
+)
+MATMUL_INTO = define(
+    "matmul_into(Tensor(a!) whole, Tensor a, Tensor b, int start) -> Tensor(a!)",
+    _matmul_into,
+    lambda whole, a, b, start: whole,
+)

@@ -25,12 +25,15 @@ def _compute(grad: Tensor, y: Tensor, scale: Tensor | float | None, dim: int) ->
     wide = torch.promote_types(dtype, torch.float32)
     grad, y = torch.broadcast_tensors(grad.to(wide), y.to(wide))
     result = torch.ops.aten._softmax_backward_data(grad, y, dim, wide)
-    return (result if scale is None else result * scale).to(dtype).contiguous()
+    if scale is not None:
+        result = result * scale
+    return result.to(dtype).contiguous()
 
 
-def _infer(grad: Tensor, y: Tensor, scale: Tensor | float | None, dim: int) -> Tensor:
+def _fake(grad: Tensor, y: Tensor, scale: Tensor | float | None, dim: int) -> Tensor:
     shape = torch.broadcast_shapes(grad.shape, y.shape)
-    if not -max(len(shape), 1) <= dim < max(len(shape), 1):
+    rank = max(len(shape), 1)
+    if not -rank <= dim < rank:
         raise IndexError(f"softmax_grad_ext: dim {dim} is out of range for {len(shape)} dimensions")
     if isinstance(scale, Tensor):
         shape = torch.broadcast_shapes(shape, scale.shape)
@@ -38,26 +41,38 @@ def _infer(grad: Tensor, y: Tensor, scale: Tensor | float | None, dim: int) -> T
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    grad, y, scale, ctx.dim = inputs
-    is_tensor = isinstance(scale, Tensor)
-    ctx.number = None if is_tensor else scale
-    ctx.save_for_backward(grad, y, scale if is_tensor else None)
+    grad, y, scale, dim = inputs
+    ctx.dim = dim
+    if isinstance(scale, Tensor):
+        ctx.save_for_backward(grad, y, scale)
+    else:
+        ctx.number = scale
+        ctx.save_for_backward(grad, y, None)
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    saved_grad, saved_y, scale = ctx.saved_tensors
+    saved_grad, saved_y, saved_scale = ctx.saved_tensors
     wide = torch.promote_types(upstream.dtype, torch.float32)
     grad, y = torch.broadcast_tensors(saved_grad.to(wide), saved_y.to(wide))
-    factor, upstream = ctx.number if scale is None else scale, upstream.to(wide)
-    scaled = (upstream if factor is None else upstream * factor).sum_to_size(y.shape)
+    upstream = upstream.to(wide)
+    scale = ctx.number if saved_scale is None else saved_scale
+
+    # The result is `scale * y * centred`, and `scaled` is the gradient of `y * centred`.
+    scaled = (upstream if scale is None else upstream * scale).sum_to_size(y.shape)
     centred = grad - (grad * y).sum(ctx.dim, keepdim=True)
-    pull = (scaled * y).sum(ctx.dim, keepdim=True)
-    full = (y * (scaled - pull), scaled * centred - grad * pull, upstream * y * centred)
-    wanted = zip(full, (saved_grad, saved_y, scale), ctx.needs_input_grad)
-    return *(own.sum_to_size(x.shape).to(x.dtype) if on else None for own, x, on in wanted), None
+    through_sum = (scaled * y).sum(ctx.dim, keepdim=True)
+    of_grad = y * (scaled - through_sum)
+    of_y = scaled * centred - grad * through_sum
+    of_scale = upstream * y * centred
+
+    gradients: list[Tensor | None] = []
+    inputs = saved_grad, saved_y, saved_scale
+    for gradient, x, is_needed in zip((of_grad, of_y, of_scale), inputs, ctx.needs_input_grad):
+        gradients.append(gradient.sum_to_size(x.shape).to(x.dtype) if is_needed else None)
+    return *gradients, None
 
 
 for _name, _scale in (("softmax_grad_ext", "Tensor?"), ("softmax_grad_ext.Scalar", "Scalar")):
     _schema = f"{_name}(Tensor grad, Tensor y, {_scale} scale, int dim) -> Tensor"
-    _operator = define(_schema, _compute, _infer)
+    _operator = define(_schema, _compute, _fake)
     torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=library)

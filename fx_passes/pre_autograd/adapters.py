@@ -3,65 +3,120 @@
 An adapter is two linear layers with a narrow result between them, so the first costs what reading
 its input costs. Together, their narrow results are computed transposed: each is then a run of rows,
 which its second matmul reads with no copy.
+
+    q = (x @ q_down.T) @ q_up.T        q_rows, v_rows = (cat([q_down, v_down]) @ x.T).split(ranks)
+    v = (x @ v_down.T) @ v_up.T        q = q_rows.T @ q_up.T
+                                       v = v_rows.T @ v_up.T
+
+The joined weights get a gradient together or not at all. So adapters are joined only if the same
+outputs of the graph depend on them; one that is detached must keep its gradient of None.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..graph import Context, match
-from ..graph.nodes import argument, shape_of, traced
-from .attention.scopes import Scopes, add, is_plain
+from ..graph.nodes import argument, fake_value, shape_of, tensors_of
+from ..graph.scopes import Scopes, add, is_plain
 
 _NARROWER = 8  # An adapter's rank is at most its input's width over this.
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    scopes, mode = Scopes(graph, context.attributes), 0
-    groups: dict[Hashable, list[Node]] = defaultdict(list)
-    for node in scopes.nodes:
-        # Autocast and the like begin and end at calls that give no value.
-        mode += node.op == "call_function" and traced(node) is None
-        if _is_adapter(node):
-            x, weight = node.all_input_nodes
-            source = match.source(x, match.is_same_values)
-            kinds = [(traced(own).dtype, traced(own).requires_grad) for own in (x, weight, node)]
-            groups[source, mode, tuple(kinds)].append(node)
-    for first, *others in groups.values():
-        operands = (x for node in (first, *others) for x in node.all_input_nodes)
-        read = (own for x in operands for own in match.sources(x, match.is_same_values))
-        if others and all(scopes.is_settled(own, since=first) for own in read):
-            context.record(f"{1 + len(others)} adapters share their first matmul")
-            _merge([first, *others], scopes)
+    scopes = Scopes(graph, context.attributes)
+    for adapters in _groups(graph, scopes):
+        if len(adapters) > 1 and _operands_stay_unchanged(adapters, scopes):
+            context.record(f"{len(adapters)} adapters share their first matmul")
+            _merge(adapters, scopes)
     return graph
 
 
+def _groups(graph: Graph, scopes: Scopes) -> list[list[Node]]:
+    """The first layers of the adapters that could share a matmul."""
+    if not any(map(_is_adapter, scopes.nodes)):
+        return []
+    dependants = _dependants(graph)
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    mode = 0
+    for node in scopes.nodes:
+        # Autocast and the like begin and end at calls that give no value.
+        if node.op == "call_function" and fake_value(node) is None:
+            mode += 1
+        if not _is_adapter(node):
+            continue
+        outputs = dependants.get(fake_value(node).grad_fn, 0)
+        if fake_value(node).requires_grad and not outputs:
+            continue  # It is unused, or its history is not known.
+        x, weight = node.all_input_nodes
+        values = map(fake_value, (x, weight, node))
+        types = tuple((value.dtype, value.requires_grad) for value in values)
+        groups[match.source(x, match.is_same_values), mode, types, outputs].append(node)
+    return list(groups.values())
+
+
+def _dependants(graph: Graph) -> dict[object, int]:
+    """For each node of autograd's graph, a bit for each output whose gradient passes through it.
+
+    Tracing left that graph on the fake values. An input that is changed is an output too.
+    """
+    ends = [*graph.output_node().all_input_nodes, *graph.find_nodes(op="placeholder")]
+    values = [value for node in ends for value in tensors_of(node)]
+    histories = [value.grad_fn for value in values if value.grad_fn is not None]
+    dependants: dict[object, int] = defaultdict(int)
+    for number, history in enumerate(histories):
+        bit = 1 << number
+        pending: list[Any] = [history]
+        while pending:
+            step = pending.pop()
+            if step is not None and not dependants[step] & bit:
+                dependants[step] |= bit
+                pending += [earlier for earlier, _ in step.next_functions]
+    return dependants
+
+
+def _operands_stay_unchanged(adapters: list[Node], scopes: Scopes) -> bool:
+    """From the first adapter on, where all of them will now be read."""
+    operands = (operand for node in adapters for operand in node.all_input_nodes)
+    read = (x for operand in operands for x in match.sources(operand, match.is_same_values))
+    return all(scopes.is_settled(x, since=adapters[0]) for x in read)
+
+
 def _is_bare_linear(node: Node) -> bool:
-    is_linear = match.kind(node) == "linear" and argument(node, 2, "bias") is None
+    if match.kind(node) != "linear" or argument(node, 2, "bias") is not None:
+        return False
     operands = node.all_input_nodes
     is_positional = len(operands) == 2 and list(node.args[:2]) == operands
-    return is_linear and is_positional and all(map(is_plain, operands))
+    return is_positional and all(map(is_plain, operands))
 
 
 def _is_adapter(node: Node) -> bool:
+    """Whether it is an adapter's first layer."""
     if not _is_bare_linear(node) or len(node.users) != 1:
         return False
-    (x, weight), (second,) = node.all_input_nodes, node.users
-    if not _is_bare_linear(second) or second.args[0] is not node or traced(x).dim() < 2:
+    (second,) = node.users
+    if not _is_bare_linear(second) or second.args[0] is not node:
         return False
-    shape = shape_of(weight)
-    is_static = all(isinstance(size, int) for size in (*shape, *shape_of(second.args[1])))
-    are_matrices = len(shape) == traced(second.args[1]).dim() == 2
-    is_given = weight.op == "placeholder" and is_static and are_matrices
-    return is_given and 0 < shape[0] * _NARROWER <= shape[1]
+    x, down = node.all_input_nodes
+    if fake_value(x).dim() < 2 or down.op != "placeholder":
+        return False
+    shapes = shape_of(down), shape_of(second.args[1])
+    if not all(len(shape) == 2 and all(isinstance(n, int) for n in shape) for shape in shapes):
+        return False
+    rank, width = shape_of(down)
+    return 0 < rank * _NARROWER <= width
 
 
 def _merge(adapters: list[Node], scopes: Scopes) -> None:
-    x, weights = adapters[0].all_input_nodes[0], [node.all_input_nodes[1] for node in adapters]
-    ranks, leading = [traced(own).shape[0] for own in weights], range(traced(x).dim() - 1)
+    first = adapters[0]
+    x = first.all_input_nodes[0]
+    weights = [node.all_input_nodes[1] for node in adapters]
+    ranks = [fake_value(weight).shape[0] for weight in weights]
+    leading = range(fake_value(x).dim() - 1)
 
     def narrow(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
         pieces = torch.mm(torch.cat(weights), x.flatten(0, -2).t()).split(ranks)
@@ -70,9 +125,9 @@ def _merge(adapters: list[Node], scopes: Scopes) -> None:
     def widen(rows: Tensor, weight: Tensor, x: Tensor, width: int) -> Tensor:
         return torch.mm(rows, weight.t()).view(*(x.size(dim) for dim in leading), width)
 
-    for node, rows in zip(adapters, add(adapters[0], adapters[0], narrow, x, weights)):
+    for node, rows in zip(adapters, add(first, first, narrow, x, weights)):
         (second,) = node.users
-        (new,) = add(second, second, widen, rows, second.args[1], x, traced(second).shape[-1])
+        (new,) = add(second, second, widen, rows, second.args[1], x, fake_value(second).shape[-1])
         second.replace_all_uses_with(new)
         second.graph.erase_node(second)
         scopes.remove(node)

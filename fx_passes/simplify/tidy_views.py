@@ -1,70 +1,79 @@
-"""Collapses chains of views, and removes views and copies that change nothing."""
+"""Collapses chains of views, and removes views and copies that change nothing.
+
+A copy has its source's values, but it can still be told from it: by a write to either, by its place
+in storage, or by the caller, who may count on two results sharing no memory. Then it stays.
+"""
 
 from torch.fx import Graph, Node
 
 from ..graph import Context, nodes, storage
-from ..graph.nodes import aten, is_tensor, packet_of, storage_root, traced
+from ..graph.nodes import aten, fake_value, is_tensor, packet_of, storage_root
 from ..graph.symbols import measurable_in, symbols_of
 
 _RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 _VIEWS = (*_RESHAPES, *nodes.PERMUTES, aten.expand, aten.slice, aten.alias, aten.detach)
 _COPIES = (aten.clone, aten._to_copy)
-_PARTITIONER_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    returned = set(graph.output_node().all_input_nodes)
-    escaping, written = nodes.returned_from(graph), nodes.written_in(graph)
-    measurable = measurable_in(graph)
-    views = copies = 0
+    tidier = _Tidier(graph)
     for node in graph.nodes:
         source = nodes.argument(node, 0, "self")
         if not (is_tensor(node) and is_tensor(source)) or node.meta.get("unbacked_bindings"):
             continue
         if _is_view(node, _VIEWS):
-            if symbols_of(node) <= measurable and (shorter := _shortened(node)):
-                is_returned = node in returned
-                nodes.replace(node, shorter)
-                node, source, views = shorter, shorter.args[0], views + 1
-                returned.update([node] if is_returned else [])
-            # What the graph returns stays an object of its own, as autograd expects.
-            if node not in returned and nodes.same_layout(node, source):
-                nodes.replace(node, source)
-                views += 1
-        elif packet_of(node) in _COPIES and nodes.same_layout(node, source):
-            root = storage_root(source)
-            is_pinned = node.kwargs.get("pin_memory")
-            if written & {root, node} or is_pinned or not storage.may_be_replaced_by_source(node):
-                continue
-            if node in escaping:
-                is_spare = root not in escaping and storage.is_fresh(root)
-                if not is_spare or storage.is_scatter(root) or not nodes.same_layout(node, root):
-                    continue
-                escaping.add(root)
-                returned.update([source] if node in returned else [])
-            nodes.replace(node, source)
-            copies += 1
-    if views:
-        context.record(f"collapsed or removed {views} view(s)")
-    if copies:
-        context.record(f"removed {copies} copy(ies) that changed nothing")
+            tidier.tidy_view(node)
+        elif packet_of(node) in _COPIES:
+            tidier.tidy_copy(node, source)
+    if tidier.views:
+        context.record(f"collapsed or removed {tidier.views} view(s)")
+    if tidier.copies:
+        context.record(f"removed {tidier.copies} copy(ies) that changed nothing")
     return graph
 
 
-def remove_inner_copies(joint: Graph, context: Context) -> Graph:
-    """On the joint graph, so that a tensor and its copy are not both saved.
+class _Tidier:
+    def __init__(self, graph: Graph) -> None:
+        self.views = 0  # How many have gone.
+        self.copies = 0
+        self._outputs = set(graph.output_node().all_input_nodes)
+        self._returned_memory = nodes.returned_from(graph)
+        self._written_memory = nodes.written_in(graph)
+        self._measurable = measurable_in(graph)
 
-    A copy from an input or into an output stays: the caller may change either before the backward.
-    """
-    visible = nodes.returned_from(joint) | nodes.written_in(joint)
-    for node in joint.find_nodes(op="call_function", target=aten.clone.default):
-        root = storage_root(source := node.args[0])
-        is_inner = storage.is_fresh(root) and not visible & {node, root}
-        same_policy = all(node.meta.get(tag) == root.meta.get(tag) for tag in _PARTITIONER_TAGS)
-        is_same = is_tensor(node) and all(nodes.same_layout(node, x) for x in (source, root))
-        if is_inner and same_policy and is_same and storage.may_be_replaced_by_source(node):
-            nodes.replace(node, source)
-    return joint
+    def tidy_view(self, view: Node) -> None:
+        if symbols_of(view) <= self._measurable and (shorter := _shortened(view)):
+            self._replace(view, shorter)
+            self.views += 1
+            view = shorter
+        source = nodes.argument(view, 0, "self")
+        # What the graph returns stays an object of its own, as autograd expects.
+        if view not in self._outputs and nodes.same_layout(view, source):
+            self._replace(view, source)
+            self.views += 1
+
+    def tidy_copy(self, copy: Node, source: Node) -> None:
+        root = storage_root(source)
+        if not nodes.same_layout(copy, source) or copy.kwargs.get("pin_memory"):
+            return
+        if self._written_memory & {root, copy} or not storage.may_be_replaced_by_source(copy):
+            return
+        if copy in self._returned_memory:
+            if not self._may_be_returned_instead(root, copy):
+                return
+            self._returned_memory.add(root)
+        self._replace(copy, source)
+        self.copies += 1
+
+    def _may_be_returned_instead(self, root: Node, copy: Node) -> bool:
+        """Whether the caller would have it to itself, and find it just as it would the copy."""
+        is_unshared = root not in self._returned_memory and storage.is_fresh(root)
+        return is_unshared and not storage.is_scatter(root) and nodes.same_layout(copy, root)
+
+    def _replace(self, old: Node, new: Node) -> None:
+        if old in self._outputs:
+            self._outputs.add(new)
+        nodes.replace(old, new)
 
 
 def _is_view(node: Node, kinds: tuple[object, ...]) -> bool:
@@ -77,7 +86,7 @@ def _shortened(node: Node) -> Node | None:
     if inner.meta.get("unbacked_bindings"):
         return None
     if _is_view(node, _RESHAPES) and _is_view(inner, _RESHAPES):
-        sizes = nodes.add_sizes(node, traced(node).shape)
+        sizes = nodes.add_sizes(node, fake_value(node).shape)
         return nodes.add_like(node, aten.view.default, inner.args[0], sizes)
     if _is_view(node, nodes.PERMUTES) and _is_view(inner, nodes.PERMUTES):
         first = nodes.order_of(inner)

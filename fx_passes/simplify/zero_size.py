@@ -5,7 +5,7 @@ import math
 from torch.fx import Graph, Node
 
 from ..graph import Context, nodes, storage
-from ..graph.nodes import argument, aten, is_tensor, packet_of, shape_of, traced
+from ..graph.nodes import argument, aten, fake_value, is_tensor, packet_of, shape_of
 from ..graph.symbols import measurable_in, symbols_of
 
 # What these give when their first operand is empty and their result is not.
@@ -27,10 +27,7 @@ def run(graph: Graph, context: Context) -> Graph:
             continue
         name = f"{nodes.op_name(node)} of shape {list(shape_of(node))}"
         if _is_empty(node):
-            # A view of an input costs nothing, and the caller can tell it from a new tensor.
-            root = nodes.storage_root(node)
-            stays = root is not node and (root.op == "placeholder" or storage.is_addressed(node))
-            if node.target is not aten.empty_strided.default and not stays:
+            if node.target is not aten.empty_strided.default and not _must_stay_a_view(node):
                 context.record(f"{name} is empty")
                 nodes.replace(node, _empty_like(node))
         elif (number := _value_from_nothing(node)) is not None:
@@ -41,19 +38,26 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
+def _must_stay_a_view(node: Node) -> bool:
+    """A view of an input costs nothing, and the caller can tell it from a new tensor."""
+    root = nodes.storage_root(node)
+    return root is not node and (root.op == "placeholder" or storage.is_addressed(node))
+
+
 def _is_empty(node: object) -> bool:
     return is_tensor(node) and 0 in shape_of(node)
 
 
 def _empty_like(node: Node) -> Node:
-    value = traced(node)
-    sizes, strides = (nodes.add_sizes(node, own) for own in (value.shape, value.stride()))
+    value = fake_value(node)
+    sizes = nodes.add_sizes(node, value.shape)
+    strides = nodes.add_sizes(node, value.stride())
     options = {"dtype": value.dtype, "device": value.device}
     return nodes.add_like(node, aten.empty_strided.default, sizes, strides, **options)
 
 
 def _value_from_nothing(node: Node) -> float | None:
-    if not node.args or not _is_empty(node.args[0]) or traced(node).is_complex():
+    if not node.args or not _is_empty(node.args[0]) or fake_value(node).is_complex():
         return None
     if packet_of(node) is aten.constant_pad_nd:
         return argument(node, 2, "value", 0)
@@ -62,10 +66,10 @@ def _value_from_nothing(node: Node) -> float | None:
 
 def _drop_empty_pieces(node: Node, context: Context) -> None:
     pieces = nodes.argument(node, 0, "tensors")
-    # An empty piece still takes part in type promotion.
     empty = [x for x in pieces if _is_empty(x)]
     kept = [x for x in pieces if x not in empty]
-    if empty and any(traced(x).dtype == traced(node).dtype for x in kept):
+    # An empty piece still takes part in type promotion, so another must have the result's type.
+    if empty and any(fake_value(x).dtype == fake_value(node).dtype for x in kept):
         context.record(f"aten.cat drops {len(empty)} empty piece(s)")
         node.update_arg(0, kept)
         nodes.remove_unused(node.graph, empty)

@@ -8,7 +8,6 @@ import importlib
 import linecache
 import os
 import shlex
-import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,9 +15,9 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
-from ..cache import cache_root, key_of, write_whole
-from ..environment import variable_set
-from ..notices import log, warn_once
+from ..._common.cache import cache_root, key_of, turn_to_build, write_whole
+from ..._common.environment import variable_set
+from ..._common.notices import log, warn_once
 from ..target import BuildError
 from . import stacks
 from .chips import find_chip
@@ -31,8 +30,12 @@ Run = Callable[[int, Arguments], None]
 # The releases whose launcher's private calling convention `Driver._direct` was written from.
 _KNOWN_RELEASES = ("3.2.0",)
 # triton-ascend 3.2.0 never picks the 950's pipeline, and the next guess it from the PCI bus.
-_950_OPTIONS = dict.fromkeys(("compile_on_910_95", "enable_select_analysis", "multibuffer"), True)
-_950_OPTIONS["enable_auto_bind_sub_block"] = False
+_950_OPTIONS = {
+    "compile_on_910_95": True,
+    "enable_select_analysis": True,
+    "enable_auto_bind_sub_block": False,
+    "multibuffer": False,  # As triton-ascend has it when it knows the chip.
+}
 _LONGEST_ERROR = 2000
 _PATIENCE_SECONDS = 20.0
 _WAIT = (
@@ -68,12 +71,14 @@ def shared_driver() -> Driver:
 @functools.cache
 def _started() -> Driver | str:
     """The driver, or why there can be none."""
-    cann, release = cann_version(), stacks.installed("triton-ascend")
+    cann = cann_version()
+    release = stacks.installed("triton-ascend")
     mismatch = stacks.mismatch(cann, stacks.installed("torch-npu"), release)
     try:
-        triton, torch_npu = map(importlib.import_module, ("triton", "torch_npu"))
-        chip, stack = find_chip(torch_npu.npu.get_device_name()), stacks.find_stack(cann)
-        if chip and (lack := stacks.lacking_compiler(stack, chip)):
+        triton = importlib.import_module("triton")
+        torch_npu = importlib.import_module("torch_npu")
+        chip = find_chip(torch_npu.npu.get_device_name())
+        if chip and (lack := stacks.lacking_compiler(stacks.find_stack(cann), chip)):
             return lack
         with _toolchain():
             triton.runtime.driver.active.get_current_target()  # Builds against CANN's headers.
@@ -92,12 +97,13 @@ def _summary(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _toolchain() -> Iterator[None]:
-    """triton-ascend builds with $CC and `-std=c++17`, and from 2.14 torch's headers need C++20."""
+    """triton-ascend builds with `-std=c++17`, which a wrapper overrides until it asks for C++20."""
+    torch = stacks.installed("torch")
     with _building:
-        compiler = os.environ.get("CC") or shutil.which("clang++") or shutil.which("g++")
-        if not compiler or stacks.release(stacks.installed("torch") or "") < (2, 14):
+        if not stacks.needs_cxx20(torch):
             yield
             return
+        compiler = stacks.launcher_compiler(torch)
         script = f'#!/bin/sh\nexec {shlex.join(shlex.split(compiler))} "$@" -std=c++20\n'
         path = cache_root() / f"c++20-{key_of(script)}"
         if not path.exists():
@@ -107,8 +113,11 @@ def _toolchain() -> Iterator[None]:
 
 
 class Driver:
+    """Compiles each program once for each device, and gives a function that launches it."""
+
     def __init__(self, triton: ModuleType, torch_npu: ModuleType, release: str | None) -> None:
-        self._triton, self._npu = triton, torch_npu.npu
+        self._triton = triton
+        self._npu = torch_npu.npu
         self.current_device: Callable[[], int] = torch_npu.npu.current_device
         self.on_device: Callable[[int], AbstractContextManager[object]] = torch_npu.npu.device
         self._stream = _stream_getter(torch_npu._C)
@@ -122,7 +131,8 @@ class Driver:
         key = device, *program.key
         if key not in self._compiled:
             try:
-                self._compiled[key] = self._build(program, device, arguments)
+                with turn_to_build(key_of(program.key)):  # Later ranks find it in Triton's cache.
+                    self._compiled[key] = self._build(program, device, arguments)
             except Exception as error:
                 self._compiled[key] = f"triton-ascend could not build it: {_summary(error)}"
         if isinstance(compiled := self._compiled[key], str):
@@ -161,14 +171,18 @@ class Driver:
             raise BuildError("CANN's runtime refused the binary")
 
     def _direct(self, program: Program, device: int) -> Run:
-        # Compiled from types alone, so one binary serves every address and size.
+        """Calls the kernel's launcher itself, which spares the host Triton's look at each argument.
+
+        It is compiled from types alone, so one binary serves every address and size.
+        """
         function = define(program.source, program.name)
         source = self._triton.compiler.ASTSource(function, program.signature, program.constants)
         compiled = self._triton.compile(source, options=self._options(device))
         self._load(compiled)
-        launch, handle, metadata = compiled.run, compiled.function, compiled.packed_metadata
+        launch = compiled.run
+        stream = self._stream
         # The three Nones are a profiler's metadata and its two hooks.
-        stream, fixed = self._stream, (handle, metadata, None, None, None)
+        fixed = (compiled.function, compiled.packed_metadata, None, None, None)
         ordinary: Run | None = None
 
         def run(grid: int, arguments: Arguments) -> None:

@@ -1,11 +1,13 @@
 """The releases of CANN, torch_npu, triton-ascend and Huawei's compiler that go together.
 
 From the compatibility tables of Ascend/pytorch, triton-ascend and AscendNPU-IR. The triton-ascend
-of CANN 9.1 is from users' setup notes only.
+of CANN 9.1 and 9.2 is from users' setup notes only.
 """
 
 import importlib.metadata
+import os
 import re
+import shutil
 from dataclasses import dataclass
 
 from .chips import Chip
@@ -14,8 +16,8 @@ from .chips import Chip
 @dataclass(frozen=True)
 class Stack:
     cann: str
-    torch_npu: tuple[str, ...]  # One for each release of torch.
-    triton: str | None  # Of triton-ascend. None: no source names one.
+    torch_npu: tuple[str, ...]  # The first for each release of torch. Later post releases fit too.
+    triton: str  # Of triton-ascend.
     compiler: str | None  # Of AscendNPU-IR, which comes inside CANN and as `ascendnpu-ir`.
 
     def compiles_for(self, chip: Chip) -> bool:
@@ -24,18 +26,47 @@ class Stack:
         return chip.name != "Ascend910_9363" or self.compiler is None  # It is in no release yet.
 
     def torch_npu_for(self, torch: str) -> str | None:
-        return next((own for own in self.torch_npu if release(own) == release(torch)), None)
+        return next((version for version in self.torch_npu if fits(version, torch)), None)
 
 
-_FOR_9_1 = "2.7.1.post8 2.9.0.post6 2.10.0.post4 2.11.0 2.12.0"
-_FOR_9_2 = "2.7.1.post11 2.9.0.post9 2.10.0.post7 2.11.0.post3 2.12.0.post3 2.13.0 2.14.0"
 STACKS = (
-    Stack("8.5", ("2.7.1.post2", "2.8.0.post2", "2.9.0"), "3.2.0", "1.0.0"),
-    Stack("9.0", ("2.7.1.post4", "2.8.0.post4", "2.9.0.post2", "2.10.0"), "3.2.1", "1.1.0"),
-    Stack("9.1", tuple(_FOR_9_1.split()), "3.2.2", "1.2.0"),
-    Stack("9.2", tuple(_FOR_9_2.split()), None, None),
+    Stack(
+        cann="8.5",
+        torch_npu=("2.7.1.post2", "2.8.0.post2", "2.9.0"),
+        triton="3.2.0",
+        compiler="1.0.0",
+    ),
+    Stack(
+        cann="9.0",
+        torch_npu=("2.7.1.post4", "2.8.0.post4", "2.9.0.post2", "2.10.0"),
+        triton="3.2.1",
+        compiler="1.1.0",
+    ),
+    Stack(
+        cann="9.1",
+        torch_npu=("2.7.1.post8", "2.9.0.post6", "2.10.0.post4", "2.11.0", "2.12.0"),
+        triton="3.2.2",
+        compiler="1.2.0",
+    ),
+    Stack(
+        cann="9.2",
+        torch_npu=(
+            "2.7.1.post11",
+            "2.9.0.post9",
+            "2.10.0.post7",
+            "2.11.0.post3",
+            "2.12.0.post3",
+            "2.13.0",
+            "2.14.0",
+        ),
+        triton="3.6.0",
+        compiler=None,
+    ),
 )
-_PAIRS = ", ".join(f"triton-ascend {s.triton} with CANN {s.cann}" for s in STACKS if s.triton)
+# The newest that has a torch_npu. A plain `pip install torch` may give a later one.
+TORCH_INSTALL_COMMAND = "pip install 'torch==2.14.*'"
+_TRITON_INDEX = "after 3.2.0 it is on Huawei's own index, which its installation guide names"
+_PAIRS = ", ".join(f"triton-ascend {stack.triton} with CANN {stack.cann}" for stack in STACKS)
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -54,9 +85,30 @@ def find_stack(cann: str | None) -> Stack | None:
     return next((stack for stack in STACKS if release(stack.cann) == wanted), None)
 
 
+def first_torch_npu_for(torch: str) -> str:
+    """It takes its number from torch's. From 2.10 on, a patch release of torch has got none."""
+    numbers = release(torch)
+    return dotted(torch) if numbers < (2, 10) else f"{numbers[0]}.{numbers[1]}.0"
+
+
+def fits(torch_npu: str, torch: str) -> bool:
+    return dotted(torch_npu) in (dotted(torch), first_torch_npu_for(torch))
+
+
+def _post_number(version: str) -> int:
+    found = re.search(r"\.post(\d+)", version)
+    return int(found[1]) if found else 0
+
+
 def stack_of_torch_npu(version: str | None) -> Stack | None:
-    public = (version or "").partition("+")[0]
-    return next((stack for stack in STACKS if public in stack.torch_npu), None)
+    """A post release belongs to the last stack that began at or before it."""
+    if version is None:
+        return None
+    for stack in reversed(STACKS):
+        for first in stack.torch_npu:
+            if release(first) == release(version) and _post_number(first) <= _post_number(version):
+                return stack
+    return None
 
 
 def installed(distribution: str) -> str | None:
@@ -68,9 +120,26 @@ def installed(distribution: str) -> str | None:
 
 def triton_install_command(stack: Stack | None) -> str:
     """triton-ascend imports pybind11 and does not declare it."""
-    if stack and stack.triton:
-        return f"pip install triton-ascend=={stack.triton} pybind11"
-    return f"pip install triton-ascend pybind11, in the release for your CANN ({_PAIRS})"
+    if stack is None:
+        which = f"in the release for your CANN ({_PAIRS}; {_TRITON_INDEX})"
+        return f"pip install triton-ascend pybind11, {which}"
+    command = f"pip install triton-ascend=={stack.triton} pybind11"
+    return command if stack.triton == "3.2.0" else f"{command} ({_TRITON_INDEX})"
+
+
+def needs_cxx20(torch: str | None) -> bool:
+    """Whether torch's headers do, which triton-ascend's launchers include."""
+    return release(torch or "") >= (2, 14)
+
+
+def launcher_compiler(torch: str | None) -> str:
+    """The command with which triton-ascend's launchers are built.
+
+    Its own choice is clang++. But C++20 has to come through $CC, and with that set it gives clang++
+    no precompiled header, so each launcher would parse torch's. g++ finds the header by itself.
+    """
+    preferred = ("g++", "clang++") if needs_cxx20(torch) else ("clang++", "g++")
+    return os.environ.get("CC") or next(filter(shutil.which, preferred), "g++")
 
 
 def stack_in_use(cann: str | None, torch_npu: str | None) -> Stack | None:
@@ -82,16 +151,18 @@ def lacking_compiler(stack: Stack | None, chip: Chip) -> str | None:
     """Why no kernel can be built for this chip."""
     if stack is None or stack.compiles_for(chip):
         return None
-    first = next(own for own in STACKS if own.compiles_for(chip))
+    first = next(later for later in STACKS if later.compiles_for(chip))
     return f"the compiler of CANN {stack.cann} does not know {chip.name}: use CANN {first.cann}"
 
 
 def mismatch(cann: str | None, torch_npu: str | None, triton: str | None) -> str | None:
     """How these versions differ from a matched set, and which ones match."""
     versions = {"CANN": cann, "torch_npu": torch_npu, "triton-ascend": triton}
-    found = ", ".join(f"{name} {own or 'of an unknown version'}" for name, own in versions.items())
+    found = ", ".join(
+        f"{name} {version or 'of an unknown version'}" for name, version in versions.items()
+    )
     stack = stack_in_use(cann, torch_npu)
-    if stack is None or stack.triton is None:
+    if stack is None:
         return f"{found} are not known to match. These go together: {_PAIRS}"
     if triton == stack.triton and stack is stack_of_torch_npu(torch_npu):
         return None

@@ -1,8 +1,14 @@
 """Runs one kernel over many tensors in one launch, through a table of addresses on the device.
 
-The kernel is an ordinary one over vectors of one length. The host cuts all the tensors into
-*pieces*, an equal share for each core, and writes a line for each: the kernel's arguments for that
-piece. A core runs the kernel's usual code, as a grid of one, for each of its lines.
+The kernel is an ordinary one over vectors of one length, and each *row* is one set of tensors for
+it. The host cuts all the rows into *assignments*, an equal share for each core, and writes a line
+for each: the kernel's arguments for that stretch. A core runs the kernel's usual code, as a grid of
+one, for each of its lines. With two cores and tiles of 100, rows of 300 and 100 elements give:
+
+    core 0    row 0 from 0 to 200
+    core 1    row 0 from 200 to 300, and row 1 from 0 to 100
+
+The table is int64. It starts with the number of each core's first line, and then the total.
 """
 
 import dataclasses
@@ -21,43 +27,54 @@ from torch import Tensor
 
 from ..ir import ITEM_BYTES, Accumulate, Kernel
 from ..ir.ops import identity
+from ..ir.sizes import ceil_div
 from ..target import BuildError, Loaded
 from .chips import Chip
 from .driver import Run, shared_driver
-from .emit.tile import TYPES
+from .emit.tile_text import TYPES
 from .emit.tiling import Style
 from .emit.triton_emitter import Program, emit
 from .target import Launches, NpuTarget, first_that_builds, listing, loaders
 
 Column = Sequence[Tensor] | Tensor  # One argument, for each row. A tensor stands for its rows.
-
 Numbers = Sequence[Sequence[Any]]  # A column for each argument.
+
 _PLANNED_LENGTH = 1 << 26  # Long enough for the largest tile.
 
 
-class Piece(NamedTuple):
+class Assignment(NamedTuple):
+    """A stretch of one row, and the core that computes it."""
+
     row: int
     start: int
     length: int
     core: int
 
 
-def cut(lengths: Sequence[int], tile: int, cores: int) -> list[Piece]:
+def cut(lengths: Sequence[int], tile: int, cores: int) -> list[Assignment]:
     """Whole tiles, in order, such that no core has more than one tile more than another."""
-    counts = [-(-length // tile) for length in lengths]
-    total, done, core, pieces = sum(counts), 0, 0, []
-    for row, (length, count) in enumerate(zip(lengths, counts)):
+    tile_counts = [ceil_div(length, tile) for length in lengths]
+    total = sum(tile_counts)
+    assignments = []
+    assigned = 0  # Tiles, of all rows.
+    core = 0
+    for row, (length, count) in enumerate(zip(lengths, tile_counts)):
         first = 0
         while first < count:
-            while (room := -(-total * (core + 1) // cores) - done) == 0:
+            room = ceil_div(total * (core + 1), cores) - assigned
+            if room == 0:
                 core += 1
+                continue
             taken = min(room, count - first)
-            pieces.append(Piece(row, first * tile, min(taken * tile, length - first * tile), core))
-            first, done = first + taken, done + taken
-    return pieces
+            start = first * tile
+            assignments.append(Assignment(row, start, min(taken * tile, length - start), core))
+            first += taken
+            assigned += taken
+    return assignments
 
 
 def table_programs(kernel: Kernel, chip: Chip, style: Style = Style.FULL) -> list[Program]:
+    """A program for each stage, which takes a table in place of the kernel's arguments."""
     plain = emit(kernel, dict.fromkeys(kernel.sizes, _PLANNED_LENGTH), chip, style)
     if len(plain) != len(kernel.stages):
         raise BuildError("a table needs one launch for each stage")
@@ -65,19 +82,26 @@ def table_programs(kernel: Kernel, chip: Chip, style: Style = Style.FULL) -> lis
 
 
 def _over_lines(kernel: Kernel, program: Program, cores: int) -> Program:
-    """The table starts with each core's first line. `floats` is the same memory as `table`."""
-    kinds = {own.name: f"tl.pointer_type({TYPES[own.dtype]})" for own in kernel.buffers}
-    kinds |= dict.fromkeys(kernel.sizes, "tl.int32") | {own.name: "" for own in kernel.scalars}
+    """`program` inside a loop over a core's lines. `floats` is the same memory as `table`."""
+    integer_types = {
+        buffer.name: f"tl.pointer_type({TYPES[buffer.dtype]})" for buffer in kernel.buffers
+    }
+    integer_types |= dict.fromkeys(kernel.sizes, "tl.int32")
+    arguments = [*integer_types, *(scalar.name for scalar in kernel.scalars)]
     lines = [
         "zero, one = tl.full((), 0, tl.int32), tl.full((), 1, tl.int32)",
         "first_line = tl.load(table + tl.program_id(0)).to(tl.int32)",
         "last_line = tl.load(table + tl.program_id(0) + 1).to(tl.int32)",
         "for line in range(first_line, last_line):",
-        f"    entry = {cores + 1} + line * {len(kinds)}",
+        f"    entry = {cores + 1} + line * {len(arguments)}",
     ]
-    for at, (name, kind) in enumerate(kinds.items()):
-        whole = f"tl.load(table + entry + {at}).to({kind})"
-        lines += [f"    {name} = " + (whole if kind else f"tl.load(floats + 2 * (entry + {at}))")]
+    for column, name in enumerate(arguments):
+        if name in integer_types:
+            lines.append(
+                f"    {name} = tl.load(table + entry + {column}).to({integer_types[name]})"
+            )
+        else:  # A float's bits are in the low half of its entry.
+            lines.append(f"    {name} = tl.load(floats + 2 * (entry + {column}))")
     alone = program.body.replace("tl.program_id(0)", "zero").replace("tl.num_programs(0)", "one")
     body = textwrap.indent("\n".join([*lines, alone]), "    ")
     signature = {"table": "*i64", "floats": "*fp32"}
@@ -86,12 +110,15 @@ def _over_lines(kernel: Kernel, program: Program, cores: int) -> Program:
 
 class TableLauncher:
     def __init__(self, kernel: Kernel, chip: Chip) -> None:
-        self.kernel, self.chip = kernel, chip
+        self.kernel = kernel
+        self.chip = chip
         self._ready: dict[int, Launches] = {}  # By device.
-        self._cut = functools.lru_cache(8)(cut)
-        first = [access for nest in kernel.stages[0] for access in nest.accesses()]
-        self._partials = {own.buffer: own for own in first if isinstance(own, Accumulate)}
-        self._walked = {access.buffer for access in first if access.at.terms}
+        self._cut = functools.lru_cache(8)(cut)  # An optimizer has the same lengths at every step.
+        accesses = [access for nest in kernel.stages[0] for access in nest.accesses()]
+        self._partials = {
+            write.buffer: write for write in accesses if isinstance(write, Accumulate)
+        }
+        self._vectors = {access.buffer for access in accesses if access.at.terms}
 
     def __call__(self, *arguments: Tensor | float) -> None:
         """As any launcher: a table of one row."""
@@ -104,35 +131,56 @@ class TableLauncher:
         """Partial results must be given as one tensor, with a row for each row."""
         device = columns[0][0].device
         with torch.get_device_module(device).device(device):
-            if device.index not in self._ready:
-                planned = partial(table_programs, self.kernel, self.chip)
-                self._ready[device.index] = first_that_builds(planned, partial(self.build, device))
-            for buffer, column in zip(self.kernel.buffers, columns):
-                if write := self._partials.get(buffer):  # Most cores never see a given row.
-                    assert isinstance(column, Tensor)
-                    column.fill_(identity(write.op, buffer.dtype))
+            launches = self._launches_on(device)
+            self._reset_partials(columns)
             addresses = [[x.data_ptr() for x in column] for column in columns]
-            bits = [array("i", array("f", column).tobytes()) for column in scalars]
-            for stage, (run, program) in enumerate(self._ready[device.index]):
-                # A second stage finishes each row's partial results.
+            float_bits = [array("i", array("f", column).tobytes()) for column in scalars]
+            for stage, (run, program) in enumerate(launches):
+                # A second stage finishes each row's partial results, which is one piece of work.
                 work = (1,) * len(lengths) if stage else tuple(lengths)
-                pieces = self._cut(work, math.prod(program.constants.values()), program.grid)
-                table = self._table(pieces, addresses, bits, stage).pin_memory()
-                table = table.to(device, non_blocking=True)
+                tile = math.prod(program.constants.values())
+                assignments = self._cut(work, tile, program.grid)
+                table = self._table(assignments, addresses, float_bits, stage)
+                table = table.pin_memory().to(device, non_blocking=True)
                 run(program.grid, (table, table.view(torch.float32)))
 
-    def _table(self, pieces: list[Piece], addresses: Numbers, bits: Numbers, stage: int) -> Tensor:
+    def _launches_on(self, device: torch.device) -> Launches:
+        if device.index not in self._ready:
+            planned = partial(table_programs, self.kernel)
+            build = partial(self.build, device)
+            self._ready[device.index] = first_that_builds(planned, self.chip, build)
+        return self._ready[device.index]
+
+    def _reset_partials(self, columns: Sequence[Column]) -> None:
+        """Most cores never see a given row, and so leave nothing for it."""
+        for buffer, column in zip(self.kernel.buffers, columns):
+            if buffer in self._partials:
+                assert isinstance(column, Tensor)
+                column.fill_(identity(self._partials[buffer].op, buffer.dtype))
+
+    def _table(
+        self, assignments: list[Assignment], addresses: Numbers, float_bits: Numbers, stage: int
+    ) -> Tensor:
         columns = []
-        for buffer, own in zip(self.kernel.buffers, addresses):
-            size = 0 if stage else ITEM_BYTES[buffer.dtype]
-            along, across = size * (buffer in self._walked), size * (buffer in self._partials)
-            columns.append([own[p.row] + along * p.start + across * p.core for p in pieces])
-        columns.append([piece.length for piece in pieces])
-        columns += ([own[piece.row] for piece in pieces] for own in bits)
-        shares = [0] * (self.chip.cores + 1)
-        for piece in pieces:
-            shares[piece.core + 1] += 1
-        entries = array("q", itertools.chain(itertools.accumulate(shares), *zip(*columns)))
+        for buffer, by_row in zip(self.kernel.buffers, addresses):
+            # In the first stage a vector is entered at the start, and partials at the core's own.
+            item_bytes = 0 if stage else ITEM_BYTES[buffer.dtype]
+            per_element = item_bytes if buffer in self._vectors else 0
+            per_core = item_bytes if buffer in self._partials else 0
+            column = [
+                by_row[row] + per_element * start + per_core * core
+                for row, start, _, core in assignments
+            ]
+            columns.append(column)
+        columns.append([assignment.length for assignment in assignments])
+        for by_row in float_bits:
+            columns.append([by_row[assignment.row] for assignment in assignments])
+
+        line_counts = [0] * self.chip.cores
+        for assignment in assignments:
+            line_counts[assignment.core] += 1
+        first_lines = itertools.accumulate(line_counts, initial=0)
+        entries = array("q", itertools.chain(first_lines, *zip(*columns)))
         return torch.frombuffer(entries, dtype=torch.int64)
 
     def build(self, device: torch.device, program: Program) -> Run:

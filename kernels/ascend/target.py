@@ -3,20 +3,22 @@
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from ..ir import Kernel, Spare, comment_text
-from ..target import BuildError, Launcher, Loaded, emitter_fault
+from ..target import BuildError, Launcher, Loaded, emitter_bug
 from . import stacks
-from .chips import Chip
+from .chips import LAUNCH_BYTES, Chip
 from .driver import Driver, Run, cann_version, shared_driver
 from .emit.tiling import Style
 from .emit.triton_emitter import Program, emit, module_text
 from .limits import objection
 
 Launches = list[tuple[Run, Program]]
+Built = TypeVar("Built")
+_TIGHTER = 0.8  # The share of the buffer that is planned for after an overflow.
 _TYPICAL_SIZE = 1024
 _REMEMBERED_SHAPES = 1024
 
@@ -25,6 +27,11 @@ def programs_for(
     kernel: Kernel, sizes: Sequence[int], chip: Chip, style: Style = Style.FULL
 ) -> list[Program]:
     """The launches of one call, in order: none, if it has nothing to do."""
+    return _programs_for(kernel, tuple(sizes), chip, style)
+
+
+@lru_cache(2)  # Verification asks which programs a launch will run, and then the launch does.
+def _programs_for(kernel: Kernel, sizes: Sequence[int], chip: Chip, style: Style) -> list[Program]:
     named = dict(zip(kernel.sizes, sizes))
     if reason := objection(kernel, chip, named):
         raise BuildError(reason)
@@ -33,29 +40,44 @@ def programs_for(
     except BuildError:
         raise
     except Exception as error:
-        raise emitter_fault(error) from error
+        raise emitter_bug(error) from error
 
 
-def rival_of(kernel: Kernel, chip: Chip) -> Kernel | None:
+def tuning_candidate(kernel: Kernel, chip: Chip) -> Kernel | None:
     """The kernel tiled another way, if only a device can tell which way is quicker."""
-    rival, sizes = replace(kernel, is_rival=True), dict.fromkeys(kernel.sizes, _TYPICAL_SIZE)
-    ours, theirs = ([program.key for program in emit(own, sizes, chip)] for own in (kernel, rival))
-    is_shared = any(isinstance(buffer, Spare) for buffer in kernel.buffers)
-    return rival if is_shared or ours != theirs else None
+    candidate = replace(kernel, is_tuning_candidate=True)
+    sizes = dict.fromkeys(kernel.sizes, _TYPICAL_SIZE)
+
+    def tiling_of(version: Kernel) -> list[object]:
+        return [program.key for program in emit(version, sizes, chip)]
+
+    shares_rows = any(isinstance(buffer, Spare) for buffer in kernel.buffers)
+    return candidate if tiling_of(kernel) != tiling_of(candidate) or shares_rows else None
 
 
 def with_plain_scalars(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Triton takes a scalar's type from its value, so 2 must not stand for 2.0, nor True for 1."""
     first = len(arguments) - len(kernel.scalars)
-    pairs = zip(kernel.scalars, arguments[first:])
-    return *arguments[:first], *(float(x) if s.dtype == "float32" else int(x) for s, x in pairs)
+    scalars = [
+        float(value) if scalar.dtype == "float32" else int(value)
+        for scalar, value in zip(kernel.scalars, arguments[first:])
+    ]
+    return *arguments[:first], *scalars
 
 
-def first_that_builds(planned: Callable[..., list[Program]], build: Callable[..., Run]) -> Launches:
-    """Every stage is compiled before any runs, so a failure leaves the tensors untouched."""
+def first_that_builds(
+    planned: Callable[[Chip, Style], list[Program]],
+    chip: Chip,
+    build: Callable[[Program], Built],
+) -> list[tuple[Built, Program]]:
+    """Tries ever smaller tiles, since what a tile takes of the buffer is only estimated.
+
+    Every stage is compiled before any runs, so a failure leaves the tensors untouched.
+    """
+    tighter = replace(chip, buffer_bytes=int(_TIGHTER * chip.buffer_bytes))
     errors = []
-    for style in (Style.FULL, Style.CAUTIOUS):
-        programs = planned(style)
+    for assumed, style in ((chip, Style.FULL), (tighter, Style.FULL), (chip, Style.CAUTIOUS)):
+        programs = planned(assumed, style)
         try:
             return [(build(program), program) for program in programs]
         except BuildError as error:
@@ -64,8 +86,12 @@ def first_that_builds(planned: Callable[..., list[Program]], build: Callable[...
 
 
 class KernelLauncher:
+    """Called with a kernel's buffers, sizes and scalars. It tiles and compiles at new sizes."""
+
     def __init__(self, kernel: Kernel, chip: Chip, driver: Driver | None = None) -> None:
-        self._kernel, self._chip, self._driver = kernel, chip, driver or shared_driver()
+        self._kernel = kernel
+        self._chip = chip
+        self._driver = driver or shared_driver()
         self._sizes = slice(len(kernel.buffers), len(kernel.buffers) + len(kernel.sizes))
         self._ready: dict[tuple[int, tuple[int, ...]], Launches] = {}
 
@@ -75,13 +101,14 @@ class KernelLauncher:
                 return self(*arguments)
         if self._kernel.scalars:
             arguments = with_plain_scalars(self._kernel, arguments)
-        key = device, arguments[self._sizes]
-        if (launches := self._ready.get(key)) is None:
+        sizes = arguments[self._sizes]
+        if (launches := self._ready.get((device, sizes))) is None:
             if len(self._ready) >= _REMEMBERED_SHAPES:
                 self._ready.clear()
-            planned = partial(programs_for, self._kernel, key[1], self._chip)
+            planned = partial(programs_for, self._kernel, sizes)
             build = partial(self._driver.compile, device=device, arguments=arguments)
-            launches = self._ready[key] = first_that_builds(planned, build)
+            launches = first_that_builds(planned, self._chip, build)
+            self._ready[device, sizes] = launches
         for run, program in launches:
             run(program.grid, arguments)
 
@@ -107,7 +134,7 @@ class NpuTarget:
 
     name: ClassVar[str] = "triton"
     stages_are_launches: ClassVar[bool] = True
-    launch_bytes: ClassVar[int] = 4 << 20  # A few microseconds at about 1 TiB/s.
+    launch_bytes: ClassVar[int] = LAUNCH_BYTES
 
     @property
     def cores(self) -> int:
@@ -117,6 +144,8 @@ class NpuTarget:
         return self.chip.cores
 
     def unavailable(self) -> str | None:
+        if loaders[-1] is not _load_with_triton:
+            return None
         # Looked for, not imported: importing Triton takes seconds.
         if (spec := importlib.util.find_spec("triton")) is None or spec.origin is None:
             return f"triton-ascend is not installed: {_how_to_install()}"

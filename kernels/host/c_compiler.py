@@ -13,12 +13,10 @@ import threading
 import time
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
-from os.path import getmtime, getsize
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
-from typing import Any
 
-from .. import cache
+from ..._common import cache
 from ..target import BuildError
 
 TIMEOUT_SECONDS = 120
@@ -39,6 +37,8 @@ _OPTIONAL = (
     # GCC: these passes turn selects into branches, which its vectoriser then gives up on.
     ("-fno-tree-sink -fno-tree-pre -fno-thread-jumps",),
 )
+# Not one for each Compiler: threads that look for it at the same time may each make one.
+_probing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -46,27 +46,31 @@ class Compiler:
     command: tuple[str, ...]
     fingerprint: str  # Of the program and of this CPU, got without running anything.
     _timeouts: list[str] = field(default_factory=list, compare=False)  # Since it last finished.
-    _probing: threading.Lock = field(default_factory=threading.Lock, compare=False)
 
     def library(self, code: str) -> Path:
         """The path of `code`, built now unless the cache has it."""
         key = cache.key_of(self.fingerprint, _REQUIRED, _OPTIONAL, PRELUDE, code)
         if found := cache.find("c", key):
             return found
-        return cache.write("c", key, self.build(PRELUDE + code, self.flags()))
+        with cache.turn_to_build(key):
+            if found := cache.find("c", key):  # Another process has just built it.
+                return found
+            return cache.write("c", key, self.build(PRELUDE + code, self.flags()))
 
     def flags(self) -> list[str]:
         key = cache.key_of(self.fingerprint, _REQUIRED, _OPTIONAL)
-        with self._probing:
+        with _probing:
             if (known := cache.read("flags", key)) is None:
-                cache.write("flags", key, known := " ".join(self._accepted_flags()).encode())
+                known = " ".join(self._accepted_flags()).encode()
+                cache.write("flags", key, known)
         return known.decode().split()
 
     def build(self, text: str, flags: list[str]) -> bytes:
         if len(self._timeouts) >= _TIMEOUTS_TO_GIVE_UP:
             raise _Timeout(self._timeouts[0])  # Or every later graph would wait as long again.
         with tempfile.TemporaryDirectory(prefix="torch-ascend-build-") as folder:
-            source, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
+            source = Path(folder, "kernel.c")
+            library = Path(folder, "kernel.so")
             source.write_text(text, encoding="utf-8")
             try:
                 _run([*self.command, *_REQUIRED, *flags, str(source), "-o", str(library), "-lm"])
@@ -106,17 +110,27 @@ def find_compiler() -> Compiler | None:
 @functools.cache
 def _find(chosen: str, path: str | None) -> Compiler | None:
     for candidate in [chosen] if chosen.strip() else ["cc", "gcc", "clang"]:
-        program, arguments = candidate, list[str]()
-        with contextlib.suppress(ValueError):
-            if not os.path.isfile(candidate):  # A path may hold spaces.
-                program, *arguments = shlex.split(candidate)
+        program, *arguments = _words_of(candidate)
         if found := shutil.which(program, path=path):
             # In "ccache gcc" the compiler is an argument.
-            programs = filter(None, [found, *(shutil.which(a, path=path) for a in arguments)])
-            files = [(os.path.realpath(x), getsize(x), getmtime(x)) for x in programs]
+            others = (shutil.which(argument, path=path) for argument in arguments)
+            files = [_identity_of(file) for file in (found, *others) if file]
             fingerprint = cache.key_of(files, arguments, _cpu_features())
             return Compiler((os.path.abspath(found), *arguments), fingerprint)
     return None
+
+
+def _words_of(command: str) -> list[str]:
+    if os.path.isfile(command):  # A path may hold spaces.
+        return [command]
+    try:
+        return shlex.split(command)
+    except ValueError:
+        return [command]
+
+
+def _identity_of(file: str) -> tuple[str, int, float]:
+    return os.path.realpath(file), os.path.getsize(file), os.path.getmtime(file)
 
 
 def _cpu_features() -> tuple[str, ...]:
@@ -129,8 +143,15 @@ def _cpu_features() -> tuple[str, ...]:
 
 def _run(command: list[str]) -> None:
     # In a session of its own, so that a timeout also ends the programs that the driver started.
-    streams: dict[str, Any] = {"stdin": DEVNULL, "stdout": PIPE, "stderr": STDOUT}
-    with Popen(command, **streams, text=True, errors="replace", start_new_session=True) as process:
+    with Popen(
+        command,
+        stdin=DEVNULL,
+        stdout=PIPE,
+        stderr=STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
         try:
             output = _output_of(process, command[0])
         finally:
@@ -144,7 +165,8 @@ def _run(command: list[str]) -> None:
 
 
 def _output_of(process: Popen[str], name: str) -> str:
-    deadline, stop = time.monotonic() + TIMEOUT_SECONDS, interruption.get(threading.Event())
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    stop = interruption.get(threading.Event())
     while not stop.is_set():
         with contextlib.suppress(TimeoutExpired):
             return process.communicate(timeout=_POLL_SECONDS)[0]

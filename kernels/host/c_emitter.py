@@ -1,267 +1,322 @@
-"""Emits a kernel as plain C: threads over a nest's axes, `omp simd` along its densest axis."""
+"""Emits a kernel as plain C: threads over a nest's axes, `omp simd` along its densest axis.
+
+Each nest becomes a function that does the *tasks* from `first` to `last`. A task is one row, or in
+column form one tile of columns. The entry point runs each function through `SHARE` (`c_math.h`),
+which deals the tasks to threads if there is enough work. A nest that accumulates deals out its
+workers instead, and each worker always has the same tasks, so sums never depend on the threads.
+"""
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from .. import ir
-from ..ir.ops import FAULTS, OPS
-from ..schedule.nests import reachable
-from .c_lanes import VALUE_TYPES, CCode, Fold, LaneEmitter, fits_one_block, neutral
+from ..ir.ops import ERRORS
+from ..ir.sizes import ceil_div
+from .c_lanes import Fold, LaneEmitter, Places, fits_one_block
+from .c_text import MEMORY_TYPES, VALUE_TYPES, CCode, neutral, times
+from .row_buffers import cost_of, plan_row_buffers
 
-_Kept = dict[ir.Value, ir.Sweep]
-_Computed = dict[ir.Sweep, list[ir.Value]]
 ENTRY = "run"
-_SCALAR_TYPES = {"float32": "double"}
-_MEMORY_TYPES = VALUE_TYPES | {"bool": "u8", "float16": "u16", "bfloat16": "u16"}
 
-_COLUMN_BLOCK = 256  # The same down a column, where no lanes share the sum.
-_STREAM_TILE = 4096
-_COLUMN_TILE = 128
+# The columns of one task.
+_STREAM_TILE = 4096  # With no reduction.
+_COLUMN_TILE = 128  # With reductions down the columns.
 _TRANSPOSE_TILE = 32  # Each lane holds a cache line, and they may all fall in a few sets.
-_WORTH_KEEPING = 6  # A value that costs this much is kept for later sweeps, not computed again.
-_STACK_ELEMENTS = 1024
+
+_COLUMN_BLOCK = 256  # Floats are summed down a column in blocks of this many, then in double.
+_STACK_ELEMENTS = 1024  # A longer row buffer is on the heap.
+_LOOP_COST = 2  # Of one iteration itself, in additions.
+_OUT_OF_MEMORY = ERRORS["memory"].bit
 
 
 def emit_c(kernel: ir.Kernel) -> str:
     """The kernel's code, which needs `c_math.h` before it."""
-    written = kernel.written()
-    types = {x: "const " * (x not in written) + _MEMORY_TYPES[x.dtype] for x in kernel.buffers}
-    parameters = [f"{kind} *restrict {buffer.name}" for buffer, kind in types.items()]
-    parameters += [f"i64 {size}" for size in kernel.sizes]
-    parameters += [f"{_SCALAR_TYPES.get(x.dtype, 'i64')} {x.name}" for x in kernel.scalars]
-    names = [parameter.rpartition(" ")[2] for parameter in parameters]
+    parameters = _parameters(kernel)
+    declarations = [f"{c_type} {name}" for name, c_type in parameters.items()]
+    arguments = ", ".join([*parameters, "first", "last"])
+    nest_signature = ",\n        ".join([*declarations, "i64 first, i64 last"])
 
-    code, calls = CCode(), []
+    code = CCode()
+    calls = []
     for number, nest in enumerate(kernel.nests()):
-        signature = ",\n        ".join([*parameters, "i64 first, i64 last"])
-        with code.block(f"NEST int nest{number}({signature})"):
-            emitter = _NestEmitter(nest, code)
+        emitter = _NestEmitter(nest, code)
+        with code.block(f"NEST int nest{number}({nest_signature})"):
             tasks = emitter.emit()
         code.add("")
-        call = f"nest{number}({', '.join([*names, 'first', 'last'])})"
-        calls.append(f"SHARE({tasks}, {_work(nest, emitter.needed)}, {call})")
-    with code.block(f"int {ENTRY}({', '.join([*parameters, 'int threads'])})"):
+        calls.append(f"SHARE({tasks}, {emitter.work()}, nest{number}({arguments}))")
+    with code.block(f"int {ENTRY}({', '.join([*declarations, 'int threads'])})"):
         code.add("int fault = 0;", *calls, "return fault;")
     return "\n".join(code.lines) + "\n"
 
 
+def _parameters(kernel: ir.Kernel) -> dict[str, str]:
+    """The C type of each of the kernel's arguments, by name."""
+    written = kernel.written()
+    types = {}
+    for buffer in kernel.buffers:
+        qualifier = "" if buffer in written else "const "
+        types[buffer.name] = f"{qualifier}{MEMORY_TYPES[buffer.dtype]} *restrict"
+    for size in kernel.sizes:
+        types[size] = "i64"
+    for scalar in kernel.scalars:
+        types[scalar.name] = "double" if scalar.dtype == "float32" else "i64"
+    return types
+
+
 class _NestEmitter(LaneEmitter):
-    def __init__(self, nest: ir.Nest, code: CCode) -> None:
+    def __init__(self, nest: ir.LoopNest, code: CCode) -> None:
         super().__init__(nest, code)
-        self.crossing = _crossing_axis(nest, self.lane) if self.lane else None
-        self.tile = _COLUMN_TILE if nest.sweeps else _STREAM_TILE
+        self.crossing = _crossing_axis(nest, self.column_lane) if self.column_lane else None
         if self.crossing:
-            self.tile = _TRANSPOSE_TILE // 2 if nest.sweeps else _TRANSPOSE_TILE
-        self.kept, self.needed = _plan_row_buffers(nest, self.lane)
+            self.tile = _TRANSPOSE_TILE // 2 if nest.reduction_loops else _TRANSPOSE_TILE
+        else:
+            self.tile = _COLUMN_TILE if nest.reduction_loops else _STREAM_TILE
+        self.rows = plan_row_buffers(nest, self.column_lane)
 
     def emit(self) -> str:
-        """Write the function's body and return the number of its tasks."""
-        code, nest = self.code, self.nest
+        """Write the function's body, and return how many tasks or workers there are to share."""
+        code = self.code
         code.add("int fault = 0;")
-        on_heap = self._allocate_row_buffers()
+        uses_heap = self._allocate_row_buffers()
         counts = self._task_counts()
-        points = _times(counts.values())
-        if nest.workers:
+        if self.nest.workers:
             with code.loop("worker", "first", "last"):
-                accumulated, own = self._start_partials(), ("worker", "(worker + 1)")
-                start, end = (f"(i64){points} * {w} / {nest.workers}" for w in own)
-                with self._worker_tasks(start, end, points):
-                    self._task(counts)
-                for write in accumulated:
-                    code.add(f"{self._partial(write)} = {self._total(write)};")
+                self._worker(counts)
         else:
             with code.loop("task", "first", "last"):
                 self._task(counts)
-        code.add(*["__builtin_free(rows);"] * on_heap, "return fault;")
-        return str(nest.workers or points)
+        if uses_heap:
+            code.add("__builtin_free(rows);")
+        code.add("return fault;")
+        return str(self.nest.workers or times(counts.values()))
+
+    def work(self) -> str:
+        """An expression for about how many additions the nest makes."""
+        between_loops = [step for step in self.nest.body if isinstance(step, ir.Value)]
+        per_row = [str(_LOOP_COST + sum(map(cost_of, between_loops)))]
+        for loop, values in self.rows.computed.items():
+            sizes = [axis.size for axis in loop.axes]
+            per_row.append(times([*sizes, _LOOP_COST + sum(map(cost_of, values))]))
+        rows = times(axis.size for axis in self.nest.axes)
+        return f"{rows} * (0.0 + {' + '.join(per_row)})"
 
     def _allocate_row_buffers(self) -> bool:
         """Declare them all; say whether any is on the heap."""
-        heap = []
-        for value, sweep in self.kept.items():
-            sizes = [*(axis.size for axis in sweep.axes), self.tile if self.lane else 1]
-            name, kind = f"row_{self.names[value]}", VALUE_TYPES[value.dtype]
-            small = all(isinstance(n, int) for n in sizes) and math.prod(sizes) <= _STACK_ELEMENTS
-            if small:
-                self.code.add(f"{kind} {name}[{_times(sizes)}];")
+        code = self.code
+        on_heap = []
+        for value, loop in self.rows.kept.items():
+            name = f"row_{self.names[value]}"
+            c_type = VALUE_TYPES[value.dtype]
+            sizes = [axis.size for axis in loop.axes]
+            if self.column_lane:
+                sizes.append(self.tile)
+            if all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= _STACK_ELEMENTS:
+                code.add(f"{c_type} {name}[{times(sizes)}];")
             else:
-                heap.append((name, kind, f"((i64){_times(sizes)} * sizeof({kind}) + 63) / 64 * 64"))
-        if heap:
-            total = " + ".join(size for _, _, size in heap)
-            self.code.add(f"char *const rows = __builtin_malloc({total} + 64);")
-            self.code.add(f"if (!rows) return {FAULTS['memory'].bit};")
-            self.code.add("char *unused = rows + (-(__UINTPTR_TYPE__)rows & 63);")
-            for name, kind, size in heap:
-                self.code.add(f"{kind} *restrict {name} = ({kind} *)unused; unused += {size};")
-        return bool(heap)
+                whole_lines = f"((i64){times(sizes)} * sizeof({c_type}) + 63) / 64 * 64"
+                on_heap.append((name, c_type, whole_lines))
+        if not on_heap:
+            return False
+
+        # One allocation holds them all, each aligned to a cache line.
+        total = " + ".join(size for _, _, size in on_heap)
+        code.add(f"char *const rows = __builtin_malloc({total} + 64);")
+        code.add(f"if (!rows) return {_OUT_OF_MEMORY};")
+        code.add("char *unused = rows + (-(__UINTPTR_TYPE__)rows & 63);")
+        for name, c_type, size in on_heap:
+            code.add(f"{c_type} *restrict {name} = ({c_type} *)unused; unused += {size};")
+        return True
 
     def _task_counts(self) -> dict[ir.Axis, ir.Size]:
+        """How many tasks there are along each axis. A task's number counts the last fastest."""
         counts = {axis: axis.size for axis in self.nest.axes}
-        if self.lane:
-            size, tile = self.lane.size, self.tile
-            symbolic = f"(({size} + {tile - 1}) / {tile})"
-            counts[self.lane] = -(-size // tile) if isinstance(size, int) else symbolic
-            if self.crossing in counts:  # Neighbouring tasks then use the rest of each cache line.
-                counts[self.crossing] = counts.pop(self.crossing)
+        lane = self.column_lane
+        if lane is None:
+            return counts
+        if isinstance(lane.size, int):
+            counts[lane] = ceil_div(lane.size, self.tile)
+        else:
+            counts[lane] = f"(({lane.size} + {self.tile - 1}) / {self.tile})"
+        if self.crossing in counts:  # Last, so that the next task uses the rest of each cache line.
+            counts[self.crossing] = counts.pop(self.crossing)
         return counts
 
-    def _start_partials(self) -> list[ir.Accumulate]:
-        """Reset this worker's partial results. Return the scalar ones, which stay in registers."""
-        for write in self.nest.accumulates():
+    # Workers
+
+    def _worker(self, counts: dict[ir.Axis, ir.Size]) -> None:
+        """One worker's tasks. A result that is one number stays in a register until they end."""
+        code = self.code
+        writes = self.nest.accumulates()
+        for write in writes:
             start = neutral(write.op, write.value.dtype)
             if write.at.terms:
-                with self.code.loop("cell", 0, write.worker_stride):
-                    self.code.add(f"{self._partial(write, 'cell')} = {start};")
+                with code.loop("element", 0, write.worker_stride):
+                    code.add(f"{self._partial(write, 'element')} = {start};")
             else:
-                kind = _total_type(write.op, write.value.dtype)
-                self.code.add(f"{kind} {self._total(write)} = {start};")
-        return [write for write in self.nest.accumulates() if not write.at.terms]
+                c_type = _total_type(write.op, write.value.dtype)
+                code.add(f"{c_type} {self._total(write)} = {start};")
+        with self._worker_tasks(times(counts.values())):
+            self._task(counts)
+        for write in writes:
+            if not write.at.terms:
+                code.add(f"{self._partial(write)} = {self._total(write)};")
 
     @contextlib.contextmanager
-    def _worker_tasks(self, start: str, end: str, tasks: str) -> Iterator[None]:
+    def _worker_tasks(self, tasks: str) -> Iterator[None]:
         """One worker's loop. A long one moves its columns' sums into doubles after each block."""
-        code, nest = self.code, self.nest
-        columns = (write for write in nest.accumulates() if write.at.terms)
-        sums = [write for write in columns if _total_type(write.op, write.value.dtype) == "double"]
-        if not sums or (tasks.isdigit() and int(tasks) <= _COLUMN_BLOCK * nest.workers):
+        code = self.code
+        workers = self.nest.workers
+        start = f"(i64){tasks} * worker / {workers}"
+        end = f"(i64){tasks} * (worker + 1) / {workers}"
+        column_sums = [
+            write
+            for write in self.nest.accumulates()
+            if write.at.terms and _total_type(write.op, write.value.dtype) == "double"
+        ]
+        is_short = tasks.isdigit() and int(tasks) <= _COLUMN_BLOCK * workers
+        if is_short or not column_sums:
             with code.loop("task", start, end):
                 yield
             return
-        totals = {write: self._total(write) for write in sums}
+
         code.add(f"const i64 start = {start}, end = {end};")
-        cells = " + ".join(str(write.worker_stride) for write in sums)
-        code.add(f"double *const wide = __builtin_calloc({cells} + 1, sizeof(double));")
-        code.add(f"if (!wide) {{ fault |= {FAULTS['memory'].bit}; break; }}")
-        place = "wide"
-        for write, total in totals.items():
-            code.add(f"double *restrict {total} = {place};")
-            place = f"{total} + {write.worker_stride}"
+        self._allocate_doubles(column_sums)
         with code.block(f"for (i64 from = start; from < end; from += {_COLUMN_BLOCK})"):
             with code.loop("task", "from", f"LESSER(from + {_COLUMN_BLOCK}, end)"):
                 yield
-            for write, total in totals.items():
-                partial = self._partial(write, "cell")
-                with code.loop("cell", 0, write.worker_stride):
-                    code.add(f"{total}[cell] += {partial};")
-                    code.add(f"{partial} = from + {_COLUMN_BLOCK} < end ? 0 : {total}[cell];")
+            for write in column_sums:
+                partial = self._partial(write, "element")
+                total = f"{self._total(write)}[element]"
+                with code.loop("element", 0, write.worker_stride):
+                    code.add(f"{total} += {partial};")
+                    # The next block starts from 0, and the last leaves the whole sum.
+                    code.add(f"{partial} = from + {_COLUMN_BLOCK} < end ? 0 : {total};")
         code.add("__builtin_free(wide);")
 
+    def _allocate_doubles(self, column_sums: list[ir.Accumulate]) -> None:
+        code = self.code
+        elements = " + ".join(str(write.worker_stride) for write in column_sums)
+        code.add(f"double *const wide = __builtin_calloc({elements} + 1, sizeof(double));")
+        code.add(f"if (!wide) {{ fault |= {_OUT_OF_MEMORY}; break; }}")
+        unused = "wide"
+        for write in column_sums:
+            code.add(f"double *restrict {self._total(write)} = {unused};")
+            unused = f"{self._total(write)} + {write.worker_stride}"
+
+    # One task
+
     def _task(self, counts: dict[ir.Axis, ir.Size]) -> None:
-        code, sizes = self.code, list(counts.values())
-        for position, axis in enumerate(counts):
-            inner = _times(sizes[position + 1 :])
-            index = "task" if inner == "1" else f"task / {inner}"
-            is_single = sizes[position] == 1
-            index = "0" if is_single else index + f" % {sizes[position]}" * bool(position)
-            if axis is self.lane:
-                end = axis.size if is_single else f"LESSER(low + {self.tile}, {axis.size})"
-                code.add(f"const i64 low = {index} * {self.tile}, high = {end};")
-            else:
-                code.add(f"const i64 {axis} = {index};")
+        self._locate_task(counts)
         pending: list[ir.Value] = []
         for step in self.nest.body:
-            if isinstance(step, ir.Sweep):
-                self._between_sweeps(pending)
-                self._sweep(step)
+            if isinstance(step, ir.ReductionLoop):
+                self._before_loop(pending)
+                self._reduction_loop(step)
                 pending = []
             else:
                 pending.append(step)
-        if self.lane:
-            self._lanes(self.lane, pending, self.nest.writes, [], {})
+        writes = self.nest.writes
+        if self.column_lane:
+            self._vector_loop(self.column_lane, pending, writes, reductions=[], save={})
         else:
-            self._statements(pending, self.nest.writes, self._folds(self.nest.writes, None))
+            self._statements(pending, writes, self._accumulations(writes, None))
 
-    def _between_sweeps(self, values: list[ir.Value]) -> None:
-        if not self.lane:
-            return self._statements(values)
-        arrays = {v: f"{self.names[v]}s[{self.lane} - low]" for v in values if self.lane in v.axes}
-        for value in arrays:
-            self.code.add(f"{VALUE_TYPES[value.dtype]} {self.names[value]}s[{self.tile}];")
-        self._lanes(self.lane, values, [], [], save=arrays)
-
-    def _sweep(self, sweep: ir.Sweep) -> None:
-        code, lane = self.code, self.lane or sweep.axes[-1]
-        folds = []
-        for reduction in sweep.reductions:
-            total = f"total_{self.names[reduction]}"
-            kind = _total_type(reduction.op, reduction.dtype)
-            if fits_one_block(sweep.axes) and not self.lane:
-                kind = VALUE_TYPES[reduction.dtype]
-            start = neutral(reduction.op, reduction.dtype)
-            per_lane = lane in reduction.axes
-            if per_lane:
-                code.add(f"{kind} {total}[{self.tile}];")
-                total += f"[{lane} - low]"
-                with code.loop(lane, "low", "high"):
-                    code.add(f"{total} = {start};")
+    def _locate_task(self, counts: dict[ir.Axis, ir.Size]) -> None:
+        """Define the position along each of the nest's axes, from the task's number."""
+        sizes = list(counts.values())
+        for depth, (axis, count) in enumerate(counts.items()):
+            tasks_a_step = times(sizes[depth + 1 :])
+            index = "task" if tasks_a_step == "1" else f"task / {tasks_a_step}"
+            if count == 1:
+                index = "0"
+            elif depth:
+                index += f" % {count}"
+            if axis is self.column_lane:
+                end = axis.size if count == 1 else f"LESSER(low + {self.tile}, {axis.size})"
+                self.code.add(f"const i64 low = {index} * {self.tile}, high = {end};")
             else:
-                code.add(f"{kind} {total} = {start};")
-            folds.append(Fold(total, reduction.op, reduction.operands[0], per_lane))
-        cell = "0"
-        for axis in sweep.axes:
-            cell = f"{axis}" if cell == "0" else f"({cell}) * {axis.size} + {axis}"
-        cell = f"({cell}) * {self.tile} + {lane} - low" if self.lane else cell
-        save = {v: f"row_{self.names[v]}[{cell}]" for v, own in self.kept.items() if own is sweep}
-        with contextlib.ExitStack() as loops:
-            for axis in sweep.axes:
+                self.code.add(f"const i64 {axis} = {index};")
+
+    def _before_loop(self, values: list[ir.Value]) -> None:
+        """Compute what a reduction loop needs. In column form, that takes an array for each."""
+        lane = self.column_lane
+        if lane is None:
+            self._statements(values)
+            return
+        places: Places = {}
+        for value in values:
+            if lane in value.axes:
+                array = f"{self.names[value]}s"
+                self.code.add(f"{VALUE_TYPES[value.dtype]} {array}[{self.tile}];")
+                places[value] = f"{array}[{lane} - low]"
+        self._vector_loop(lane, values, writes=[], reductions=[], save=places)
+
+    def _reduction_loop(self, loop: ir.ReductionLoop) -> None:
+        code = self.code
+        lane = self.column_lane or loop.axes[-1]
+        folds = [self._start_reduction(total, loop, lane) for total in loop.reductions]
+        with contextlib.ExitStack() as scopes:
+            for axis in loop.axes:
                 if axis is not lane:
-                    loops.enter_context(code.loop(axis, 0, axis.size))
-            if sweep.axes == (lane,):
-                loops.enter_context(code.block())
-            self._lanes(lane, self.needed[sweep], sweep.writes, folds, save=save)
-        for reduction, fold in zip(sweep.reductions, folds):
-            kind = VALUE_TYPES[reduction.dtype]
+                    scopes.enter_context(code.loop(axis, 0, axis.size))
+            if loop.axes == (lane,):  # A scope all the same, since each loop reuses its names.
+                scopes.enter_context(code.block())
+            self._vector_loop(
+                lane, self.rows.computed[loop], loop.writes, folds, self._kept_by(loop)
+            )
+        for total, fold in zip(loop.reductions, folds):
             if fold.per_lane:
-                self.saved[reduction] = f"({kind}){fold.into}"
+                self.saved[total] = f"({VALUE_TYPES[total.dtype]}){fold.into}"
             else:
-                code.add(f"const {kind} {self.names[reduction]} = {fold.into};")
+                self._define(total, fold.into)
+
+    def _start_reduction(self, total: ir.Reduce, loop: ir.ReductionLoop, lane: ir.Axis) -> Fold:
+        """Declare its running result: one variable, or an array with an element for each lane."""
+        code = self.code
+        running = f"total_{self.names[total]}"
+        start = neutral(total.op, total.dtype)
+        if fits_one_block(loop.axes) and not self.column_lane:
+            c_type = VALUE_TYPES[total.dtype]
+        else:
+            c_type = _total_type(total.op, total.dtype)
+
+        per_lane = lane in total.axes
+        if per_lane:
+            code.add(f"{c_type} {running}[{self.tile}];")
+            running += f"[{lane} - low]"
+            with code.loop(lane, "low", "high"):
+                code.add(f"{running} = {start};")
+        else:
+            code.add(f"{c_type} {running} = {start};")
+        return Fold(running, total.op, total.operands[0], per_lane)
+
+    def _kept_by(self, loop: ir.ReductionLoop) -> Places:
+        """Where, in its row buffer, the loop leaves each value that a later one will read."""
+        element = "0"
+        for axis in loop.axes:
+            element = f"{axis}" if element == "0" else f"({element}) * {axis.size} + {axis}"
+        if self.column_lane:
+            element = f"({element}) * {self.tile} + {self.column_lane} - low"
+        return {
+            value: f"row_{self.names[value]}[{element}]"
+            for value, first_loop in self.rows.kept.items()
+            if first_loop is loop
+        }
 
 
-def _plan_row_buffers(nest: ir.Nest, lane: ir.Axis | None) -> tuple[_Kept, _Computed]:
-    """The values to keep, with the sweep that first computes each; and what each sweep computes."""
-    kept, needed = _Kept(), _Computed()
-    for sweep in nest.sweeps:
-        earlier = {v: s for s in reversed(needed) if s.axes == sweep.axes for v in needed[s]}
-        cost: dict[ir.Value, int] = {}
-        for value in sweep.values:
-            cost[value] = _cost(value) + sum(cost.get(operand, 0) for operand in value.operands)
-        varying = (v for v in sweep.values if (lane or sweep.axes[-1]) in v.axes)
-        worth = {value for value in varying if value in earlier and cost[value] >= _WORTH_KEEPING}
-        roots = [r.operands[0] for r in sweep.reductions] + [write.value for write in sweep.writes]
-        used = set(reachable(roots, (cost.keys() - worth).__contains__))
-        kept.update({v: kept.get(v, earlier[v]) for v in sweep.values if v in used and v in worth})
-        needed[sweep] = [value for value in sweep.values if value in used and value not in worth]
-    return kept, needed
-
-
-def _cost(value: ir.Value) -> int:
-    if isinstance(value, ir.Load):
-        return {"float16": 8, "bool": 4}.get(value.buffer.dtype, 1)
-    return OPS[value.op].cost if isinstance(value, ir.Apply) else 1
-
-
-def _work(nest: ir.Nest, computed: _Computed) -> str:
-    """About how many additions the nest makes."""
-    per_row = [str(2 + sum(_cost(step) for step in nest.body if isinstance(step, ir.Value)))]
-    for sweep, values in computed.items():
-        per_row.append(_times([*(a.size for a in sweep.axes), 2 + sum(map(_cost, values))]))
-    return f"{_times(axis.size for axis in nest.axes)} * (0.0 + {' + '.join(per_row)})"
-
-
-def _crossing_axis(nest: ir.Nest, lane: ir.Axis) -> ir.Axis | None:
+def _crossing_axis(nest: ir.LoopNest, lane: ir.Axis) -> ir.Axis | None:
     """An axis along which some operand is dense though the lanes stride across it."""
-    across = (access.at for access in nest.accesses() if access.at.stride(lane) not in (0, 1))
-    return next((axis for at in across for axis, stride in at.terms if stride == 1), None)
+    for access in nest.accesses():
+        if access.at.stride(lane) not in (0, 1):
+            for axis, stride in access.at.terms:
+                if stride == 1:
+                    return axis
+    return None
 
 
 def _total_type(op: str, dtype: str) -> str:
-    return "double" if (op, dtype) == ("sum", "float32") else VALUE_TYPES[dtype]
-
-
-def _times(factors: Iterable[ir.Size]) -> str:
-    factors = list(factors)
-    constant = math.prod(factor for factor in factors if isinstance(factor, int))
-    parts = [str(factor) for factor in factors if not isinstance(factor, int)]
-    parts += [str(constant)] if constant != 1 or not parts else []
-    return parts[0] if len(parts) == 1 else f"({' * '.join(parts)})"
+    """The type of a running result that may combine any number of values."""
+    if op == "sum" and dtype == "float32":
+        return "double"
+    return VALUE_TYPES[dtype]

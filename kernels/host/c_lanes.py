@@ -1,4 +1,15 @@
-"""Spells in C one vectorised loop of a nest: its values, its stores and its running results."""
+"""Spells in C one vectorised loop of a nest: its values, its stores and its running results.
+
+Each iteration of an `omp simd` loop is a *lane*. A sum across the lanes looks like this:
+
+    float part0 = (float)0.0;
+    #pragma omp simd reduction(+: part0)
+    for (i64 i1 = 0; i1 < 128; i1++) {
+        const float v0 = in0[128 * i0 + i1];
+        part0 = part0 + v0;
+    }
+    total_v1 = total_v1 + part0;
+"""
 
 import contextlib
 import math
@@ -6,110 +17,126 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .. import ir
-from ..ir.ops import FAULTS, OPS, REDUCTIONS, identity
-from ..ir.printer import Code
+from ..ir.ops import ERRORS, OPS, REDUCTIONS
+from .c_text import VALUE_TYPES, CCode, literal, neutral
 
-VALUE_TYPES = {"bool": "i32", "int32": "i32", "int64": "i64", "float32": "float"}
 _SIMD_OPERATORS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 _SUM_BLOCK = 1024  # Floats are summed in blocks of this many, and the blocks in double.
 _WIDEST_STRIP = 16  # The most that `STRIP` of `c_math.h` can be.
 
-
-class CCode(Code):
-    def block(self, head: str = "") -> contextlib.AbstractContextManager[None]:
-        return self.under(f"{head} {{".lstrip(), "}")
-
-    def loop(self, name: object, start: object, end: object) -> contextlib.AbstractContextManager:
-        return self.block(f"for (i64 {name} = {start}; {name} < {end}; {name}++)")
+Places = dict[ir.Value, str]  # An lvalue for each value.
 
 
 @dataclass
 class Fold:
-    """Combines `value` into the lvalue `into`, which may be a different cell for each lane."""
+    """Combines `value` into the lvalue `into`, which may be a different element for each lane."""
 
     into: str
     op: str
     value: ir.Value
     per_lane: bool
     flags_nan: bool = False  # A plain maximum and a flag are much quicker than one that keeps NaN.
-    counts: str = ""  # The condition under which this lane has not been combined already.
+    condition: str = ""  # Under which this lane has not been combined already.
 
     def statement(self, operand: str) -> str:
         into = self.into
-        if self.counts:
-            operand = f"({self.counts} ? {operand} : {neutral(self.op, self.value.dtype)})"
+        if self.condition:
+            operand = f"({self.condition} ? {operand} : {neutral(self.op, self.value.dtype)})"
         if self.flags_nan:
             pick = "GREATER" if self.op == "max" else "LESSER"
             return f"{into} = {pick}({into}, {operand}); {into}_nan |= -({operand} != {operand});"
-        return f"{into} = {OPS[REDUCTIONS[self.op].combine].c.format(into, operand)};"
-
-
-Folds = list[Fold]
-Values = Sequence[ir.Value]
-Writes = Sequence[ir.Write]
-Places = dict[ir.Value, str]
-Ends = tuple[object, object]
+        template = OPS[REDUCTIONS[self.op].combine].c
+        return f"{into} = {template.format(into, operand)};"
 
 
 class LaneEmitter:
-    """Lanes run along each sweep (*row* form) or along the nest's last axis (*column* form)."""
+    """Lanes run along each reduction loop (*row* form) or the nest's last axis (*column* form).
 
-    def __init__(self, nest: ir.Nest, code: CCode) -> None:
-        self.nest, self.code = nest, code
+    In column form a task has the lanes from `low` to `high`, and each has its own running results.
+    """
+
+    def __init__(self, nest: ir.LoopNest, code: CCode) -> None:
+        self.nest = nest
+        self.code = code
         self.names = {value: f"v{number}" for number, value in enumerate(nest.all_values())}
-        by_column = bool(nest.axes) and (not nest.sweeps or nest.lane is nest.axes[-1])
-        self.lane = nest.axes[-1] if by_column else None
+        self.column_lane: ir.Axis | None = None
+        if nest.axes and (not nest.reduction_loops or nest.lane is nest.axes[-1]):
+            self.column_lane = nest.axes[-1]
         self.saved: Places = {}  # Where to find what an earlier loop has computed.
 
-    def _partial(self, write: ir.Accumulate, cell: object = None) -> str:
-        return f"{write.buffer.name}[worker * {write.worker_stride} + {cell or write.at}]"
+    def _partial(self, write: ir.Accumulate, element: str | None = None) -> str:
+        """This worker's partial result in memory."""
+        return f"{write.buffer.name}[worker * {write.worker_stride} + {element or write.at}]"
 
     def _total(self, write: ir.Accumulate) -> str:
+        """The variable in which a worker keeps its running result."""
         return f"{write.buffer.name}_total"
 
-    def _folds(self, writes: Iterable[object], lane: ir.Axis | None) -> list[Fold]:
-        own = [write for write in writes if isinstance(write, ir.Accumulate)]
-        places = (self._partial(w) if w.at.terms else self._total(w) for w in own)
-        return [Fold(place, w.op, w.value, lane in w.at.axes) for place, w in zip(places, own)]
+    def _accumulations(self, writes: Iterable[ir.Write], lane: ir.Axis | None) -> list[Fold]:
+        folds = []
+        for write in writes:
+            if isinstance(write, ir.Accumulate):
+                into = self._partial(write) if write.at.terms else self._total(write)
+                folds.append(Fold(into, write.op, write.value, per_lane=lane in write.at.axes))
+        return folds
 
-    def _lanes(
-        self, lane: ir.Axis, values: Values, writes: Writes, reductions: Folds, save: Places
+    def _vector_loop(
+        self,
+        lane: ir.Axis,
+        values: Sequence[ir.Value],
+        writes: Sequence[ir.Write],
+        reductions: list[Fold],
+        save: Places,
     ) -> None:
-        """One vectorised loop, after those of the values that are the same in every lane."""
+        """One loop over `lane`, after those of the values that are the same in every lane."""
         code = self.code
         self._statements([value for value in values if lane not in value.axes])
         varying = [value for value in values if lane in value.axes]
-        folds = reductions + self._folds(writes, lane)
+        folds = reductions + self._accumulations(writes, lane)
         if not (varying or writes or folds):
             return
-        across = [fold for fold in folds if not fold.per_lane]
-        if lane is self.lane and any(fold in across for fold in reductions):
-            # The same in every lane, so the lanes must not be combined.
+
+        per_lane = [fold for fold in folds if fold.per_lane]
+        across_lanes = [fold for fold in folds if not fold.per_lane]
+        if lane is self.column_lane:
+            # Such a reduction is the same in every column, so the lanes must not be combined.
             self._statements([], [], [fold for fold in reductions if not fold.per_lane])
-            across = [fold for fold in across if fold not in reductions]
-        parts = [Fold(f"part{n}", fold.op, fold.value, False) for n, fold in enumerate(across)]
-        for part in parts:
-            part.flags_nan = part.value.dtype == "float32" and part.op in ("max", "min")
-        start, end = ("low", "high") if lane is self.lane else (0, lane.size)
-        with contextlib.ExitStack() as scope:
-            if any(fold.op == "sum" for fold in across) and not fits_one_block([lane]):
-                head = f"for (i64 block = {start}; block < {end}; block += {_SUM_BLOCK})"
-                scope.enter_context(code.block(head))
-                code.add(f"const i64 block_end = LESSER(block + {_SUM_BLOCK}, {end});")
-                start, end = "block", "block_end"
-            loops = self._strips if self._is_ragged(lane, writes, parts) else self._simd_loop
-            checks = any(isinstance(v, ir.Apply) and v.op in FAULTS for v in varying)
-            for own in loops(lane, (start, end), parts, " reduction(|: fault)" * checks):
-                self._statements(varying, writes, [f for f in folds if f.per_lane] + own)
+            across_lanes = [fold for fold in across_lanes if fold not in reductions]
+        parts = [_part_of(fold, number) for number, fold in enumerate(across_lanes)]
+        has_checks = any(isinstance(value, ir.Apply) and value.op in ERRORS for value in varying)
+        clauses = " reduction(|: fault)" if has_checks else ""
+
+        with self._blocks(lane, across_lanes) as (start, end):
+            if self._suits_strips(lane, writes, parts):
+                bodies = self._strips(lane, parts, clauses)
+            else:
+                bodies = self._simd_loop(lane, start, end, parts, clauses)
+            for running in bodies:
+                self._statements(varying, writes, per_lane + running)
                 for value, place in save.items():
                     code.add(f"{place} = {self.names[value]};")
-            for fold, part in zip(across, parts):
+            for fold, part in zip(across_lanes, parts):
                 if part.flags_nan:
                     code.add(f"if ({part.into}_nan) {part.into} = NAN_F;")
                 code.add(fold.statement(part.into))
         self.saved.update(save)
 
-    def _simd_loop(self, lane: ir.Axis, ends: Ends, parts: Folds, clauses: str) -> Iterator[Folds]:
+    @contextlib.contextmanager
+    def _blocks(self, lane: ir.Axis, across_lanes: list[Fold]) -> Iterator[tuple[object, object]]:
+        """Gives the first lane and the end. A long sum gets a loop over blocks around them."""
+        start, end = ("low", "high") if lane is self.column_lane else (0, lane.size)
+        if fits_one_block([lane]) or not any(fold.op == "sum" for fold in across_lanes):
+            yield start, end
+            return
+        with self.code.block(f"for (i64 block = {start}; block < {end}; block += {_SUM_BLOCK})"):
+            self.code.add(f"const i64 block_end = LESSER(block + {_SUM_BLOCK}, {end});")
+            yield "block", "block_end"
+
+    # The next two yield wherever the loop's body goes, with the folds that it is to make there.
+
+    def _simd_loop(
+        self, lane: ir.Axis, start: object, end: object, parts: list[Fold], clauses: str
+    ) -> Iterator[list[Fold]]:
         code = self.code
         for part in parts:
             dtype = part.value.dtype
@@ -120,65 +147,80 @@ class LaneEmitter:
             else:
                 clauses += f" reduction({_SIMD_OPERATORS[part.op]}: {part.into})"
         code.add(f"#pragma omp simd{clauses}")
-        with code.loop(lane, *ends):
+        with code.loop(lane, start, end):
             yield parts
 
-    def _is_ragged(self, lane: ir.Axis, writes: Writes, parts: Folds) -> bool:
-        """A short row of 4-byte cells that would end in scalar code, and may be stored twice."""
-        loaded = {load.buffer for load in self.nest.loads()}
-        along = (access for access in self.nest.accesses() if lane in access.at.axes)
-        return (
-            lane is not self.lane
-            and fits_one_block([lane])
-            and lane.size > _WIDEST_STRIP
-            and lane.size % _WIDEST_STRIP
-            and all(ir.ITEM_BYTES[access.buffer.dtype] == 4 for access in along)
-            and all(part.op == "sum" for part in parts)
-            and all(isinstance(w, ir.Store) and w.buffer not in loaded for w in writes)
-        )
+    def _strips(self, lane: ir.Axis, parts: list[Fold], clauses: str) -> Iterator[list[Fold]]:
+        """Whole vectors only: the last steps back over what is done, and sums only the rest."""
+        code = self.code
+        size = lane.size
 
-    def _strips(self, lane: ir.Axis, _: Ends, parts: Folds, clauses: str) -> Iterator[Folds]:
-        """Whole vectors only: the last steps back over cells that are done, and sums the rest."""
-        code, size = self.code, lane.size
+        def strip(first: str, condition: str) -> Iterator[list[Fold]]:
+            code.add(f"#pragma omp simd{clauses}")
+            with code.loop("j", 0, "STRIP"):
+                code.add(f"const i64 {lane} = {first} + j;")
+                yield [
+                    replace(part, into=f"{part.into}s[j]", condition=condition) for part in parts
+                ]
+
         for part in parts:
             code.add(f"{VALUE_TYPES[part.value.dtype]} {part.into}s[STRIP] = {{0}};")
-        for head, first, counts in (
-            (f"for (i64 strip = 0; strip + STRIP <= {size}; strip += STRIP)", "strip", ""),
-            (f"if ({size} % STRIP)", f"{size} - STRIP", f"(i32)j >= STRIP - {size} % STRIP"),
-        ):
-            with code.block(head):
-                code.add(f"#pragma omp simd{clauses}")
-                with code.loop("j", 0, "STRIP"):
-                    code.add(f"const i64 {lane} = {first} + j;")
-                    yield [replace(p, into=f"{p.into}s[j]", counts=counts) for p in parts]
+        with code.block(f"for (i64 strip = 0; strip + STRIP <= {size}; strip += STRIP)"):
+            yield from strip("strip", condition="")
+        with code.block(f"if ({size} % STRIP)"):
+            yield from strip(f"{size} - STRIP", condition=f"(i32)j >= STRIP - {size} % STRIP")
         for part in parts:
             code.add(f"SUM_LANES({VALUE_TYPES[part.value.dtype]}, {part.into}, {part.into}s)")
 
-    def _statements(self, values: Values, writes: Writes = (), folds: Sequence[Fold] = ()) -> None:
+    def _suits_strips(self, lane: ir.Axis, writes: Sequence[ir.Write], parts: list[Fold]) -> bool:
+        """A short row of 4-byte elements that would end in scalar code, and may be stored twice."""
+        if lane is self.column_lane or not fits_one_block([lane]):
+            return False
+        if lane.size <= _WIDEST_STRIP or lane.size % _WIDEST_STRIP == 0:
+            return False
+        loaded = {load.buffer for load in self.nest.loads()}
+        along_lane = [access for access in self.nest.accesses() if lane in access.at.axes]
+        return (
+            all(ir.ITEM_BYTES[access.buffer.dtype] == 4 for access in along_lane)
+            and all(part.op == "sum" for part in parts)
+            and all(isinstance(write, ir.Store) and write.buffer not in loaded for write in writes)
+        )
+
+    def _statements(
+        self,
+        values: Sequence[ir.Value],
+        writes: Sequence[ir.Write] = (),
+        folds: Sequence[Fold] = (),
+    ) -> None:
+        """Define `values`, then make the folds, and then the stores among `writes`."""
         stores = [write for write in writes if isinstance(write, ir.Store)]
         used = [operand for value in values for operand in value.operands]
-        used += [item.value for item in (*stores, *folds)]  # type: ignore[attr-defined]
-        earlier = [v for v in dict.fromkeys(used) if v in self.saved and v not in values]
-        for value in (*earlier, *values):
-            text = self.saved[value] if value in earlier else self._expression(value)
-            self.code.add(f"const {VALUE_TYPES[value.dtype]} {self.names[value]} = {text};")
+        used += [store.value for store in stores]
+        used += [fold.value for fold in folds]
+        for value in dict.fromkeys(used):
+            if value in self.saved and value not in values:
+                self._define(value, self.saved[value])
+        for value in values:
+            self._define(value, self._expression(value))
+
         for fold in folds:
             self.code.add(fold.statement(self.names[fold.value]))
         for store in stores:
-            text, dtype = self.names[store.value], store.buffer.dtype
-            text = f"to_{dtype}({text})" if dtype in ir.HALF_TYPES else text
+            text = self.names[store.value]
+            if store.buffer.dtype in ir.HALF_TYPES:
+                text = f"to_{store.buffer.dtype}({text})"
             self.code.add(f"{store.buffer.name}[{store.at}] = {text};")
+
+    def _define(self, value: ir.Value, text: str) -> None:
+        self.code.add(f"const {VALUE_TYPES[value.dtype]} {self.names[value]} = {text};")
 
     def _expression(self, value: ir.Value) -> str:
         match value:
             case ir.Apply():
-                operands = (self.names[operand] for operand in value.operands)
+                operands = [self.names[operand] for operand in value.operands]
                 return OPS[value.op].c.format(*operands, type=VALUE_TYPES[value.dtype])
             case ir.Load():
-                cell, dtype = f"{value.buffer.name}[{value.at}]", value.buffer.dtype
-                if dtype == "bool":
-                    return f"{cell} != 0"  # Bytes viewed as bools may hold anything.
-                return f"from_{dtype}({cell})" if dtype in ir.HALF_TYPES else cell
+                return _loaded(value)
             case ir.Index():
                 return str(value.at)
             case ir.Constant():
@@ -188,20 +230,22 @@ class LaneEmitter:
         raise TypeError(type(value))
 
 
+def _part_of(fold: Fold, number: int) -> Fold:
+    """The fold into a local variable, which OpenMP can reduce across lanes, that feeds `fold`."""
+    flags_nan = fold.value.dtype == "float32" and fold.op in ("max", "min")
+    return Fold(f"part{number}", fold.op, fold.value, per_lane=False, flags_nan=flags_nan)
+
+
+def _loaded(load: ir.Load) -> str:
+    element = f"{load.buffer.name}[{load.at}]"
+    if load.buffer.dtype == "bool":
+        return f"{element} != 0"  # Bytes viewed as bools may hold anything.
+    if load.buffer.dtype in ir.HALF_TYPES:
+        return f"from_{load.buffer.dtype}({element})"
+    return element
+
+
 def fits_one_block(axes: Sequence[ir.Axis]) -> bool:
+    """Whether a sum over these axes is short enough to be kept in a float."""
     size = math.prod(axis.size for axis in axes)
     return isinstance(size, int) and size <= _SUM_BLOCK
-
-
-def literal(number: bool | int | float, dtype: str) -> str:
-    if dtype != "float32":
-        return f"(-{-number - 1}LL - 1)" if number <= -(2**31) else str(int(number))
-    if math.isnan(number):
-        return "NAN_F"
-    if math.isinf(number):
-        return "INF" if number > 0 else "-INF"
-    return f"(float){float(number)!r}"
-
-
-def neutral(op: str, dtype: str) -> str:
-    return literal(identity(op, dtype), dtype)

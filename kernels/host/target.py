@@ -6,15 +6,20 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from .. import ir
-from ..ir.ops import FAULTS
-from ..target import BuildError, Launcher, Loaded, emitter_fault
+from ..ir.ops import ERRORS
+from ..target import BuildError, Launcher, Loaded, emitter_bug
 from .c_compiler import Compiler, find_compiler, interruption
 from .c_emitter import ENTRY, emit_c
+
+_ROWS_A_WORKER = 32
+_MOST_WORKERS = 256
+_MOST_COMPILERS = 16  # That run at once.
+_MOST_FAILURES = 3  # A compiler that has failed tends to fail slowly again.
 
 
 @dataclass(frozen=True)
@@ -27,14 +32,15 @@ class HostTarget:
     cores: int = 4
 
     def workers(self, rows: int) -> int:
-        return max(2, min(rows // 32, 256))
+        return max(2, min(rows // _ROWS_A_WORKER, _MOST_WORKERS))
 
     def unavailable(self) -> str | None:
         if find_compiler():
             return None
-        missing = f"CC={os.environ['CC']} was" if os.environ.get("CC") else "a C compiler was"
+        chosen = os.environ.get("CC")
+        missing = f"CC={chosen}" if chosen else "a C compiler"
         remedy = "Install one (apt install gcc, or dnf install gcc), or set CC to its path"
-        return f"{missing} not found. {remedy}"
+        return f"{missing} was not found. {remedy}"
 
     def declines(self, kernel: ir.Kernel, sizes: Mapping[str, int] | None = None) -> str | None:
         return None
@@ -44,28 +50,12 @@ class HostTarget:
         return f'{comments}#include "c_math.h"\n\n{emit_c(kernel)}'
 
     def load(self, kernels: Sequence[ir.Kernel]) -> list[Loaded]:
-        if (compiler := find_compiler()) is None:
+        compiler = find_compiler()
+        if compiler is None:
             return [BuildError(self.unavailable())] * len(kernels)
         codes = [_emitted(kernel) for kernel in kernels]
         distinct = {code: kernel for code, kernel in zip(codes, kernels) if isinstance(code, str)}
-        failures: list[BuildError] = []  # A compiler that fails once tends to fail slowly again.
-
-        def build(code: str) -> Loaded:
-            try:
-                if len(failures) > 2:
-                    return failures[0]
-                return _launcher(compiler, code, distinct[code])
-            except (BuildError, OSError) as error:
-                failures.append(BuildError(str(error)))
-                return failures[-1]
-
-        stop, threads = threading.Event(), min(os.cpu_count() or 1, 16)
-        pool = ThreadPoolExecutor(threads, initializer=interruption.set, initargs=(stop,))
-        try:
-            built = dict(zip(distinct, pool.map(build, distinct)))
-        finally:
-            stop.set()  # After Ctrl-C, some compilers are still running.
-            pool.shutdown(cancel_futures=True)
+        built = _build_in_parallel(compiler, distinct)
         return [built[code] if isinstance(code, str) else code for code in codes]
 
 
@@ -73,20 +63,51 @@ def _emitted(kernel: ir.Kernel) -> str | BuildError:
     try:
         return emit_c(kernel)
     except Exception as error:
-        return emitter_fault(error)
+        return emitter_bug(error)
+
+
+def _build_in_parallel(compiler: Compiler, kernels: dict[str, ir.Kernel]) -> dict[str, Loaded]:
+    """A launcher or an error for each of `kernels`, which are given by their code."""
+    failures: list[BuildError] = []
+
+    def build(code: str) -> Loaded:
+        if len(failures) >= _MOST_FAILURES:
+            return failures[0]
+        try:
+            return _launcher(compiler, code, kernels[code])
+        except (BuildError, OSError) as error:
+            failure = BuildError(str(error))
+            failures.append(failure)
+            return failure
+
+    stop = threading.Event()
+    threads = min(os.cpu_count() or 1, _MOST_COMPILERS)
+    pool = ThreadPoolExecutor(threads, initializer=interruption.set, initargs=(stop,))
+    try:
+        return dict(zip(kernels, pool.map(build, kernels)))
+    finally:
+        stop.set()  # After Ctrl-C, some compilers are still running.
+        pool.shutdown(cancel_futures=True)
 
 
 def _launcher(compiler: Compiler, code: str, kernel: ir.Kernel) -> Launcher:
     function = ctypes.CDLL(str(compiler.library(code)))[ENTRY]
     count = len(kernel.buffers)
-    scalars = [ctypes.c_double if s.dtype == "float32" else ctypes.c_int64 for s in kernel.scalars]
-    sizes = [ctypes.c_int64] * len(kernel.sizes)
-    function.argtypes = [*[ctypes.c_void_p] * count, *sizes, *scalars, ctypes.c_int]
-    address, threads = torch.Tensor.data_ptr, torch.get_num_threads
+    argument_types: list[Any] = [ctypes.c_void_p] * count
+    argument_types += [ctypes.c_int64] * len(kernel.sizes)
+    for scalar in kernel.scalars:
+        argument_types.append(ctypes.c_double if scalar.dtype == "float32" else ctypes.c_int64)
+    argument_types.append(ctypes.c_int)  # The number of threads.
+    function.argtypes = argument_types
 
-    def launch(*arguments: torch.Tensor | float) -> None:
-        if status := function(*map(address, arguments[:count]), *arguments[count:], threads()):  # type: ignore[arg-type]
-            fault = next(fault for fault in FAULTS.values() if status & fault.bit)
-            raise fault.error(fault.message)
+    # Looked up once, since a small kernel's time is mostly this call's.
+    address_of = torch.Tensor.data_ptr
+    thread_count = torch.get_num_threads
+
+    def launch(*arguments: Any) -> None:
+        status = function(*map(address_of, arguments[:count]), *arguments[count:], thread_count())
+        if status:
+            error = next(error for error in ERRORS.values() if status & error.bit)
+            raise error.exception(error.message)
 
     return launch

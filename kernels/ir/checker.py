@@ -10,8 +10,10 @@ _VALUE_TYPES = ("bool", "int32", "int64", "float32")
 
 
 def violations(kernel: ir.Kernel) -> list[str]:
+    """Each broken invariant, once."""
     found = []
-    names = [own.name for own in kernel.buffers] + [own.name for own in kernel.scalars]
+    names = [buffer.name for buffer in kernel.buffers]
+    names += [scalar.name for scalar in kernel.scalars]
     names += kernel.sizes
     if len(set(names)) < len(names):
         found.append("two arguments have one name")
@@ -22,44 +24,49 @@ def violations(kernel: ir.Kernel) -> list[str]:
     for stage in kernel.stages:
         for nest in stage:
             found += _NestCheck(kernel, nest).violations()
-        partial = {write.buffer for nest in stage for write in nest.accumulates()}
-        if any(load.buffer in partial for nest in stage for load in nest.loads()):
+        partials = {write.buffer for nest in stage for write in nest.accumulates()}
+        loaded = {load.buffer for nest in stage for load in nest.loads()}
+        if partials & loaded:
             found.append("partial results are read in the stage that accumulates them")
     return list(dict.fromkeys(found))
 
 
 class _NestCheck:
-    def __init__(self, kernel: ir.Kernel, nest: ir.Nest) -> None:
-        self.kernel, self.nest = kernel, nest
+    """Walks a nest in order. `known` holds the values that are defined at that point."""
+
+    def __init__(self, kernel: ir.Kernel, nest: ir.LoopNest) -> None:
+        self.kernel = kernel
+        self.nest = nest
 
     def violations(self) -> Iterator[str]:
-        nest, known = self.nest, set[ir.Value]()
+        nest = self.nest
+        known: set[ir.Value] = set()
         if bool(nest.accumulates()) != bool(nest.workers):
             yield "a nest must have workers exactly if it accumulates"
         yield from self._sizes(axis.size for axis in nest.axes)
         for step in nest.body:
-            if isinstance(step, ir.Sweep):
-                yield from self._sweep(step, known)
+            if isinstance(step, ir.ReductionLoop):
+                yield from self._reduction_loop(step, known)
                 known.update(step.reductions)
             else:
                 yield from self._value(step, known, nest.axes)
         for write in nest.writes:
             yield from self._write(write, known, ())
 
-    def _sweep(self, sweep: ir.Sweep, outside: set[ir.Value]) -> Iterator[str]:
+    def _reduction_loop(self, loop: ir.ReductionLoop, outside: set[ir.Value]) -> Iterator[str]:
         known = set(outside)
-        yield from self._sizes(axis.size for axis in sweep.axes)
-        if set(sweep.axes) & set(self.nest.axes):
-            yield "a sweep runs over an axis of its nest"
-        for value in sweep.values:
-            yield from self._value(value, known, (*self.nest.axes, *sweep.axes))
-        for total in sweep.reductions:
+        yield from self._sizes(axis.size for axis in loop.axes)
+        if set(loop.axes) & set(self.nest.axes):
+            yield "a reduction loop runs over an axis of its nest"
+        for value in loop.values:
+            yield from self._value(value, known, (*self.nest.axes, *loop.axes))
+        for total in loop.reductions:
             if total.op not in REDUCTIONS or total.dtype == "bool":
                 yield f"there is no reduction {total.op} of {total.dtype}"
-            if total.over != set(sweep.axes) or not known.issuperset(total.operands):
-                yield "a reduction is not over its own sweep and its values"
-        for write in sweep.writes:
-            yield from self._write(write, known, sweep.axes)
+            if total.over != set(loop.axes) or not known.issuperset(total.operands):
+                yield "a reduction is not over its own loop and its values"
+        for write in loop.writes:
+            yield from self._write(write, known, loop.axes)
 
     def _value(self, value: ir.Value, known: set[ir.Value], scope: _Axes) -> Iterator[str]:
         if not known.issuperset(value.operands):
@@ -67,14 +74,15 @@ class _NestCheck:
         known.add(value)
         if value.dtype not in _VALUE_TYPES:
             yield f"a value has the type {value.dtype}"
-        inherited = frozenset[ir.Axis]().union(*(operand.axes for operand in value.operands))
         if isinstance(value, ir.Load | ir.Index):
             inherited = value.at.axes
             yield from self._address(value.at)
+        else:
+            inherited = ir.axes_of(value.operands)
         if not inherited <= value.axes <= set(scope):
             yield "a value varies along an axis that it does not list, or outside its loops"
         if isinstance(value, ir.Reduce):
-            yield "a reduction stands outside a sweep's reductions"
+            yield "a reduction stands outside a loop's reductions"
         elif isinstance(value, ir.Scalar) and value not in self.kernel.scalars:
             yield "a scalar is not an argument"
         elif isinstance(value, ir.Load):
@@ -82,10 +90,12 @@ class _NestCheck:
         elif isinstance(value, ir.Apply):
             yield from _operator(value)
 
-    def _write(self, write: ir.Write, known: set[ir.Value], swept: _Axes) -> Iterator[str]:
+    def _write(self, write: ir.Write, known: set[ir.Value], loop_axes: _Axes) -> Iterator[str]:
         if write.value not in known:
             yield "a value is stored that is not defined there"
-        expected = {*swept, *self.nest.axes} if isinstance(write, ir.Store) else set(swept)
+        expected = set(loop_axes)
+        if isinstance(write, ir.Store):
+            expected.update(self.nest.axes)
         if write.at.axes != expected:
             yield "a write does not have exactly the axes of its loops"
         yield from self._address(write.at)

@@ -2,6 +2,10 @@
 
 An expression says what a tensor holds as a function of its index. `indexing` evaluates it at the
 axes of a kernel. Types here are those of values, so half types are already float32.
+
+Rules build them with the functions of this module and Python's operators, which broadcast:
+
+    weight = apply("exp", x - reduce("max", x, [1]))
 """
 
 from __future__ import annotations
@@ -19,21 +23,37 @@ Shape = tuple[Size, ...]
 Number = bool | int | float
 
 
-def _operator(op: str, order: int = 1) -> Callable[..., Expr]:
-    return lambda *operands: apply(op, *operands[::order])
+def _operator(op: str) -> Callable[..., Expr]:
+    return lambda *operands: apply(op, *operands)
+
+
+def _reflected(op: str) -> Callable[..., Expr]:
+    return lambda right, left: apply(op, left, right)
 
 
 @dataclass(eq=False, repr=False)
 class Expr:
+    """Compared by identity, so `==` is not an operator here: write `apply("eq", a, b)`."""
+
     shape: Shape
     dtype: str
 
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("mul")
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", order=-1)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", order=-1)
-    __and__, __or__, __neg__, __invert__ = map(_operator, ("and", "or", "neg", "not"))
-    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __sub__ = _operator("sub")
+    __rsub__ = _reflected("sub")
+    __truediv__ = _operator("div")
+    __rtruediv__ = _reflected("div")
+    __neg__ = _operator("neg")
+
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __invert__ = _operator("not")
+
+    __lt__ = _operator("lt")
+    __le__ = _operator("le")
+    __gt__ = _operator("gt")
+    __ge__ = _operator("ge")
 
 
 Operand = Expr | Number
@@ -52,6 +72,8 @@ class Source(Expr):
 
 @dataclass(eq=False, repr=False)
 class Full(Expr):
+    """One constant, everywhere."""
+
     number: Number
 
 
@@ -68,6 +90,8 @@ class Iota(Expr):
 
 @dataclass(eq=False, repr=False)
 class Map(Expr):
+    """A row of `ops.OPS`, element by element. The operands have the result's shape."""
+
     op: str
     operands: tuple[Expr, ...]
 
@@ -84,7 +108,7 @@ class Reduction(Expr):
 class Walk(NamedTuple):
     """One dimension of a view's operand is read at `start + step * index[dim]`."""
 
-    dim: int | None
+    dim: int | None  # None: it is read at `start` alone.
     start: Size = 0
     step: Size = 1
 
@@ -94,16 +118,20 @@ class View(Expr):
     """Any permute, expand, slice, select or flip, and any reshape of unit dimensions."""
 
     operand: Expr
-    walks: tuple[Walk, ...]
+    walks: tuple[Walk, ...]  # One for each dimension of the operand.
 
 
 @dataclass(eq=False, repr=False)
 class Reshape(Expr):
+    """The same elements in row-major order, where dimensions are split or merged."""
+
     operand: Expr
 
 
 @dataclass(eq=False, repr=False)
 class Concat(Expr):
+    """Pieces that lie end to end along `dim`. Pads and scatters are concats too."""
+
     pieces: tuple[Expr, ...]
     dim: int
     starts: tuple[Size, ...]  # Of each piece.
@@ -128,6 +156,7 @@ def full(shape: Sequence[Size], number: Number, dtype: str) -> Expr:
 
 
 def iota(shape: Sequence[Size], dim: int, dtype: str) -> Expr:
+    """Each element's index along `dim`."""
     if shape[dim] == 1:
         return full(shape, 0, dtype)
     return View(tuple(shape), dtype, Iota((shape[dim],), dtype), (Walk(dim),))
@@ -136,11 +165,23 @@ def iota(shape: Sequence[Size], dim: int, dtype: str) -> Expr:
 def apply(op: str, *operands: Operand) -> Expr:
     """A row of the operator table, with broadcasting. Numbers take the type of the others."""
     tensors = [operand for operand in operands if isinstance(operand, Expr)]
-    dtype = tensors[0 if op == "valid_label" else -1].dtype
-    aligned = itertools.zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)
-    shape = tuple(next((size for size in sizes if size != 1), 1) for sizes in aligned)[::-1]
-    whole = (expand(x, shape) if isinstance(x, Expr) else full(shape, x, dtype) for x in operands)
-    return Map(shape, "bool" if OPS[op].gives_bool else dtype, op, tuple(whole))
+    # Not the type of a condition, which is last in `valid_label` and first in `where`.
+    dtype = tensors[0].dtype if op == "valid_label" else tensors[-1].dtype
+    shape = _broadcast([tensor.shape for tensor in tensors])
+    expanded = [
+        expand(x, shape) if isinstance(x, Expr) else full(shape, x, dtype) for x in operands
+    ]
+    return Map(shape, "bool" if OPS[op].gives_bool else dtype, op, tuple(expanded))
+
+
+def _broadcast(shapes: Sequence[Shape]) -> Shape:
+    """Tracing has checked that the shapes agree, so the first size that is not 1 will do."""
+    result: list[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for dim, size in enumerate(shape, start=len(result) - len(shape)):
+            if result[dim] == 1 and size != 1:
+                result[dim] = size
+    return tuple(result)
 
 
 def where(condition: Expr, a: Operand, b: Operand) -> Expr:
@@ -152,17 +193,22 @@ def where(condition: Expr, a: Operand, b: Operand) -> Expr:
 def cast(x: Expr, dtype: str) -> Expr:
     if x.dtype == dtype:
         return x
-    return apply("ne", x, 0) if dtype == "bool" else Map(x.shape, dtype, "cast", (x,))
+    if dtype == "bool":
+        return apply("ne", x, 0)
+    return Map(x.shape, dtype, "cast", (x,))
 
 
 def reduce(op: str, x: Expr, dims: Sequence[int]) -> Expr:
-    shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
+    """A row of `ops.REDUCTIONS`. The result keeps `dims`, with size 1."""
     if x.dtype == "bool":
         return reduce(op, cast(x, "int32"), dims) > 0
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
     if any(x.shape[dim] == 0 for dim in dims):
         return full(shape, identity(op, x.dtype), x.dtype)
-    dims = tuple(sorted(dim for dim in dims if x.shape[dim] != 1))
-    return Reduction(shape, x.dtype, op, x, dims) if dims else x
+    long_dims = sorted(dim for dim in dims if x.shape[dim] != 1)
+    if not long_dims:
+        return x
+    return Reduction(shape, x.dtype, op, x, tuple(long_dims))
 
 
 def expand(x: Expr, shape: Sequence[Size]) -> Expr:
@@ -179,7 +225,8 @@ def permute(x: Expr, order: Sequence[int]) -> Expr:
 
 
 def narrow(x: Expr, dim: int, start: Size, length: Size, step: Size = 1) -> Expr:
-    walks = [Walk(own) for own in range(len(x.shape))]
+    """`length` elements along `dim`, from `start` on. `step` may be negative."""
+    walks = [Walk(other) for other in range(len(x.shape))]
     walks[dim] = Walk(dim, tidy(start), step)
     return View(resized(x.shape, dim, length), x.dtype, x, tuple(walks))
 
@@ -188,18 +235,24 @@ def reshape(x: Expr, shape: Sequence[Size]) -> Expr:
     shape = tuple(shape)
     if x.shape == shape:
         return x
-    if [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
+    old_sizes = [size for size in x.shape if size != 1]
+    new_sizes = [size for size in shape if size != 1]
+    if old_sizes != new_sizes:
         return Reshape(shape, x.dtype, x)
-    kept = iter(dim for dim, size in enumerate(shape) if size != 1)
-    walks = tuple(Walk(None if size == 1 else next(kept)) for size in x.shape)
+    # Only dimensions of size 1 come or go, which a view can say.
+    new_dims = (dim for dim, size in enumerate(shape) if size != 1)
+    walks = tuple(Walk(None if size == 1 else next(new_dims)) for size in x.shape)
     return View(shape, x.dtype, x, walks)
 
 
 def concat(pieces: Sequence[Expr], dim: int) -> Expr:
-    filled = tuple(piece for piece in pieces if piece.shape[dim] != 0) or (pieces[0],)
+    filled = tuple(piece for piece in pieces if piece.shape[dim] != 0)
+    if not filled:
+        return pieces[0]
     if len(filled) == 1:
         return filled[0]
-    *starts, size = itertools.accumulate((piece.shape[dim] for piece in filled), initial=0)
+    lengths = [piece.shape[dim] for piece in filled]
+    *starts, size = itertools.accumulate(lengths, initial=0)
     shape = resized(filled[0].shape, dim, size)
     return Concat(shape, filled[0].dtype, filled, dim, tuple(map(tidy, starts)))
 
@@ -213,8 +266,10 @@ def masked(x: Expr, box: Sequence[Size], fill: Expr) -> Expr:
 
 
 def resized(shape: Shape, dim: int, size: Size) -> Shape:
+    """`shape` with another size at `dim`."""
     return (*shape[:dim], tidy(size), *shape[dim + 1 :])
 
 
 def index_type(size: Size) -> str:
+    """The narrowest type that surely holds the sum or difference of two indices below `size`."""
     return "int32" if isinstance(size, int) and size < 2**30 else "int64"

@@ -21,29 +21,41 @@ class Op:
     gives_bool: bool = False
 
 
-class Fault(NamedTuple):
+class KernelError(NamedTuple):
     """An error that a host kernel reports by setting `bit` in its result."""
 
     bit: int
-    error: type[Exception]
+    exception: type[Exception]
     message: str
 
 
-FAULTS = {
-    "memory": Fault(1, MemoryError, "a kernel could not allocate its row buffers"),
-    "valid_label": Fault(2, IndexError, "Target is out of bounds."),
-    "valid_divisor": Fault(4, RuntimeError, "ZeroDivisionError"),
+# By the row of OPS that makes the check. Its C has the bit written out.
+ERRORS = {
+    "memory": KernelError(1, MemoryError, "a kernel could not allocate its row buffers"),
+    "valid_label": KernelError(2, IndexError, "Target is out of bounds."),
+    "valid_divisor": KernelError(4, RuntimeError, "ZeroDivisionError"),
 }
 
 
-def _infix(symbols: dict[str, str], gives_bool: bool = False) -> dict[str, Op]:
-    texts = {name: f"{{0}} {symbol} {{1}}" for name, symbol in symbols.items()}
-    return {name: Op(text, text, gives_bool=gives_bool) for name, text in texts.items()}
+def _infix(symbol: str, gives_bool: bool = False) -> Op:
+    """An operator that C and Triton spell alike."""
+    template = f"{{0}} {symbol} {{1}}"
+    return Op(template, template, gives_bool=gives_bool)
 
 
 OPS = {
-    **_infix({"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}),
-    **_infix({"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}, True),
+    "add": _infix("+"),
+    "sub": _infix("-"),
+    "mul": _infix("*"),
+    "and": _infix("&"),
+    "or": _infix("|"),
+    "xor": _infix("^"),
+    "eq": _infix("==", gives_bool=True),
+    "ne": _infix("!=", gives_bool=True),
+    "lt": _infix("<", gives_bool=True),
+    "le": _infix("<=", gives_bool=True),
+    "gt": _infix(">", gives_bool=True),
+    "ge": _infix(">=", gives_bool=True),
     "neg": Op("-{0}", "{0} * -1"),  # Triton's `-x` is `0 - x`, which loses the sign of 0.
     "not": Op("{0} ^ 1", "{0} ^ True"),  # Of a bool.
     "where": Op("{0} ? {1} : {2}", "tl.where({0}, {1}, {2})"),
@@ -95,6 +107,7 @@ REDUCTIONS = {
 
 
 def identity(reduction: str, dtype: str) -> int | float:
+    """The result of reducing nothing, which also changes no other result."""
     if reduction in ("sum", "prod"):
         number = int(reduction == "prod")
         return float(number) if dtype == "float32" else number

@@ -8,18 +8,25 @@ from .. import ir
 
 
 class Code:
+    """Lines of source in any language, with their indentation and a supply of new names."""
+
     def __init__(self, depth: int = 0) -> None:
         self.lines: list[str] = []
-        self._depth, self._numbers = depth, itertools.count()
+        self._depth = depth
+        self._numbers = itertools.count()
 
     def add(self, *lines: str) -> None:
-        self.lines += [line and "    " * self._depth + line for line in lines]
+        indent = "    " * self._depth
+        for line in lines:
+            self.lines.append(indent + line if line else "")
 
     def name(self, prefix: str) -> str:
+        """A name that has not been used yet."""
         return f"{prefix}{next(self._numbers)}"
 
     @contextlib.contextmanager
     def under(self, header: str, *footer: str) -> Iterator[None]:
+        """Indent what is added inside this block."""
         self.add(header)
         self._depth += 1
         yield
@@ -29,46 +36,70 @@ class Code:
 
 def text_of(kernel: ir.Kernel) -> str:
     parameters = [f"{buffer.name}: {buffer.dtype}*" for buffer in kernel.buffers]
-    parameters += [*kernel.sizes, *(f"{own.name}: {own.dtype}" for own in kernel.scalars)]
-    stages = ("".join(line for nest in stage for line in _lines(nest)) for stage in kernel.stages)
-    return f"kernel {kernel.name}({', '.join(parameters)})\n" + "then\n".join(stages)
+    parameters += kernel.sizes
+    parameters += [f"{scalar.name}: {scalar.dtype}" for scalar in kernel.scalars]
+    lines = [f"kernel {kernel.name}({', '.join(parameters)})"]
+    for number, stage in enumerate(kernel.stages):
+        if number:
+            lines.append("then")
+        for nest in stage:
+            lines += _indented(_NestPrinter(nest).lines())
+    return "\n".join(lines) + "\n"
+
+
+class _NestPrinter:
+    def __init__(self, nest: ir.LoopNest) -> None:
+        self._nest = nest
+        # Constants and scalars are written where they are used.
+        computed = [x for x in nest.all_values() if not isinstance(x, ir.Constant | ir.Scalar)]
+        self._names = {value: f"v{number}" for number, value in enumerate(computed)}
+
+    def lines(self) -> Iterator[str]:
+        nest = self._nest
+        header = f"nest {_ranges(nest.axes)}"
+        if nest.lane:
+            header += f", lane {nest.lane}"
+        if nest.workers:
+            header += f", {nest.workers} workers"
+        yield header
+        yield from _indented(self._steps([*nest.body, *nest.writes]))
+
+    def _steps(self, steps: Iterable[ir.Value | ir.ReductionLoop | ir.Write]) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, ir.ReductionLoop):
+                yield f"loop {_ranges(step.axes)}"
+                yield from _indented(self._steps([*step.values, *step.reductions, *step.writes]))
+            elif isinstance(step, ir.Store):
+                yield f"{step.buffer.name}[{step.at}] = {self._name(step.value)}"
+            elif isinstance(step, ir.Accumulate):
+                place = f"{step.buffer.name}[{step.worker_stride} * worker + {step.at}]"
+                yield f"{place} {step.op}= {self._name(step.value)}"
+            elif step in self._names:
+                annotation = "" if step.dtype == "float32" else f": {step.dtype}"
+                yield f"{self._names[step]}{annotation} = {self._definition(step)}"
+
+    def _name(self, value: ir.Value) -> str:
+        if isinstance(value, ir.Constant):
+            return repr(value.number)
+        if isinstance(value, ir.Scalar):
+            return value.name
+        return self._names.get(value, "undefined")  # A kernel that fails its checks prints too.
+
+    def _definition(self, value: ir.Value) -> str:
+        operands = ", ".join(map(self._name, value.operands))
+        if isinstance(value, ir.Apply):
+            return f"{value.op}({operands})"
+        if isinstance(value, ir.Reduce):
+            return f"reduce {value.op}({operands})"
+        if isinstance(value, ir.Load):
+            return f"{value.buffer.name}[{value.at}]"
+        assert isinstance(value, ir.Index)
+        return str(value.at)
 
 
 def _ranges(axes: Iterable[ir.Axis]) -> str:
     return ", ".join(f"{axis} < {axis.size}" for axis in axes) or "once"
 
 
-def _lines(nest: ir.Nest) -> Iterator[str]:
-    computed = [x for x in nest.all_values() if not isinstance(x, ir.Constant | ir.Scalar)]
-    names = {value: f"v{number}" for number, value in enumerate(computed)}
-
-    def name(value: ir.Value) -> str:
-        if isinstance(value, ir.Constant):
-            return repr(value.number)
-        return value.name if isinstance(value, ir.Scalar) else names.get(value, "undefined")
-
-    def steps(items: Iterable[ir.Value | ir.Sweep | ir.Write]) -> Iterator[str]:
-        for step in items:
-            if isinstance(step, ir.Sweep):
-                yield f"sweep {_ranges(step.axes)}"
-                yield from (f"  {x}" for x in steps([*step.values, *step.reductions, *step.writes]))
-            elif isinstance(step, ir.Store):
-                yield f"{step.buffer.name}[{step.at}] = {name(step.value)}"
-            elif isinstance(step, ir.Accumulate):
-                place = f"{step.buffer.name}[{step.worker_stride} * worker + {step.at}]"
-                yield f"{place} {step.op}= {name(step.value)}"
-            elif step in names:
-                kind = "" if step.dtype == "float32" else f": {step.dtype}"
-                yield f"{names[step]}{kind} = {_definition(step, map(name, step.operands))}"
-
-    lane = f", lane {nest.lane}" if nest.lane else ""
-    workers = f", {nest.workers} workers" if nest.workers else ""
-    yield f"  nest {_ranges(nest.axes)}{lane}{workers}\n"
-    yield from (f"    {line}\n" for line in steps([*nest.body, *nest.writes]))
-
-
-def _definition(value: ir.Value, operands: Iterable[str]) -> str:
-    if isinstance(value, ir.Apply | ir.Reduce):
-        return f"{'reduce ' * isinstance(value, ir.Reduce)}{value.op}({', '.join(operands)})"
-    assert isinstance(value, ir.Load | ir.Index)
-    return f"{value.buffer.name}[{value.at}]" if isinstance(value, ir.Load) else str(value.at)
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]

@@ -1,9 +1,20 @@
-"""Algebra of affine indices: the whole of what reshapes, slices and concats mean to a kernel."""
+"""Algebra of affine indices: the whole of what reshapes, slices and concats mean to a kernel.
+
+An index is `offset + sum(stride * axis)`, and nothing is ever divided at run time. Where an answer
+would need that, a function here raises a request for other axes, under which it would not:
+
+- `i < 12` as an index into shape [3, 4] would be `(i // 4, i % 4)`. `Refine` asks for `i` to be
+  replaced by `4 * outer + inner`, and then the index is `(outer, inner)`.
+- `i < 12` into a concat of 5 and 7 elements would need `i < 5` to be tested. `Cut` asks for two
+  loops, over 5 and over 7, and then each reads one piece.
+"""
 
 from collections.abc import Iterable, Sequence
 
+import sympy
+
 from ..ir import Affine, Axis, Size
-from ..ir.sizes import Shapes, dense_strides, exact_quotient, tidy
+from ..ir.sizes import Shapes, ceil_div, dense_strides, exact_quotient, tidy
 
 ZERO = Affine()
 
@@ -13,18 +24,28 @@ class Unfusable(Exception):
 
 
 class Refine(Exception):
-    """Takes an axis and a size. The index would be affine with an inner axis of that size."""
+    """The index would be affine if `axis` were split, with an inner axis of size `inner`."""
+
+    def __init__(self, axis: Axis, inner: Size) -> None:
+        self.axis = axis
+        self.inner = inner
 
 
 class Cut(Exception):
-    """Takes an axis and a position. If cut there, the index would stay in one concat piece."""
+    """If `axis` were cut at position `at`, the index would stay in one piece of a concat."""
+
+    def __init__(self, axis: Axis, at: Size) -> None:
+        self.axis = axis
+        self.at = at
 
 
 def numbered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """In the order of their numbers, so that nothing depends on the order of a set."""
     return tuple(sorted(axes, key=lambda axis: axis.number))
 
 
 def along(axis: Axis) -> Affine:
+    """The index that is just this axis."""
     return Affine(0, ((axis, 1),))
 
 
@@ -36,8 +57,12 @@ def combine(scaled: Iterable[tuple[Affine, Size]], offset: Size = 0) -> Affine:
             offset += index.offset * factor
         for axis, stride in index.terms:
             strides[axis] = strides.get(axis, 0) + stride * factor
-    terms = [(axis, tidy(strides[axis])) for axis in numbered(strides)]
-    return Affine(tidy(offset), tuple(term for term in terms if term[1] != 0))
+    terms = []
+    for axis in numbered(strides):
+        stride = tidy(strides[axis])
+        if stride != 0:
+            terms.append((axis, stride))
+    return Affine(tidy(offset), tuple(terms))
 
 
 def shift(index: Affine, by: Size) -> Affine:
@@ -45,6 +70,7 @@ def shift(index: Affine, by: Size) -> Affine:
 
 
 def without(index: Affine, axis: Axis) -> Affine:
+    """`index` where `axis` is 0."""
     return Affine(index.offset, tuple(term for term in index.terms if term[0] is not axis))
 
 
@@ -74,16 +100,18 @@ def bounds(index: Affine, shapes: Shapes) -> tuple[Size, Size]:
 
 def covers(index: Affine, size: Size) -> bool:
     """Whether `index` takes each value below `size` exactly once."""
-    sizes = {stride: axis.size for axis, stride in index.terms}
-    if index.offset != 0 or len(sizes) != len(index.terms):
+    size_by_stride = {stride: axis.size for axis, stride in index.terms}
+    if index.offset != 0 or len(size_by_stride) != len(index.terms):
         return False
+    # The axes must be the digits of a number: each stride is all that the smaller ones reach.
     reach: Size = 1
-    while reach in sizes:
-        reach = tidy(reach * sizes.pop(reach))
-    return not sizes and reach == size
+    while reach in size_by_stride:
+        reach = tidy(reach * size_by_stride.pop(reach))
+    return not size_by_stride and reach == size
 
 
 def flatten(index: Sequence[Affine], shape: Sequence[Size]) -> Affine:
+    """The row-major position of an index into `shape`."""
     return combine(zip(index, dense_strides(shape)))
 
 
@@ -92,7 +120,8 @@ def unflatten(flat: Affine, shape: Sequence[Size], shapes: Shapes) -> tuple[Affi
     index = [ZERO] * len(shape)
     dims = [dim for dim, size in enumerate(shape) if size != 1]
     for dim in reversed(dims[1:]):
-        if (parts := _divide(flat, shape[dim], shapes)) is None:
+        parts = _divmod(flat, shape[dim], shapes)
+        if parts is None:
             return None
         flat, index[dim] = parts
     if dims:
@@ -102,30 +131,52 @@ def unflatten(flat: Affine, shape: Sequence[Size], shapes: Shapes) -> tuple[Affi
 
 def refine_to(axis: Axis, stride: Size, reach: Size, shapes: Shapes) -> None:
     """Ask for `axis` to be refined, if a step of its outer part would then move by `reach`."""
-    inner = exact_quotient(reach, tidy(-stride) if is_backward(stride, shapes) else stride)
+    distance = tidy(-stride) if is_backward(stride, shapes) else stride
+    inner = exact_quotient(reach, distance)
     if inner not in (None, 1) and exact_quotient(axis.size, inner) not in (None, 1):
         raise Refine(axis, inner)
 
 
-def _divide(flat: Affine, size: Size, shapes: Shapes) -> tuple[Affine, Affine] | None:
-    if isinstance(flat.offset, int) and isinstance(size, int):
-        whole, rest = divmod(flat.offset, size)
-    else:
-        whole = rest = 0
-        for part in flat.offset.args if getattr(flat.offset, "is_Add", False) else [flat.offset]:
-            times = exact_quotient(tidy(part), size)
-            whole, rest = (whole, rest + part) if times is None else (whole + times, rest)
-    quotients = [(axis, stride, exact_quotient(stride, size)) for axis, stride in flat.terms]
-    outer = Affine(tidy(whole), tuple((axis, q) for axis, _, q in quotients if q is not None))
-    inner = Affine(tidy(rest), tuple((axis, step) for axis, step, q in quotients if q is None))
-    low, high = bounds(inner, shapes)
+def _divmod(flat: Affine, size: Size, shapes: Shapes) -> tuple[Affine, Affine] | None:
+    """`flat // size` and `flat % size`, if both are affine.
+
+    The terms that are multiples of `size` make the quotient. The others make the remainder, if
+    together they stay below `size`.
+    """
+    quotient_terms = []
+    remainder_terms = []
+    for axis, stride in flat.terms:
+        times = exact_quotient(stride, size)
+        if times is None:
+            remainder_terms.append((axis, stride))
+        else:
+            quotient_terms.append((axis, times))
+    whole, rest = _divmod_offset(flat.offset, size)
+    quotient = Affine(whole, tuple(quotient_terms))
+    remainder = Affine(rest, tuple(remainder_terms))
+
+    low, high = bounds(remainder, shapes)
     if shapes.at_most(0, low) and shapes.at_most(high + 1, size):
-        return outer, inner
+        return quotient, remainder
     if shapes.at_most(-size, low) and shapes.at_most(high, -1):  # As `size - 1 - axis` is split.
-        return shift(outer, -1), shift(inner, size)
-    for axis, stride in inner.terms:
+        return shift(quotient, -1), shift(remainder, size)
+    for axis, stride in remainder.terms:
         refine_to(axis, stride, size, shapes)
     return None
+
+
+def _divmod_offset(offset: Size, size: Size) -> tuple[Size, Size]:
+    """Some `whole` and `rest` for which `offset == whole * size + rest`."""
+    if isinstance(offset, int) and isinstance(size, int):
+        return divmod(offset, size)
+    whole = rest = 0
+    for addend in offset.args if isinstance(offset, sympy.Add) else [offset]:
+        times = exact_quotient(tidy(addend), size)
+        if times is None:
+            rest += addend
+        else:
+            whole += times
+    return tidy(whole), tidy(rest)
 
 
 def is_below(index: Affine, limit: Size, shapes: Shapes) -> bool:
@@ -136,15 +187,23 @@ def is_below(index: Affine, limit: Size, shapes: Shapes) -> bool:
     if shapes.at_most(limit, low):
         return False
     if index.terms:
-        axis, stride = max(index.terms, key=lambda term: abs(shapes.hint(term[1])))
-        least, most = bounds(without(index, axis), shapes)
-        if all(isinstance(size, int) for size in (stride, limit, least, most, axis.size)):
-            # The first position that reaches across the limit, from whichever side it starts.
-            room = limit - most if stride > 0 else least - limit + 1
-            raise Cut(axis, min(max(-(-room // abs(stride)), 1), axis.size - 1))
-        edge = limit - 1 - most if is_backward(stride, shapes) else limit - least
-        at = exact_quotient(tidy(edge), stride)
-        is_inner = at not in (None, 0, axis.size)
-        if is_inner and shapes.at_most(0, at) and shapes.at_most(at, axis.size):
-            raise Cut(axis, at)
+        _cut_at_limit(index, limit, shapes)
     raise Unfusable("the pieces of a concat or pad cannot be told apart for every dynamic size")
+
+
+def _cut_at_limit(index: Affine, limit: Size, shapes: Shapes) -> None:
+    """Ask for the axis of the longest stride to be cut where the index crosses `limit`."""
+    axis, stride = max(index.terms, key=lambda term: abs(shapes.hint(term[1])))
+    least, most = bounds(without(index, axis), shapes)  # Of what the other axes add.
+    if all(isinstance(size, int) for size in (stride, limit, least, most, axis.size)):
+        # The first position that reaches across the limit, from whichever side it starts.
+        distance = limit - most if stride > 0 else least - limit + 1
+        position = ceil_div(distance, abs(stride))
+        raise Cut(axis, min(max(position, 1), axis.size - 1))
+
+    # With symbolic sizes, only a cut that falls exactly on the limit can be proved.
+    distance = limit - 1 - most if is_backward(stride, shapes) else limit - least
+    at = exact_quotient(tidy(distance), stride)
+    is_inside = at not in (None, 0, axis.size)
+    if is_inside and shapes.at_most(0, at) and shapes.at_most(at, axis.size):
+        raise Cut(axis, at)

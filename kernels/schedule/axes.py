@@ -1,7 +1,9 @@
 """Chooses the axes along which each output is stored and each reduction runs.
 
 Any choice that covers a tensor once is right. A good one reuses the axes at which its operands
-have been evaluated already, so that their values are shared.
+have been evaluated already, so that their values are shared. In `x - x.sum(1, keepdim=True)` the
+store gets `(i0, i1)`. The sum is then asked for at `i0`, and needs an axis for its own loop. It
+takes `i1` again, so that both loops load the same value, which an emitter may keep.
 """
 
 from collections.abc import Collection, Hashable, Sequence
@@ -12,31 +14,42 @@ from .affine import ZERO, along, combine, covers, flatten, refine_to, unflatten
 
 Position = tuple[Affine, ...]  # One index for each dimension of a tensor.
 Keys = Collection[Hashable]
-_Guess = list[Affine | None]
+_Guess = list[Affine | None]  # A position, with None where nothing suggests an index.
 
 
 class Axes:
-    """A kernel's axes. Each has a key that outlives a restart, so that it can be refined."""
+    """A kernel's axes. Each has a key that outlives a restart, so that it can be refined.
 
-    def __init__(self, refined: dict[Hashable, Size], computed: Keys, shapes: Shapes) -> None:
-        self._refinements, self.computed, self.shapes = refined, computed, shapes
+    `refinements` has, by key, the size of the inner axis that is to be split off. `computed` holds
+    the keys of the tensors that the kernel makes itself.
+    """
+
+    def __init__(self, refinements: dict[Hashable, Size], computed: Keys, shapes: Shapes) -> None:
+        self._refinements = refinements
+        self.computed = computed
+        self.shapes = shapes
         self._by_key: dict[Hashable, Axis] = {}
         self.key_of: dict[Axis, Hashable] = {}
-        self._uncut: dict[Axis, Axis] = {}
+        self._cut_from: dict[Axis, Axis] = {}  # For each piece, the whole axis.
+        # The evaluator notes here where it first met each expression and each tensor.
         self.evaluated_at: dict[ex.Expr, Position] = {}
         self.loaded_at: dict[Hashable, Affine] = {}
 
     def piece(self, axis: Axis, size: Size, taken: frozenset[Axis]) -> Affine:
         """An index over part of `axis`. Parts of one size share an axis, and hence a loop."""
-        whole = self._uncut.get(axis, axis)
+        whole = self._cut_from.get(axis, axis)
         # A valid extent bounds a tile and the tensors that it is read from and written to alike.
         family = self.key_of[whole] if isinstance(size, int) else None
         index = self._fresh((family, "piece"), size, taken)
-        self._uncut.update(dict.fromkeys(index.axes, whole))
+        for piece in index.axes:
+            self._cut_from[piece] = whole
         return index
 
     def complete(self, x: ex.Expr, known: Sequence[Affine | None]) -> Position:
-        """A position in `x` that covers each dimension left open in `known`."""
+        """A position in `x` that covers each dimension left open in `known`.
+
+        The first choice is where the operands were evaluated, then idle axes, and then new ones.
+        """
         index = list(known)
         taken = frozenset(axis for part in index if part for axis in part.axes)
         for dim, guess in enumerate(self._guess(x, {})):
@@ -45,32 +58,41 @@ class Axes:
                 taken |= guess.axes
         for dim, size in enumerate(x.shape):
             if index[dim] is None:
-                index[dim] = found = self._spare(size, taken) or self._fresh((x, dim), size, taken)
-                taken |= found.axes
+                part = self._from_idle_axes(size, taken) or self._fresh((x, dim), size, taken)
+                index[dim] = part
+                taken |= part.axes
         return tuple(part or ZERO for part in index)
 
     def _fresh(self, key: Hashable, size: Size, taken: frozenset[Axis]) -> Affine:
-        while (index := self._span((key, size), size)).axes & taken:
+        """An index over `size` that has none of the axes that are `taken`."""
+        while True:
+            index = self._index_for((key, size), size)
+            if not index.axes & taken:
+                return index
             key = (key, "again")
-        return index
 
-    def _span(self, key: Hashable, size: Size) -> Affine:
+    def _index_for(self, key: Hashable, size: Size) -> Affine:
+        """The axis of this key, or all the axes into which it has been refined."""
         if size == 1:
             return ZERO
-        if (inner := self._refinements.get(key)) is not None:
-            outer = self._span((key, "outer"), exact_quotient(size, inner))
-            return combine([(outer, inner), (self._span((key, "inner"), inner), 1)])
+        inner_size = self._refinements.get(key)
+        if inner_size is not None:
+            outer = self._index_for((key, "outer"), exact_quotient(size, inner_size))
+            inner = self._index_for((key, "inner"), inner_size)
+            return combine([(outer, inner_size), (inner, 1)])
         if key not in self._by_key:
-            self._by_key[key] = Axis(len(self._by_key), size)
-            self.key_of[self._by_key[key]] = key
+            axis = Axis(len(self._by_key), size)
+            self._by_key[key] = axis
+            self.key_of[axis] = key
         return along(self._by_key[key])
 
-    def _spare(self, size: Size, taken: frozenset[Axis]) -> Affine | None:
-        """Neighbouring unused axes whose sizes multiply to `size`."""
-        spare = [axis for axis in self.key_of if axis not in taken and axis not in self._uncut]
-        for first in range(len(spare)):
-            index, reach = ZERO, 1
-            for axis in spare[first:]:
+    def _from_idle_axes(self, size: Size, taken: frozenset[Axis]) -> Affine | None:
+        """An index made of neighbouring unused axes whose sizes multiply to `size`."""
+        idle = [axis for axis in self.key_of if axis not in taken and axis not in self._cut_from]
+        for first in range(len(idle)):
+            index = ZERO
+            reach = 1
+            for axis in idle[first:]:
                 index = combine([(index, axis.size), (along(axis), 1)])
                 reach = tidy(reach * axis.size)
                 if reach == size:
@@ -79,47 +101,60 @@ class Axes:
                     break
         return None
 
-    def _guess(self, x: ex.Expr, known: dict[ex.Expr, _Guess]) -> _Guess:
-        if x not in known:
-            found: Sequence[Affine | None] = [None] * len(x.shape)
-            if self._by_key:
-                found = self.evaluated_at.get(x) or self._from_operands(x, known)
-            fitting = (own if own and covers(own, n) else None for own, n in zip(found, x.shape))
-            known[x] = [ZERO if size == 1 else part for part, size in zip(fitting, x.shape)]
-        return known[x]
+    def _guess(self, x: ex.Expr, guessed: dict[ex.Expr, _Guess]) -> _Guess:
+        """Where `x`, or what it is made of, has been evaluated. `guessed` saves asking twice."""
+        if x in guessed:
+            return guessed[x]
+        found: Sequence[Affine | None] = [None] * len(x.shape)
+        if self._by_key:
+            found = self.evaluated_at.get(x) or self._from_operands(x, guessed)
+        guess: _Guess = []
+        for part, size in zip(found, x.shape):
+            if size == 1:
+                guess.append(ZERO)
+            else:
+                guess.append(part if part and covers(part, size) else None)
+        guessed[x] = guess
+        return guess
 
-    def _from_operands(self, x: ex.Expr, known: dict[ex.Expr, _Guess]) -> Sequence[Affine | None]:
+    def _from_operands(self, x: ex.Expr, guessed: dict[ex.Expr, _Guess]) -> Sequence[Affine | None]:
         guess: _Guess = [None] * len(x.shape)
         match x:
             case ex.Source(computed=ex.Expr() as computed) if x.key in self.computed:
-                return self._guess(computed, known)
+                return self._guess(computed, guessed)
             case ex.Source() if x.key in self.loaded_at:
-                at = self.loaded_at[x.key]
-                return [_part_of(at, *dim, self.shapes) for dim in zip(x.shape, x.strides)]
+                address = self.loaded_at[x.key]
+                dims = zip(x.shape, x.strides)
+                return [_part_of(address, size, stride, self.shapes) for size, stride in dims]
             case ex.Map(operands=operands) | ex.Concat(pieces=operands):
                 for operand in operands:
                     if None in guess:
-                        guess = [a or b for a, b in zip(guess, self._guess(operand, known))]
+                        more = self._guess(operand, guessed)
+                        guess = [earlier or later for earlier, later in zip(guess, more)]
             case ex.Reduction() | ex.Masked():
-                return self._guess(x.operand, known)
+                return self._guess(x.operand, guessed)
             case ex.View():
-                for walk, part in zip(x.walks, self._guess(x.operand, known)):
+                for walk, part in zip(x.walks, self._guess(x.operand, guessed)):
                     if walk.dim is not None:
                         guess[walk.dim] = part
             case ex.Reshape():
-                parts = [part for part in self._guess(x.operand, known) if part]
+                parts = [part for part in self._guess(x.operand, guessed) if part]
                 if len(parts) == len(x.operand.shape):
-                    return unflatten(flatten(parts, x.operand.shape), x.shape, self.shapes) or guess
+                    flat = flatten(parts, x.operand.shape)
+                    return unflatten(flat, x.shape, self.shapes) or guess
         return guess
 
 
 def _part_of(address: Affine, size: Size, stride: Size, shapes: Shapes) -> Affine:
-    """The terms of `address` that walk one dimension of the same memory."""
+    """The terms of `address` that walk one dimension, of this size and stride, of its memory."""
+    if size == 1:
+        return ZERO
     terms = []
-    for axis, step in address.terms if size != 1 else ():
-        within = exact_quotient(step, stride)
-        if within is not None and (isinstance(within, int) or shapes.at_most(0, within)):
-            refine_to(axis, within, size, shapes)
-            if exact_quotient(size, tidy(within * axis.size)) is not None:
-                terms.append((axis, within))
+    for axis, axis_stride in address.terms:
+        step = exact_quotient(axis_stride, stride)  # In elements of the dimension.
+        if step is None or not (isinstance(step, int) or shapes.at_most(0, step)):
+            continue
+        refine_to(axis, step, size, shapes)
+        if exact_quotient(size, tidy(step * axis.size)) is not None:
+            terms.append((axis, step))
     return Affine(0, tuple(terms))

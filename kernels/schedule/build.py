@@ -1,4 +1,8 @@
-"""From tensor expressions to a finished kernel."""
+"""From tensor expressions to a finished kernel.
+
+A finished kernel knows nothing of the graph. Its arguments are called `in0`, `out0`, `n0` and `a0`,
+so the same work in another layer has the same text, and is compiled once.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,7 +17,9 @@ from .affine import Unfusable
 from .axes import Keys
 from .indexing import Output, evaluate
 from .layout import lay_out
-from .nests import arrange
+from .nests import Scratches, Stages, arrange
+
+_SERIAL_LAUNCHES = 16  # Work that is left to one core is too much if it takes this many launches.
 
 
 @dataclass(frozen=True)
@@ -32,50 +38,90 @@ class Built:
     buffers: list[Hashable]  # A source's key, or a Scratch.
     sizes: list[ir.Size]
     scalars: list[Hashable]
-    time: float
-    traffic: int
+    time: float  # As `cost` models it.
+    traffic: int  # In bytes.
     is_serial: bool  # Much work, in too few rows to share out.
+
+
+class _SizeArguments:
+    """Gives each distinct symbolic size an argument, so that no kernel does arithmetic on them."""
+
+    def __init__(self) -> None:
+        self.symbols: dict[ir.Size, sympy.Symbol] = {}
+
+    def name(self, size: ir.Size) -> ir.Size:
+        if isinstance(size, int):
+            return size
+        return self.symbols.setdefault(size, sympy.Symbol(f"n{len(self.symbols)}"))
 
 
 def build_kernel(outputs: list[Output], computed: Keys, target: Target, shapes: Shapes) -> Built:
     """One kernel that stores `outputs`. Raises Unfusable, with the reason, if there is none."""
     evaluation = evaluate(outputs, computed, shapes)
+    values = evaluation.values
     stages, scratch = arrange(evaluation.stores, target, shapes)
+
+    buffers = _named_buffers(stages, list(values.buffers.values()), scratch)
+    scalars = {
+        scalar: ir.Scalar(scalar.dtype, scalar.axes, (), f"a{number}")
+        for number, scalar in enumerate(values.scalars)
+    }
+    sizes = _SizeArguments()
+    renamed: dict[object, object] = dict([*buffers.items(), *scalars.items()])
+    stages = [[lay_out(nest, shapes, sizes.name, renamed) for nest in stage] for stage in stages]
     nests = [nest for stage in stages for nest in stage]
+    hints = {symbol: shapes.hint(size) for size, symbol in sizes.symbols.items()}
+    kernel_shapes = Shapes(proves=lambda _: False, estimate=hints.__getitem__)
 
-    keys: dict[ir.Buffer, Hashable] = {buffer: key for key, buffer in evaluation.buffers.items()}
-    keys.update({buffer: Scratch(buffer.dtype, n) for buffer, n in scratch.items()})
+    keys: dict[ir.Buffer, Hashable] = {buffer: key for key, buffer in values.buffers.items()}
+    for buffer, elements in scratch.items():
+        keys[buffer] = Scratch(buffer.dtype, elements)
+    passed_for = {named: keys[buffer] for buffer, named in buffers.items()}
+    sharing_rows = [nest for nest in nests if cost.shares_rows(nest, target, kernel_shapes)]
+    for spare in _spare_buffers(sharing_rows):
+        passed_for[spare] = Scratch(spare.dtype, ir.SPARE_ELEMENTS)
+
+    size_names = tuple(map(str, hints))
+    kernel = ir.Kernel("kernel", tuple(passed_for), size_names, tuple(scalars.values()), stages)
+    objection = target.declines(kernel, dict(zip(size_names, hints.values())))
+    if objection:
+        raise Unfusable(objection)
+
+    traffic = {nest: cost.traffic(nest, kernel_shapes) for nest in nests}
+    on_one_core = [nest for nest in nests if not nest.axes and nest not in sharing_rows]
+    return Built(
+        kernel=kernel,
+        buffers=list(passed_for.values()),
+        sizes=list(sizes.symbols),
+        scalars=list(values.scalars.values()),
+        time=cost.time_of(stages, target, kernel_shapes),
+        traffic=sum(traffic.values()),
+        is_serial=any(
+            traffic[nest] > _SERIAL_LAUNCHES * target.launch_bytes for nest in on_one_core
+        ),
+    )
+
+
+def _named_buffers(
+    stages: Stages, tensors: list[ir.Buffer], scratch: Scratches
+) -> dict[ir.Buffer, ir.Buffer]:
+    """A named buffer for each that is used, in the order of the kernel's arguments."""
+    nests = [nest for stage in stages for nest in stage]
     written = {write.buffer for nest in nests for write in nest.all_writes()}
-    used = {access.buffer for nest in nests for access in nest.accesses()}
-    reads = [buffer for buffer in keys if buffer in used - written]
-    writes = [buffer for buffer in evaluation.buffers.values() if buffer in written]
-    buffers: dict[ir.Buffer, ir.Buffer] = {}
-    for role, own in (("in", reads), ("out", writes), ("partial", list(scratch))):
-        buffers |= {x: ir.Buffer(f"{role}{number}", x.dtype) for number, x in enumerate(own)}
-    scalars = {x: ir.Scalar(x.dtype, x.axes, (), f"a{n}") for n, x in enumerate(evaluation.scalars)}
-    sizes: dict[ir.Size, sympy.Symbol] = {}
+    only_read = {load.buffer for nest in nests for load in nest.loads()} - written
+    by_role = {
+        "in": [buffer for buffer in tensors if buffer in only_read],
+        "out": [buffer for buffer in tensors if buffer in written],
+        "partial": list(scratch),
+    }
+    named = {}
+    for role, buffers in by_role.items():
+        for number, buffer in enumerate(buffers):
+            named[buffer] = ir.Buffer(f"{role}{number}", buffer.dtype)
+    return named
 
-    def name_size(size: ir.Size) -> ir.Size:
-        is_plain = isinstance(size, int)
-        return size if is_plain else sizes.setdefault(size, sympy.Symbol(f"n{len(sizes)}"))
 
-    renamed = [*buffers.items(), *scalars.items()]
-    stages = [[lay_out(nest, shapes, name_size, renamed) for nest in stage] for stage in stages]
-    hints = {symbol: shapes.hint(size) for size, symbol in sizes.items()}
-    named = Shapes(lambda _: False, hints.__getitem__)
-    shared = [nest for stage in stages for nest in stage if cost.shares_rows(nest, target, named)]
-    totals = (total for nest in shared for sweep in nest.sweeps for total in sweep.reductions)
-    for number, dtype in enumerate(sorted({total.dtype for total in totals})):
-        spare = ir.Spare(f"spare{number}", dtype)
-        buffers[spare], keys[spare] = spare, Scratch(dtype, ir.SPARE_ELEMENTS)
-    names = tuple(map(str, sizes.values()))
-    kernel = ir.Kernel("kernel", tuple(buffers.values()), names, tuple(scalars.values()), stages)
-    if reason := target.declines(kernel, {str(name): n for name, n in hints.items()}):
-        raise Unfusable(reason)
-
-    traffic = {nest: cost.traffic(nest, named) for nest in kernel.nests()}
-    most = 16 * target.launch_bytes
-    is_serial = any(not x.axes and x not in shared and moved > most for x, moved in traffic.items())
-    arguments = [keys[buffer] for buffer in buffers], list(sizes), list(evaluation.scalars.values())
-    time = cost.time_of(stages, target, named)
-    return Built(kernel, *arguments, time, sum(traffic.values()), is_serial)
+def _spare_buffers(nests: list[ir.LoopNest]) -> list[ir.Spare]:
+    """One for each type in which cores that share a row must hand each other results."""
+    types = {total.dtype for nest in nests for total in nest.reductions()}
+    return [ir.Spare(f"spare{number}", dtype) for number, dtype in enumerate(sorted(types))]

@@ -1,4 +1,9 @@
-"""A rough model of a kernel's time, in bytes of memory traffic. It only ever ranks kernels."""
+"""A rough model of a kernel's time, in bytes of memory traffic. It only ever ranks kernels.
+
+    time = launches * launch_bytes + (bytes + 0.2 * additions) * cores / busy cores
+
+The target gives `launch_bytes` and `cores`, and `ops.OPS` each operator's cost in additions.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,53 +13,72 @@ from ..ir.ops import OPS
 from ..ir.sizes import Shapes
 from ..target import Target
 
+VECTOR_LANES = 8  # The fewest neighbouring elements that are worth giving to one core.
 _BYTES_PER_ADDITION = 0.2
-_LANES = 8
+_ADDITIONS_TO_REDUCE = 2  # For each element.
 
 
-def traffic(nest: ir.Nest, shapes: Shapes) -> int:
+def traffic(nest: ir.LoopNest, shapes: Shapes) -> int:
     """The bytes that a nest reads and writes."""
-    copies: dict[ir.Access, int] = dict.fromkeys(nest.accumulates(), nest.workers)
-    cells = ((x.buffer, shapes.points(x.at.axes) * copies.get(x, 1)) for x in nest.accesses())
-    return sum(ir.ITEM_BYTES[buffer.dtype] * count for buffer, count in cells)
+    total = 0
+    for access in nest.accesses():
+        copies = nest.workers if isinstance(access, ir.Accumulate) else 1
+        total += copies * shapes.points(access.at.axes) * ir.ITEM_BYTES[access.buffer.dtype]
+    return total
 
 
-def time_of(stages: list[list[ir.Nest]], target: Target, shapes: Shapes) -> float:
+def time_of(stages: list[list[ir.LoopNest]], target: Target, shapes: Shapes) -> float:
     launches = len(stages) if target.stages_are_launches else 1
     work = sum(min(_nest_times(nest, target, shapes)) for stage in stages for nest in stage)
     return launches * target.launch_bytes + work
 
 
-def shares_rows(nest: ir.Nest, target: Target, shapes: Shapes) -> bool:
+def shares_rows(nest: ir.LoopNest, target: Target, shapes: Shapes) -> bool:
     """Whether the nest has so few rows that each is best shared between cores."""
-    whole, shared = _nest_times(nest, target, shapes)
-    return shared < whole
+    with_whole_rows, with_shared_rows = _nest_times(nest, target, shapes)
+    return with_shared_rows < with_whole_rows
 
 
-def _nest_times(nest: ir.Nest, target: Target, shapes: Shapes) -> tuple[float, float]:
-    """With a core for each row, and with rows shared, which takes a launch for each sweep."""
-    additions, sweeps = _additions(nest.body, nest.axes, shapes), nest.sweeps
-    counted: set[ir.Value] = set()  # A later sweep finds costly values kept, not computed again.
-    for sweep in sweeps:
-        fresh = [value for value in (*sweep.values, *sweep.reductions) if value not in counted]
-        additions += _additions(fresh, (*nest.axes, *sweep.axes), shapes)
+def _nest_times(nest: ir.LoopNest, target: Target, shapes: Shapes) -> tuple[float, float]:
+    """With a core for each row, and with rows shared, which takes a launch for each loop."""
+    work = traffic(nest, shapes) + _additions_in(nest, shapes) * _BYTES_PER_ADDITION
+    rows = shapes.points(nest.axes)
+    if nest.lane in nest.axes:
+        rows //= VECTOR_LANES
+    busy_cores = max(1, min(rows, target.cores))
+    with_whole_rows = work * target.cores / busy_cores
+    if not _can_share_rows(nest, target):
+        return with_whole_rows, math.inf
+    return with_whole_rows, work + len(nest.reduction_loops) * target.launch_bytes
+
+
+def _can_share_rows(nest: ir.LoopNest, target: Target) -> bool:
+    if not target.stages_are_launches or nest.workers:
+        return False
+    types = {total.dtype for total in nest.reductions()}
+    return bool(types) and "int64" not in types
+
+
+def _additions_in(nest: ir.LoopNest, shapes: Shapes) -> float:
+    additions = _additions(nest.body, nest.axes, shapes)
+    counted: set[ir.Value] = set()  # A later loop finds costly values kept, not computed again.
+    for loop in nest.reduction_loops:
+        fresh = [value for value in (*loop.values, *loop.reductions) if value not in counted]
+        additions += _additions(fresh, (*nest.axes, *loop.axes), shapes)
         counted.update(fresh)
-    work = traffic(nest, shapes) + additions * _BYTES_PER_ADDITION
-    rows = shapes.points(nest.axes) // (_LANES if nest.lane in nest.axes else 1)
-    reduces = {total.dtype for sweep in sweeps for total in sweep.reductions}
-    can_share = target.stages_are_launches and reduces and "int64" not in reduces
-    launches = len(sweeps) if can_share and not nest.workers else math.inf
-    busy = max(1, min(rows, target.cores))
-    return work * target.cores / busy, work + launches * target.launch_bytes
+    return additions
 
 
-def _additions(steps: Iterable[object], loops: tuple[ir.Axis, ...], shapes: Shapes) -> float:
-    points, total = shapes.points(loops), 0.0
+def _additions(steps: Iterable[object], axes: tuple[ir.Axis, ...], shapes: Shapes) -> float:
+    """The cost of those of `steps` that are values, inside loops over `axes`."""
+    points = shapes.points(axes)
+    total = 0.0
     for value in steps:
         if isinstance(value, ir.Reduce):
-            total += 2 * points
+            total += _ADDITIONS_TO_REDUCE * points
         elif isinstance(value, ir.Apply) and value.axes:
             # What does not vary along the innermost loop is computed outside it.
-            hoisted = 1 if loops[-1] in value.axes else max(1, shapes.hint(loops[-1].size))
-            total += OPS[value.op].cost * points / hoisted
+            innermost = axes[-1]
+            uses = 1 if innermost in value.axes else max(1, shapes.hint(innermost.size))
+            total += OPS[value.op].cost * points / uses
     return total

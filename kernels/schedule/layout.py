@@ -1,103 +1,147 @@
-"""Orders a nest's axes as memory is ordered, and merges those that every access walks alike."""
+"""Orders a nest's axes as memory is ordered, and merges those that every access walks alike.
+
+Axes `i < 4` and `j < 8` whose accesses are all at `8 * i + j` become one axis of 32. So a kernel on
+contiguous tensors is one flat loop, whatever their shape, and however its axes were refined.
+"""
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from .. import ir
 from ..ir import Access, Axis, Size
 from ..ir.sizes import Shapes, tidy
 
-_Naming = Callable[[Size], Size]
-_Pairs = Iterable[tuple[object, object]]
+T = TypeVar("T", ir.Value, ir.Reduce, ir.Write)
+NameSize = Callable[[Size], Size]  # Gives the kernel's own argument for a symbolic size.
 
 
 def _weight(access: Access, shapes: Shapes) -> int:
+    """How much it matters that the access is dense. A scattered store is worse than a load."""
     return shapes.points(access.at.axes) * (3 if isinstance(access, ir.Store) else 2)
 
 
-def densest(accesses: Sequence[Access], shapes: Shapes) -> ir.Axis | None:
+def densest(accesses: Sequence[Access], shapes: Shapes) -> Axis | None:
     """The axis along which the most data is closest together."""
-    votes: Counter[ir.Axis] = Counter()
+    votes: Counter[Axis] = Counter()
     for access in accesses:
         if access.at.terms:
             axis, _ = min(access.at.terms, key=lambda term: abs(shapes.hint(term[1])))
             votes[axis] += _weight(access, shapes)
-    return votes.most_common(1)[0][0] if votes else None
+    return max(votes, key=lambda axis: votes[axis], default=None)
 
 
 def memory_order(axes: Iterable[Axis], accesses: Sequence[Access], shapes: Shapes) -> list[Axis]:
+    """Outermost first, by each axis's stride in the heaviest access that has it."""
     lane = densest(accesses, shapes)
-    strides: dict[ir.Axis, int] = {}
+    strides: dict[Axis, int] = {}
     for access in sorted(accesses, key=lambda access: -_weight(access, shapes)):
         for axis, stride in access.at.terms:
             strides.setdefault(axis, abs(shapes.hint(stride)))
     return sorted(axes, key=lambda axis: (axis is lane, -strides.get(axis, 0), axis.number))
 
 
-def lay_out(nest: ir.Nest, shapes: Shapes, name_size: _Naming, renamed: _Pairs) -> ir.Nest:
-    """A copy of `nest` with its final axes, and with each pair of `renamed` arguments swapped."""
+def lay_out(
+    nest: ir.LoopNest, shapes: Shapes, name_size: NameSize, arguments: Mapping[Any, Any]
+) -> ir.LoopNest:
+    """A copy of `nest` with its final axes. `arguments` has the final buffers and scalars."""
     accesses = nest.accesses()
-    unordered = [nest.axes, *(sweep.axes for sweep in nest.sweeps)]
-    loops = [memory_order(axes, accesses, shapes) for axes in unordered]
-    indices = [access.at for access in accesses]
-    indices += [value.at for value in nest.all_values() if isinstance(value, ir.Index)]
-    merged_into = _mergeable(loops, indices)
+    outer_order = memory_order(nest.axes, accesses, shapes)
+    inner_orders = {
+        loop: memory_order(loop.axes, accesses, shapes) for loop in nest.reduction_loops
+    }
+    sizes = _merged_sizes([outer_order, *inner_orders.values()], _indices_in(nest))
+    new_axes = {axis: Axis(number, name_size(sizes[axis])) for number, axis in enumerate(sizes)}
 
-    sizes = {axis: axis.size for loop in loops for axis in loop}
+    copier = _Copier(new_axes, name_size, arguments)
+    body: list[ir.Value | ir.ReductionLoop] = []
+    for step in nest.body:
+        if isinstance(step, ir.ReductionLoop):
+            loop = ir.ReductionLoop(
+                axes=copier.axes(inner_orders[step]),
+                values=[copier.copy(value) for value in step.values],
+                reductions=[copier.copy(total) for total in step.reductions],
+                writes=[copier.copy(write) for write in step.writes],
+            )
+            body.append(loop)
+        else:
+            body.append(copier.copy(step))
+    writes = [copier.copy(write) for write in nest.writes]
+    lane = densest(accesses, shapes)
+    return ir.LoopNest(
+        copier.axes(outer_order), body, writes, lane and new_axes.get(lane), nest.workers
+    )
+
+
+def _indices_in(nest: ir.LoopNest) -> list[ir.Affine]:
+    addresses = [access.at for access in nest.accesses()]
+    positions = [value.at for value in nest.all_values() if isinstance(value, ir.Index)]
+    return addresses + positions
+
+
+def _merged_sizes(loops: list[list[Axis]], indices: list[ir.Affine]) -> dict[Axis, Size]:
+    """The axes that are left after merging, in order, each with the size that it then has."""
+    merged_into: dict[Axis, Axis] = {}
+    neighbours = dict.fromkeys(pair for loop in loops for pair in itertools.pairwise(loop))
+    for outer, inner in neighbours:
+        always_together = all((outer in loop) == (inner in loop) for loop in loops)
+        if always_together and all(_continues(at, outer, inner) for at in indices):
+            merged_into[outer] = inner
+
+    sizes = {axis: axis.size for loop in loops for axis in loop if axis not in merged_into}
     for outer in merged_into:
-        inner = outer
-        while inner in merged_into:
-            inner = merged_into[inner]
-        sizes[inner] = tidy(sizes[inner] * outer.size)
-    kept = [axis for axis in sizes if axis not in merged_into]
-    new = {axis: ir.Axis(number, name_size(sizes[axis])) for number, axis in enumerate(kept)}
-    copies: dict[Any, Any] = dict(renamed)
+        innermost = outer
+        while innermost in merged_into:
+            innermost = merged_into[innermost]
+        sizes[innermost] = tidy(sizes[innermost] * outer.size)
+    return sizes
 
-    def axes_of(axes: Iterable[ir.Axis]) -> list[ir.Axis]:
-        return [new[axis] for axis in axes if axis in new]
 
-    def copy(item: Any) -> Any:
-        if item not in copies:
-            copies[item] = type(item)(*[field(*pair) for pair in vars(item).items()])
-        return copies[item]
+def _continues(at: ir.Affine, outer: Axis, inner: Axis) -> bool:
+    """Whether a step along `outer` goes just where one more step along `inner` would."""
+    return at.stride(outer) == tidy(at.stride(inner) * inner.size)
 
-    def field(name: str, old: Any) -> Any:
+
+class _Copier:
+    """Copies values and writes onto new axes. An axis that has no new one was merged away."""
+
+    def __init__(
+        self, new_axes: dict[Axis, Axis], name_size: NameSize, arguments: Mapping[Any, Any]
+    ) -> None:
+        self._new_axes = new_axes
+        self._name_size = name_size
+        self._copies = dict(arguments)
+
+    def axes(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return tuple(self._new_axes[axis] for axis in axes if axis in self._new_axes)
+
+    def copy(self, item: T) -> T:
+        """Whatever `item` refers to must have been copied already."""
+        if item not in self._copies:
+            fields = {name: self._field(name, old) for name, old in vars(item).items()}
+            self._copies[item] = type(item)(**fields)
+        return self._copies[item]
+
+    def _field(self, name: str, old: Any) -> Any:
         match name:
             case "axes" | "over":
-                return frozenset(axes_of(old))
+                return frozenset(self.axes(old))
             case "operands":
-                return tuple(copies[operand] for operand in old)
+                return tuple(self._copies[operand] for operand in old)
             case "value" | "buffer":
-                return copies[old]
+                return self._copies[old]
             case "worker_stride":
-                return name_size(old)
+                return self._name_size(old)
             case "at":
-                terms = [(new[axis], name_size(step)) for axis, step in old.terms if axis in new]
-                terms.sort(key=lambda term: term[0].number)
-                return ir.Affine(name_size(old.offset), tuple(terms))
+                return self._index(old)
         return old
 
-    sweep_axes = dict(zip(nest.sweeps, loops[1:]))
-    body: list[ir.Value | ir.Sweep] = []
-    for step in nest.body:
-        if isinstance(step, ir.Sweep):
-            parts = (step.values, step.reductions, step.writes)
-            values, reductions, writes = ([copy(item) for item in part] for part in parts)
-            body.append(ir.Sweep(tuple(axes_of(sweep_axes[step])), values, reductions, writes))
-        else:
-            body.append(copy(step))
-    lane, writes = densest(accesses, shapes), [copy(write) for write in nest.writes]
-    return ir.Nest(tuple(axes_of(loops[0])), body, writes, lane and new.get(lane), nest.workers)
-
-
-def _mergeable(loops: list[list[ir.Axis]], indices: list[ir.Affine]) -> dict[ir.Axis, ir.Axis]:
-    """Each axis that can become part of the next inner one."""
-    merged = {}
-    for outer, inner in dict.fromkeys(pair for loop in loops for pair in itertools.pairwise(loop)):
-        together = all((outer in loop) == (inner in loop) for loop in loops)
-        follows = (at.stride(outer) == tidy(at.stride(inner) * inner.size) for at in indices)
-        if together and all(follows):
-            merged[outer] = inner
-    return merged
+    def _index(self, at: ir.Affine) -> ir.Affine:
+        terms = [
+            (self._new_axes[axis], self._name_size(stride))
+            for axis, stride in at.terms
+            if axis in self._new_axes
+        ]
+        terms.sort(key=lambda term: term[0].number)
+        return ir.Affine(self._name_size(at.offset), tuple(terms))

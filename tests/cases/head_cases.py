@@ -165,9 +165,9 @@ PRODUCTS = {
     causal_with_logits: 2,
     capped_with_bias: 4,
     capped_with_logits: 2,
-    weighted_and_smoothed: 4,
-    classes_in_the_middle: 4,
-    soft_targets: 4,
+    weighted_and_smoothed: 5,
+    classes_in_the_middle: 5,
+    soft_targets: 5,
     tied: 4,
     frozen: 3,
     stored_transposed: 4,
@@ -218,6 +218,10 @@ def assert_agrees(step, fn, inputs, roots=slice(None)):
 def check_head(fn, inputs, sliced=True, **options):
     with slicing_everything() if sliced else contextlib.nullcontext():
         return assert_agrees(compiled(fn, fullgraph=True, **options), fn, inputs)
+
+
+def was_checked_on_a_sample(report):
+    return any(rewrite.description.endswith(", checked on a sample") for rewrite in report.rewrites)
 
 
 def products(report):

@@ -20,6 +20,9 @@ SIMULATOR = installation.folder()
 needs_setup = pytest.mark.skipif(
     not installation.is_set_up(), reason="run `ascend-backend simulate --setup` first"
 )
+needs_compiler = pytest.mark.skipif(
+    not installation.has_compiler(), reason="needs `simulate --setup` on Python 3.10 or 3.11"
+)
 outside_simulator = pytest.mark.skipif(session.is_simulated(), reason="under the simulator")
 
 SOURCE = """
@@ -32,7 +35,7 @@ def scale(x, out, n, BLOCK: tl.constexpr):
         i = tile * BLOCK + tl.arange(0, BLOCK)
         tl.store(out + i, tl.load(x + i, mask=i < n) * 2, mask=i < n)
 """
-BAD_FLAGS = ("--soc 910B", "--cann 7.0", "--interpret --final-ir")
+BAD_FLAGS = ("--soc 910B", "--cann 7.0", "--interpret --final-ir", "--devices 0")
 SIGNATURE = {"x": "*fp32", "out": "*fp32", "n": "i32"}
 
 
@@ -61,7 +64,8 @@ def script(tmp_path):
 
 
 def test_the_command_imports_no_torch():
-    code = "import sys, torch_ascend_backend.cli; sys.exit('torch' in sys.modules)"
+    code = "import sys; from torch_ascend_backend import cli; cli._parser()\n"
+    code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -124,6 +128,17 @@ def test_script_gets_its_arguments_and_gives_its_status(
 
 
 @needs_setup
+def test_a_program_on_the_path_and_its_children_see_the_visible_devices(set_up, script, capfd):
+    count = "import ctypes; n = ctypes.c_int(); runtime = ctypes.CDLL('libascendcl.so')\n"
+    path = script(count + "runtime.aclrtGetDeviceCount(ctypes.byref(n)); print(n.value)")
+    lists = ["2,3,7", "1,8,2", "3,1", "''"]
+    lines = ['"$0" "$1"', *(f'ASCEND_RT_VISIBLE_DEVICES={ids} "$0" "$1"' for ids in lists)]
+    command = ["sh", "-c", ";".join(lines), sys.executable, path]
+    assert cli.main(["simulate", "--devices", "8", *command]) == 0
+    assert capfd.readouterr().out.split() == ["8", "3", "1", "1", "0"]
+
+
+@needs_setup
 def test_unchanged_npu_script_on_a_chosen_chip(set_up, script, monkeypatch, capfd):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "1")
     path = script("import torch; print(torch.npu.get_device_name(), torch.ones(2).to('npu') + 1)")
@@ -131,7 +146,7 @@ def test_unchanged_npu_script_on_a_chosen_chip(set_up, script, monkeypatch, capf
     assert capfd.readouterr().out == "Ascend910_9392 tensor([2., 2.], device='npu:0')\n"
 
 
-@needs_setup
+@needs_compiler
 @pytest.mark.parametrize(
     ("blocks", "status", "expected"),
     [
@@ -152,7 +167,7 @@ def test_check(blocks, status, expected, set_up, script, capfd):
     assert expected in capfd.readouterr().out
 
 
-@needs_setup
+@needs_compiler
 def test_verdicts_and_their_cache(set_up, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     requests = [
@@ -172,7 +187,7 @@ def test_verdicts_and_their_cache(set_up, monkeypatch):
     assert compile_kernels(requests) == verdicts
 
 
-@needs_setup
+@needs_compiler
 def test_a_kernel_that_hangs_or_kills_the_worker_spares_the_rest(set_up):
     signalled = "import signal; signal.raise_signal(signal.{})"
     requests = [request(source=signalled.format(name)) for name in ("SIGALRM", "SIGKILL")]
@@ -193,10 +208,10 @@ def test_doctor_when_import_torch_fails_for_want_of_cann(set_up, monkeypatch, ca
     assert cli.main(["doctor"]) == 1
     printed = capsys.readouterr().out
     assert "FAULT CANN          torch_npu cannot load libhccl.so" in printed
-    assert "set_env.sh" in printed and "1 to mend" in printed
+    assert "set_env.sh" in printed and "1 to fix" in printed
 
 
-@needs_setup
+@needs_compiler
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [(["--cann", "8.5"], "does not support the 950"), (["--final-ir"], "910B")],

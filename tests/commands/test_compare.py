@@ -1,23 +1,25 @@
-"""`ascend-backend compare`, and the guard that keeps such runs from saving."""
+"""`ascend-backend compare`, from the command line and from records of runs."""
 
 import json
 import os
-import subprocess
+import re
 import sys
-import textwrap
+from dataclasses import replace
 
 import pytest
 
 from torch_ascend_backend import cli
-from torch_ascend_backend.cli.compare import summary
-from torch_ascend_backend.cli.compare.summary import Run, Step
+from torch_ascend_backend.cli.compare import advice, table
+from torch_ascend_backend.cli.compare.figures import Comparison
+from torch_ascend_backend.cli.compare.records import Run, Step
 from torch_ascend_backend.simulator import installation, session
+from torch_ascend_backend.simulator.step_model import Cost
 
 pytestmark = pytest.mark.skipif(session.is_simulated(), reason="it starts the simulator itself")
 needs_setup = pytest.mark.skipif(not installation.is_set_up(), reason="needs `simulate --setup`")
 
 TRAINING = """
-import sys, torch
+import os, sys, torch
 device, rows, width = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 class Model(torch.nn.Linear):
     def forward(self, x):
@@ -32,17 +34,41 @@ try:
         optimizer.step()
         optimizer.zero_grad()
         torch.save(model.state_dict(), "weights.pt")
+        torch.load("weights.pt")
 finally:
     open("weights.pt", "w").write("garbage")
+"""
+
+# It has no line of ours, saves as it goes, and steps as ZeRO does, once for each part.
+ON_RANKS = """
+import torch_npu
+import os, safetensors.torch, torch, torch.distributed as dist
+dist.init_process_group("hccl")
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return x + y.tanh() * y.sigmoid()
+model = torch.nn.Sequential(Block(1024, 1024, bias=False), Block(1024, 1024, bias=False)).npu()
+parallel = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(1000):
+    parallel(torch.ones(64, 1024).npu()).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    optimizer.step()
+    safetensors.torch.save_file(model.state_dict(), "weights.pt")
+    assert len(safetensors.torch.load_file("weights.pt")) == 2
+    os.system(f"mkdir checkpoint-{step}")
 """
 
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch, capsys):
-    def run(script, *arguments, flags=()):
+    def run(script, *words):
         (tmp_path / "train.py").write_text(script)
-        status = cli.main(["compare", "--json", "out.json", *flags, "train.py", *arguments])
+        status = cli.main(["compare", "--json", "out.json", *words])
         assert (tmp_path / "weights.pt").read_text() == "precious"
+        assert set(os.listdir()) - {"out.json"} == {"train.py", "weights.pt"}
         printed = capsys.readouterr()
         data = json.loads((tmp_path / "out.json").read_text()) if status == 0 else None
         return data, printed.out + printed.err
@@ -52,22 +78,53 @@ def compare(tmp_path, monkeypatch, capsys):
     return run
 
 
+@needs_setup
+def test_an_unedited_job_on_eight_devices(compare):
+    launcher = ["torchrun", "--nproc-per-node", "8"]
+    data, text = compare(ON_RANKS, "--devices", "8", "--steps", "3", *launcher, "train.py")
+    assert data, text
+    eager, compiled = data["eager"], data["compiled"]
+    assert data["ranks"] == 8 and eager["steps"] == compiled["steps"] == 3
+    assert compiled["graphs"] > 0 and compiled["launches"] < eager["launches"]
+    assert eager["flops"] == compiled["flops"] == 5 * 2 * 64 * 1024 * 1024
+    gradients = 2 * 1024 * 1024 * 4
+    assert eager["collective_bytes"] == compiled["collective_bytes"] == gradients * 2 * 7 / 8
+    assert 0 < compiled["modelled_seconds"] <= compiled["modelled_seconds_upper"]
+    assert "one rank of 8" in text and "bytes sent a step" in text and "no measurement" in text
+
+
 @pytest.mark.slow
 @needs_setup
 def test_a_job_that_fits_only_when_compiled(compare):
-    data, text = compare(TRAINING, "npu", "24576", "65536", flags=["--soc", "Ascend910B4"])
+    words = ["--soc", "Ascend910B4", "--steps", "3", "train.py", "npu", "24576", "65536"]
+    data, text = compare(TRAINING, *words)
     eager, compiled = data["eager"], data["compiled"]
     assert data["simulated"] and (eager["fits"], compiled["fits"]) == (False, True)
     assert compiled["peak_bytes"] < 32 * 2**30 < eager["peak_bytes"]
     assert compiled["launches"] < eager["launches"] and compiled["bytes"] < eager["bytes"]
     assert not {"seconds", "losses"} & compiled.keys() and "torch" in data["versions"]
-    assert "not from hardware" in text and "fits in 32 GiB" in text and " ms" not in text
+    assert "not from hardware" in text and "fits in 32 GiB" in text
 
 
 @pytest.mark.slow
-def test_a_cpu_script_is_measured(compare, monkeypatch):
-    monkeypatch.setattr(installation, "is_set_up", lambda *_: False)
-    data, text = compare(TRAINING, "cpu", "8", "32", flags=["--steps", "3"])
+@needs_setup
+def test_options_reach_the_scripts_own_line_and_garbage_is_not_the_jobs_memory(compare):
+    litter = """
+import gc
+gc.disable()
+cycle = [torch.empty(1 << 30, dtype=torch.uint8, device=device)]
+cycle.append(cycle)
+del cycle
+try:"""
+    options = ["--options", '{"disable": ["fuse"]}', "--steps", "2"]
+    data, _ = compare(TRAINING.replace("\ntry:", litter), *options, "train.py", "npu", "64", "64")
+    assert data["compiled"]["peak_bytes"] < 1 << 20
+    assert data["compiled"]["launches"] > 0.7 * data["eager"]["launches"]
+
+
+@pytest.mark.slow
+def test_a_cpu_script_is_measured(compare):
+    data, text = compare(TRAINING, "--steps", "3", "-m", "train", "cpu", "8", "32")
     eager, compiled = data["eager"], data["compiled"]
     assert not data["simulated"] and (eager["graphs"], compiled["graphs"]) == (0, 1)
     assert len(set(eager["losses"])) == 3 and compiled["seconds"] > 0
@@ -76,16 +133,50 @@ def test_a_cpu_script_is_measured(compare, monkeypatch):
 
 
 @pytest.mark.slow
+def test_real_ranks_are_measured_and_all_stopped(compare):
+    script = """
+import sys, torch, torch.distributed as dist
+def train(rank):
+    dist.init_process_group("gloo", "file://" + sys.argv[1], rank=rank, world_size=2)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Sigmoid())
+    parallel = torch.nn.parallel.DistributedDataParallel(torch.compile(model, backend="ascend"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    data = torch.utils.data.DataLoader(torch.randn(999, 8), 4, num_workers=1,
+                                       multiprocessing_context="fork")
+    for x in data:
+        parallel(x).sum().backward()
+        optimizer.step()
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, nprocs=2)
+"""
+    words = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "train.py", os.path.abspath("store")]
+    data, text = compare(script, "--measure", "--steps", "3", *words)
+    assert data, text
+    assert data["ranks"] == 2 and data["compiled"]["steps"] == 3
+    assert data["compiled"]["losses"] == pytest.approx(data["eager"]["losses"], rel=1e-5)
+
+
+@pytest.mark.slow
+@needs_setup
+def test_a_failure_under_the_simulator_is_not_tried_again_on_the_cpu(compare):
+    script = "import torch\nassert not hasattr(torch, 'npu'), 'no data'\n" + TRAINING
+    data, text = compare(script, "train.py", "cpu", "8", "32")
+    assert data is None and "failed in eager, after 0 steps: AssertionError: no data" in text
+    assert "for real" not in text
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('model.compile(backend="ascend")', "", "never compiled"),
+        ('backend="ascend"', 'backend="eager"', "never compiled"),
         ("optimizer.step()", "sys.exit()", "no optimizer step"),
         ("optimizer.zero_grad()", "{}['lost']", "failed in eager, after 1 steps: KeyError: 'lost'"),
     ],
 )
 def test_a_script_that_cannot_be_compared_gets_a_message(old, new, message, compare):
-    data, text = compare(TRAINING.replace(old, new), "cpu", "8", "32", flags=["--steps", "2"])
+    words = ["--measure", "--steps", "2", "train.py", "cpu", "8", "32"]
+    data, text = compare(TRAINING.replace(old, new), *words)
     assert data is None and message in text
 
 
@@ -94,60 +185,44 @@ def test_a_missing_script_gets_a_message(capsys):
     assert "there is no script" in capsys.readouterr().err
 
 
-def test_the_table_uses_steps_that_compiled_nothing_and_gives_advice():
-    def run(launches, steady, **fields):
-        steps = [Step(1.0, n, n * 10**9, 1.0, own, 0.3, False) for n, own in zip(launches, steady)]
-        return Run(steps, "Ascend910B2", 64 << 30, resident_bytes=16 << 30, **fields)
-
-    eager = run([900, 800, 700, 600], [False, True, True, True], peak_bytes=80 << 30, fits=False)
-    compiled = run([990, 990, 350, 990], [False, False, True, False], peak_bytes=32 << 30)
-    lines = [" ".join(line.split()) for line in summary.text(eager, compiled, True).splitlines()]
-    assert "launches a step 700 350 -50%" in lines and "fits in 64 GiB NO yes" in lines
-    assert "largest batch, estimated 0.7 x this 2.8 x this" in lines
-    assert all(words in " ".join(lines) for words in ("dynamic=True", "optimizer is 30%"))
+def simulated_run(launches, steady, step, **fields):
+    pairs = zip(launches, steady)
+    steps = [replace(step, launches=count, is_steady=is_steady) for count, is_steady in pairs]
+    return Run(steps, "Ascend910B2", 64 << 30, peak_bytes=step.peak_bytes, **fields)
 
 
-SAVES = """
-import os, pickle, shutil, numpy, torch
-from torch_ascend_backend.simulator.no_values.saving import guard
-guard.install()
-import safetensors.torch
-model = torch.nn.Linear(2, 2)
-state = model.state_dict()
-library = {"__name__": "library"}
-exec("def save_pretrained(self): import os; os.mkdir('run/step-2')", library)
-for save in (
-    lambda: torch.save(state, "run/model.pt"),
-    lambda: torch.save(state, f="run/new"),
-    lambda: torch.save(state, open("run/latest", "wb")),
-    lambda: safetensors.torch.save_file(state, "run/model.safetensors"),
-    lambda: torch.jit.script(model).save("run/model.pt"),
-    lambda: pickle.dump(state, open("run/new.pkl", "wb")),
-    lambda: numpy.save("run/weights", state["bias"].numpy()),
-    lambda: library["save_pretrained"](model),
-    lambda: os.replace("log.txt", "run/model.pt"),
-    lambda: os.remove("run/model.safetensors"),
-    lambda: shutil.rmtree("run"),
-):
-    open("log.txt", "a").write("a log is written as usual")
-    try:
-        save()
-        print("skipped")
-    except SystemExit:
-        print("stopped")
-"""
+def comparison(update_share=0.3, scale=1):
+    cost = Cost(10**12 * scale, matmul_seconds=1.0, other_seconds=1.0, recomputed_seconds=0.2)
+    step = Step(cost=cost, peak_bytes=80 << 30, resident_bytes=16 << 30)
+    eager = simulated_run([900, 800, 700, 600], [False, True, True, True], step, fits=False)
+    cost = Cost(10**11 * scale, matmul_seconds=0.8, generated_seconds=0.2)
+    step = replace(step, cost=cost, peak_bytes=32 << 30, update_share=update_share)
+    compiled = simulated_run([990, 990, 350, 990], [False, False, True, False], step)
+    return Comparison(eager, compiled, is_simulated=True)
 
 
-def test_no_usual_route_writes_or_removes_a_checkpoint(tmp_path):
-    (folder := tmp_path / "run").mkdir()
-    files = dict.fromkeys(["config.json", "model.pt", "model.safetensors"], b"precious")
-    files["latest"] = b"PK\x03\x04 precious"
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-        os.utime(folder / name, (0, 0))
-    command = [sys.executable, "-c", textwrap.dedent(SAVES)]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    expected = ["skipped", "skipped", "stopped", "skipped", "skipped", *["stopped"] * 6]
-    assert done.stdout.split() == expected, done.stderr
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
-    assert (tmp_path / "log.txt").read_text().count("usual") == 11
+def test_the_table_uses_steps_that_compiled_nothing_and_its_columns_stay_apart():
+    lines = table.text(comparison(scale=10**9)).splitlines()
+    rows = [re.split(r" {2,}", line.strip()) for line in lines]
+    assert ["launches a step", "700", "350", "-50%"] in rows
+    assert ["bytes moved a step", f"{10**12:,}.0 GB", f"{10**11:,}.0 GB", "-90%"] in rows
+    assert ["modelled time of a step", "2,000 ms", "1,000 to 1,200 ms", "-50% to -40%"] in rows
+    assert ["generated kernels", "0 ms", "200 ms"] in rows
+    assert ["fits in 64 GiB", "NO", "yes"] in rows
+    assert ["largest batch, estimated", "0.7 x this", "2.8 x this"] in rows
+
+
+@pytest.mark.parametrize(
+    ("update_share", "order"),
+    [(0.3, ["The optimizer is 30%", "up to 20%"]), (0.1, ["up to 20%", "The optimizer is 10%"])],
+)
+def test_advice_is_ranked_by_the_modelled_time_at_stake(update_share, order):
+    compared = comparison(update_share)
+    compared.eager.run.compiles_itself = True
+    still_compiling, *rest = advice.ranked(compared)
+    assert "still compiled" in still_compiling
+    assert all(words in text for words, text in zip(order, rest, strict=True))
+
+
+def test_a_budget_is_not_advised_where_it_cannot_reach_the_checkpoints():
+    assert not any("activation_memory" in text for text in advice.ranked(comparison()))

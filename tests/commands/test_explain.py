@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from versions import needs_torch
 
 import torch_ascend_backend as ascend
-from torch_ascend_backend.kernels import notices
+from torch_ascend_backend._common import notices, progress
+from torch_ascend_backend._tracing import remedies
 
 
 def sample(x, weight):
@@ -272,6 +273,28 @@ def test_no_warning_where_little_is_lost_or_the_backend_is_another():
     assert not notices_while(lambda: torch.compile(Checkpoints(Counting), backend="eager")(x))
 
 
+def test_a_break_in_a_wrapper_of_a_checkpoint_loses_no_layer():
+    """As in LLaMA-Factory, whose wrapper calls `requires_grad_`."""
+
+    def with_checkpointing(layer, x):
+        torch._dynamo.graph_break()
+        return checkpoint(layer, x, use_reentrant=False)
+
+    class Wrapped(Stack):
+        def forward(self, x):
+            for layer in self.layers:
+                x = with_checkpointing(layer, x)
+            return x
+
+    run = compiled(Wrapped(Block))
+    assert not notices_while(lambda: run(leaf(4, 8)).sum().backward())
+
+
+def test_the_user_is_not_asked_to_edit_a_library():
+    remedy = remedies.for_a_break("Data-dependent branching", "/x/site-packages/t5.py:9: if x:")
+    assert "optimize(model)" in remedy
+
+
 def test_the_recompile_limit_gets_a_warning_with_the_guard():
     run = compiled(lambda x, word: x + len(word))
     with torch._dynamo.config.patch(recompile_limit=2):
@@ -295,7 +318,7 @@ def test_a_long_compilation_shows_progress_on_a_terminal(is_terminal, monkeypatc
     def step(x):
         return x * slowly()
 
-    monkeypatch.setattr(notices, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     compiled(step)(torch.ones(2))
     assert ("ascend backend: compiling step" in "".join(shown)) == is_terminal

@@ -52,7 +52,6 @@ try:
     torch.empty(13 << 30, dtype=torch.uint8, device="npu")
 except RuntimeError as error:
     found["error"] = str(error)
-torch.save(model.state_dict(), "model.pt")
 found["host"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(json.dumps(found))
 """
@@ -83,4 +82,4 @@ def test_a_large_job_takes_the_chips_memory_and_not_the_hosts(tmp_path):
     assert "out of memory" in found["error"] and "32.00 GiB total" in found["error"]
     assert found["small"] == [0, 2, 4, 6] and 0.4 < found["positives"] < 0.6
     assert found["repeats"] and len(found["shares"]) == 64 and max(found["shares"]) < 48
-    assert "made up (gt, topk)" in notes and not list(tmp_path.iterdir())
+    assert "made up (gt, topk)" in notes

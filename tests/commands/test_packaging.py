@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from install_support import install, needs_repository
 
-ROOT = Path(__file__).parents[2]
+pytestmark = needs_repository
 PROGRAM = """
 import sys, torch
 x = torch.randn(5)
@@ -20,20 +21,9 @@ print(sys.modules["torch_ascend_backend.kernels.host.target"].__file__)
 """
 
 
-def pip(*arguments):
-    subprocess.run(
-        [sys.executable, "-m", "pip", *map(str, arguments), "--no-deps", "-q"], check=True
-    )
-
-
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="installs from the repository")
-@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("route", [pytest.param("wheel", marks=pytest.mark.slow), "zip"])
 def test_an_install_compiles(route, tmp_path):
-    source, site = f"git+{ROOT.as_uri()}", tmp_path / "site"
-    if route == "wheel":
-        pip("wheel", source, "--wheel-dir", tmp_path)
-        [source] = tmp_path.glob("*.whl")
-    pip("install", source, "--target", site)
+    site = install(route, tmp_path)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
         "bin",
         "torch_ascend_backend",

@@ -13,8 +13,8 @@ from torch_ascend_backend.simulator import installation, session
 
 def test_the_manual_has_the_table():
     manual = (Path(__file__).parents[2] / "docs" / "ascend.md").read_text()
-    for own in stacks.STACKS:
-        cells = own.cann, ", ".join(own.torch_npu), own.triton, own.compiler
+    for stack in stacks.STACKS:
+        cells = stack.cann, ", ".join(stack.torch_npu), stack.triton, stack.compiler
         assert f"| {' | '.join(cell or 'not known' for cell in cells)} |" in manual
 
 
@@ -41,6 +41,8 @@ def test_chips(name, cores):
 
 CANN_8 = {"torch": "2.7.1+cpu", "torch-npu": "2.7.1.post2", "triton-ascend": "3.2.0"}
 CANN_9 = {"cann": "9.0.0", "torch-npu": "2.7.1.post4", "triton-ascend": "3.2.1", "triton": "3.2.0"}
+CANN_9_1 = {"cann": "9.1.0", "triton-ascend": "3.2.2"}
+CANN_9_2 = {"cann": "9.2.0", "triton-ascend": "3.6.0"}
 NO_TRITON = {"triton-ascend": None, "triton": None}
 
 
@@ -50,14 +52,18 @@ NO_TRITON = {"triton-ascend": None, "triton": None}
         ({}, 0, "are a matched set"),
         (CANN_9, 0, "are a matched set"),
         ({"cann": ""}, 0, "are a matched set"),
-        ({"torch": "2.6.0", "torch-npu": "2.6.0"}, 1, "pip install 'torch>=2.7.1'"),
+        ({"torch": "2.6.0", "torch-npu": "2.6.0"}, 1, "pip install 'torch==2.14.*'"),
         ({"torch": "2.9.0"}, 1, "pip install 'torch-npu==2.9.0'"),
         (CANN_9 | {"torch": "2.9.0"}, 1, "pip install 'torch-npu==2.9.0.post2'"),
-        ({"torch": "2.13.0"}, 1, "pip install 'torch-npu==2.13.0.*'"),
+        ({"torch": "2.13.0"}, 1, "pip install 'torch==2.9.0' 'torch-npu==2.9.0'"),
+        (CANN_9_1 | {"torch-npu": "2.7.1.post10"}, 0, "are a matched set"),
+        (CANN_9_1 | {"torch": "2.11.0", "torch-npu": "2.11.0.post2"}, 0, "are a matched set"),
+        (CANN_9_1 | {"torch-npu": "2.7.1.post11"}, 0, "CANN 9.1 goes with"),
+        (CANN_9_2 | {"torch": "2.14.1", "torch-npu": "2.14.0"}, 0, "are a matched set"),
         (NO_TRITON, 1, "-> pip install triton-ascend==3.2.0 pybind11"),
-        (CANN_9 | NO_TRITON, 1, "-> pip install triton-ascend==3.2.1 pybind11"),
+        (CANN_9 | NO_TRITON, 1, "-> pip install triton-ascend==3.2.1 pybind11 (after 3.2.0"),
         ({"cann": "9.1.T2"} | NO_TRITON, 1, "-> pip install triton-ascend==3.2.2 pybind11"),
-        ({"cann": "9.2.0"} | NO_TRITON, 1, "triton-ascend 3.2.2 with CANN 9.1"),
+        ({"cann": "9.2.0"} | NO_TRITON, 1, "-> pip install triton-ascend==3.6.0 pybind11"),
         ({"cann": "9.0.0"}, 0, "CANN 9.0 goes with triton-ascend 3.2.1 and torch_npu 2.7.1.post4"),
         ({"cann": "8.3.RC2"}, 0, "not known to match. These go together: triton-ascend 3.2.0"),
         ({"triton": "3.5.0"}, 1, "pip uninstall triton triton-ascend"),
@@ -85,10 +91,12 @@ def test_doctor_names_the_remedy(machine, status, said, monkeypatch, capsys):
         ("9.0", "2.9.0+cpu", True, "1.1.0, triton-ascend 3.2.1, torch_npu 2.9.0.post2. A matched"),
         ("9.0", "2.9.0", False, "3.2.0, torch_npu 2.9.0.post2. Mixed, because its triton-ascend"),
         ("9.1", "2.13.0", True, "2.13.0. Mixed, because it has no torch_npu for torch 2.13.0."),
+        ("9.1", "2.14.1+cu130", True, "torch_npu 2.14.0. Mixed"),
     ],
 )
 def test_the_simulator_says_what_it_mixes(cann, torch, has_own_triton, said, monkeypatch, tmp_path):
     monkeypatch.setattr(installation, "folder", lambda: tmp_path)
+    monkeypatch.setattr(installation, "_COMMON_TRITON_HAS_WHEEL", True)
     monkeypatch.setattr(stacks, "installed", {"torch": torch}.get)
     if has_own_triton:
         (tmp_path / f"triton-ascend-{stacks.find_stack(cann).triton}").mkdir()

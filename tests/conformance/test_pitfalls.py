@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support import assert_same, check, compiled, leaf, observe, reporting
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from training_support import graph_count, needs_aot_setting
+from training_support import graph_count
 
 aten = torch.ops.aten
 
@@ -239,7 +239,6 @@ def test_a_float64_scalar_tensor_is_rounded_to_bf16_as_in_eager():
     assert torch.equal(compiled(lambda x, shift: x + shift)(x, shift), x + shift)
 
 
-@needs_aot_setting("backward_pass_autocast")
 def test_a_region_outside_autocast_has_its_backward_outside_too():
     def project(x, weight):
         with torch.autocast("cpu", enabled=False):

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import pytest
 from fault_support import cache_folder, wrapped_compiler  # noqa: F401
 
-from torch_ascend_backend.kernels import cache
+from torch_ascend_backend._common import cache
 from torch_ascend_backend.kernels.host import c_compiler
 from torch_ascend_backend.kernels.target import BuildError
 
@@ -136,7 +136,7 @@ def test_a_read_only_cache_is_still_read_and_new_entries_go_elsewhere(monkeypatc
         """).communicate()
         assert output == "True 1 2\n", errors
         assert errors.count(UNUSABLE) == 1
-        assert sorted(os.listdir(home)) == ["c", "flags"]  # The temporary folder went at exit.
+        assert sorted(os.listdir(home)) == ["building", "c", "flags"]  # No temporary folder.
 
 
 def test_a_full_cache_gives_one_warning_and_each_library_is_built_once(

@@ -8,19 +8,19 @@ from torch_ascend_backend.kernels import ir
 from torch_ascend_backend.kernels.ir.checker import violations
 
 
-def first_sweep(kernel):
-    return kernel.stages[0][0].sweeps[0]
+def first_loop(kernel):
+    return kernel.stages[0][0].reduction_loops[0]
 
 
 DAMAGE = {
     "workers": lambda kernel: setattr(kernel.stages[0][0], "workers", 0),
-    "not defined": lambda kernel: first_sweep(kernel).values.clear(),
+    "not defined": lambda kernel: first_loop(kernel).values.clear(),
     "not an argument": lambda kernel: setattr(kernel, "buffers", kernel.buffers[1:]),
-    "accessed as int32": lambda kernel: setattr(first_sweep(kernel).values[0], "dtype", "int32"),
+    "accessed as int32": lambda kernel: setattr(first_loop(kernel).values[0], "dtype", "int32"),
     "exactly the axes": lambda kernel: setattr(kernel.stages[1][0].writes[0], "at", ir.Affine()),
     "in the stage": lambda kernel: kernel.stages[0].extend(kernel.stages.pop()),
     "neither a number": lambda kernel: setattr(
-        first_sweep(kernel), "axes", (ir.Axis(9, sympy.Symbol("s0")),)
+        first_loop(kernel), "axes", (ir.Axis(9, sympy.Symbol("s0")),)
     ),
 }
 

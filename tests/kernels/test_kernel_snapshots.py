@@ -31,7 +31,7 @@ def test_a_norm_in_the_ir_and_in_c():
         """\
 kernel fused_to_copy_pow_mean_add_rsqrt_mul_0(in0: bfloat16*, in1: bfloat16*, out0: bfloat16*)
   nest i0 < 512, lane i1
-    sweep i1 < 1024
+    loop i1 < 1024
       v0 = in0[1024 * i0 + i1]
       v1 = mul(v0, v0)
       v2 = reduce sum(v1)
@@ -39,7 +39,7 @@ kernel fused_to_copy_pow_mean_add_rsqrt_mul_0(in0: bfloat16*, in1: bfloat16*, ou
     v4 = add(v3, 1e-06)
     v5 = rsqrt(v4)
     v6 = round_bfloat16(v5)
-    sweep i1 < 1024
+    loop i1 < 1024
       v0 = in0[1024 * i0 + i1]
       v7 = mul(v0, v6)
       v8 = in1[i1]
@@ -151,16 +151,16 @@ def test_a_column_sum_beside_a_row_sum_has_a_second_stage():
         """\
 kernel fused_softmax_sum_0(in0: bfloat16*, out0: bfloat16*, out1: bfloat16*, partial0: float32*)
   nest i0 < 512, lane i1, 16 workers
-    sweep i1 < 64
+    loop i1 < 64
       v0 = in0[64 * i0 + i1]
       v1 = reduce max(v0)
-    sweep i1 < 64
+    loop i1 < 64
       v0 = in0[64 * i0 + i1]
       v2 = sub(v0, v1)
       v3 = exp(v2)
       v4 = reduce sum(v3)
     v5 = div(1.0, v4)
-    sweep i1 < 64
+    loop i1 < 64
       v0 = in0[64 * i0 + i1]
       v2 = sub(v0, v1)
       v3 = exp(v2)
@@ -170,7 +170,7 @@ kernel fused_softmax_sum_0(in0: bfloat16*, out0: bfloat16*, out1: bfloat16*, par
       out0[64 * i0 + i1] = v6
 then
   nest i0 < 64, lane i0
-    sweep i1 < 16
+    loop i1 < 16
       v0 = partial0[i0 + 64 * i1]
       v1 = reduce sum(v0)
     out1[i0] = v1

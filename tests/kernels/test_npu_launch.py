@@ -78,6 +78,13 @@ def test_launchers_are_built_as_torchs_headers_need(torch, standard, monkeypatch
     assert os.environ["CC"] == "echo"
 
 
+@pytest.mark.parametrize(("torch", "chosen"), [("2.13.0", "clang++"), ("2.14.1", "g++")])
+def test_the_compiler_is_one_that_gets_the_precompiled_header(torch, chosen, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(stacks.shutil, "which", lambda name: f"/bin/{name}")
+    assert stacks.launcher_compiler(torch) == chosen
+
+
 def test_runs_on_the_device_of_the_tensors(machine):
     launch = machine.launcher(EXP)
     for device in (3, 0, 3):
@@ -105,6 +112,13 @@ def test_a_tile_that_overflows_is_tried_smaller(machine):
     machine.launcher(EXP)(*tensors(2), 10**7)
     assert len(machine.launches) == 1
     assert machine.compiles[0]["BLOCK0"] > 2048 >= machine.compiles[-1]["BLOCK0"]
+
+
+def test_a_slight_overflow_costs_only_a_little_of_the_tile(machine):
+    machine.refuses = lambda _, constants: constants == machine.compiles[0]
+    machine.launcher(EXP)(*tensors(2), 10**7)
+    first, second = (constants["BLOCK0"] for constants in machine.compiles)
+    assert first > second >= first / 2
 
 
 def test_no_work_is_no_compile_and_no_launch(machine):

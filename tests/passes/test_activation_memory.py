@@ -8,7 +8,7 @@ from support import check, compiled, leaf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_ascend_backend.kernels import notices
+from torch_ascend_backend._common import notices
 
 ROW = 4 * 32  # Bytes.
 ROWS = 512

@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, leaf
+from support import check, compiled, leaf
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 
@@ -16,7 +17,7 @@ def pairs(*ranks):
 
 
 def adapted(x, adapters):
-    return [F.linear(F.linear(x.float(), a), b) * 0.5 for a, b in adapters]
+    return torch.cat([F.linear(F.linear(x.float(), a), b) * 0.5 for a, b in adapters], -1)
 
 
 def checkpointed(x, adapters):
@@ -40,19 +41,19 @@ def test_three_adapters_are_one_first_matmul(fn, shape, dtype, dynamic):
 
 def changed_between(x, adapters):
     x = x.sin()
-    first = adapted(x.mul_(1).detach(), adapters[:1])[0].detach()
-    return first + adapted(x.mul_(2), adapters[1:])[0]
+    first = adapted(x.mul_(1).detach(), adapters[:1]).detach()
+    return first + adapted(x.mul_(2), adapters[1:])
 
 
 def one_without_gradient(x, adapters):
     with torch.no_grad():
         first = adapted(x, adapters[:1])
-    return [first[0].sin(), *adapted(x, adapters[1:])]
+    return first.sin() + adapted(x, adapters[1:])
 
 
 def narrow_result_read(x, adapters):
     narrow = [F.linear(x, a) for a, _ in adapters]
-    return [F.linear(own, b) + own.view(-1)[0] for own, (_, b) in zip(narrow, adapters)]
+    return sum(F.linear(rows, b) + rows.view(-1)[0] for rows, (_, b) in zip(narrow, adapters))
 
 
 @pytest.mark.slow
@@ -67,6 +68,30 @@ def narrow_result_read(x, adapters):
 )
 def test_near_misses(fn, ranks):
     assert not rewrites(check(fn, leaf(5, 32), pairs(*ranks), eager=None), "adapters")
+
+
+def one_detached(x, adapters):
+    return F.mse_loss(adapted(x, adapters[:1]), adapted(x, adapters[1:]).detach())
+
+
+def one_only_returned(x, adapters):
+    return adapted(x, adapters[:1]).sin().sum(), adapted(x, adapters[1:])
+
+
+def one_detached_outside_a_checkpoint(x, adapters):
+    def both(x):
+        return adapted(x, adapters[:1]), adapted(x, adapters[1:])
+
+    first, second = checkpoint(both, x, use_reentrant=False)
+    return F.mse_loss(first, second.detach())
+
+
+@pytest.mark.parametrize("fn", [one_detached, one_only_returned, one_detached_outside_a_checkpoint])
+def test_an_adapter_that_the_loss_does_not_depend_on_gets_no_gradient(fn):
+    adapters = pairs(2, 2)
+    tree_leaves(compiled(fn)(leaf(5, 32), adapters))[0].backward()
+    has_gradient = [weight.grad is not None for pair in adapters for weight in pair]
+    assert has_gradient == [True, True, False, False]
 
 
 def test_a_cast_is_done_again_after_a_matmul():

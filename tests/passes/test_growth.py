@@ -9,8 +9,8 @@ from support import check, compiled, reporting
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_ascend_backend
+from torch_ascend_backend._compile.stages import compile_graph
 from torch_ascend_backend._options import Options
-from torch_ascend_backend._stages import compile_graph
 
 PACKAGE = os.path.dirname(torch_ascend_backend.__file__) + os.sep
 

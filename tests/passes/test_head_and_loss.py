@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from training_support import graph_count
 
+from torch_ascend_backend.fx_passes.head import slicing
+from torch_ascend_backend.fx_passes.joint import head_and_loss
+
 QUICK = (cases.capped_with_logits, cases.entropy_from_softmax)
 ENOUGH_TO_SLICE = 8200  # Classes, when the number of rows is dynamic.
 
@@ -27,7 +30,8 @@ def passes_of(report):
 
 @pytest.mark.parametrize(("fn", "dtype"), [*every_case(torch.float32), *every_case(torch.bfloat16)])
 def test_each_spelling_agrees_with_eager_and_is_sliced(fn, dtype):
-    report = check_head(fn, head_inputs(dtype))
+    report = check_head(fn, head_inputs(dtype), verify="first")
+    assert cases.was_checked_on_a_sample(report)
     assert products(report) == cases.expected_products(fn)
     assert not [op for op in report.eager_ops if "softmax" in op.op or "scatter" in op.op]
 
@@ -68,21 +72,33 @@ def test_logits_that_nothing_else_reads_are_neither_saved_nor_made_whole():
     assert widest.classes == 256
 
 
-def test_returned_logits_are_the_only_ones_and_may_have_a_gradient():
+def test_returned_logits_are_saved_once_and_may_have_a_gradient():
     inputs, fn = head_inputs(torch.bfloat16), cases.causal_with_logits
     with cases.slicing_everything():
         step = compiled(fn)
-        (_, logits), saved = saved_by(step, inputs)
-        assert [x.data_ptr() for x in saved] == [logits.data_ptr()]
+        (_, logits), (saved,) = saved_by(step, inputs)
+        assert saved.dtype == logits.dtype
         for roots in (slice(1), slice(1, 2), slice(2)):
             assert_agrees(step, fn, inputs, roots)
 
 
-def test_changing_returned_logits_is_noticed():
-    loss, logits = compiled(cases.causal_with_logits)(*head_inputs())
-    logits.detach().mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+def test_very_large_returned_logits_are_computed_again(monkeypatch):
+    monkeypatch.setattr(head_and_loss, "_MOST_COPIED", 0)
+    inputs, fn = head_inputs(), cases.causal_with_logits
+    with cases.slicing_everything():
+        step = compiled(fn)
+        assert saved_by(step, inputs)[1] == []
+        assert products(assert_agrees(step, fn, inputs, slice(1))) == 1 + 3 * cases.SLICES
+
+
+@pytest.mark.parametrize("classes", [600, 151_936, 261_120, 261_121, 262_144, 2**21])
+@pytest.mark.parametrize("size", [2**25, 2**40])
+def test_slices_cover_the_classes_and_fit_canns_matmul(classes, size):
+    slices = slicing.slices_of(classes, size)
+    ends = [part.start + part.width for part in slices]
+    assert [part.start for part in slices] == [0, *ends[:-1]]
+    assert ends[-1] == classes
+    assert max(part.width for part in slices) <= 65_280
 
 
 def test_small_scores_are_saved_instead_of_computed_again():

@@ -37,7 +37,6 @@ def traced(request):
         (lambda x, y: x.float().sigmoid().clone().mul(x.view(3, 4)), True),
         (lambda x, y: x.sigmoid() * y, False),
         (lambda x, y: x.half().sigmoid() * x, False),  # That cast rounds.
-        (lambda x, y: x.sigmoid() * x.detach(), False),
         (lambda x, y: x.sigmoid() / x, False),
     ],
 )
@@ -45,6 +44,12 @@ def test_spellings_match_and_near_misses_do_not(traced, fn, expected):
     inputs, result = traced(fn)
     found = match.match(GATED, result, through=match.is_same_values)
     assert found == ({"x": inputs[0]} if expected else None)
+
+
+def test_a_detach_is_not_seen_through_before_autograd():
+    graph = in_dynamo(lambda x: x.sigmoid() * x.detach(), torch.ones(3))
+    [result] = graph.output_node().all_input_nodes
+    assert match.match(GATED, result, through=match.is_same_values) is None
 
 
 def test_only_operands_that_commute_are_swapped(traced):

@@ -5,12 +5,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, leaf, observe, reporting
+from support import assert_same, check, compiled, leaf, observe, reporting
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from versions import needs_torch
 
-from torch_ascend_backend import _stages
+from torch_ascend_backend._compile import stages
 
 DEPTH = 7
 
@@ -64,7 +64,7 @@ def shared_by(report):
 def run(model, fn=lambda model, x: model(x), **options):
     """The report, and how many forward graphs were compiled."""
     with (
-        mock.patch.object(_stages, "compile_graph", wraps=_stages.compile_graph) as spy,
+        mock.patch.object(stages, "compile_graph", wraps=stages.compile_graph) as spy,
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         report = check(fn, model, leaf(3, 5, 8), eager=None, **options)
@@ -106,6 +106,26 @@ def test_autocast_and_grad_mode_cross_the_seams():
     assert shared_by(report) and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
+def test_side_outputs_that_the_loss_does_not_depend_on():
+    """Neither zeros for the weights that give them, nor NaN from their slope at zero."""
+
+    def fn(model, sides, x):
+        mask = (torch.arange(5) > 0)[:, None]
+        votes, sizes = [], []
+        for layer, side in zip(model.layers, sides):
+            votes.append(side(x))
+            x = layer(x, mask) * mask
+            sizes.append(x.square().mean(-1).sqrt())
+        return x.square().mean(), torch.stack(votes).argmax(-1), torch.stack(sizes).detach()
+
+    args = Stack(), nn.ModuleList(nn.Linear(8, 2) for _ in range(DEPTH)), leaf(3, 5, 8)
+    with reporting() as report:
+        got = observe(compiled(fn), args)
+    assert shared_by(report())
+    assert_same(got, observe(fn, args))
+    assert sum(gradient is None for gradient in got["gradients"]) == 2 * DEPTH
+
+
 def test_layers_that_differ_in_a_number_are_not_shared():
     report, graphs = run(Stack(checkpointed, lambda depth: Layer(scale=1 / (depth + 2))))
     assert (shared_by(report), graphs) == ([], 1)
@@ -145,7 +165,7 @@ def test_layers_are_shared_inside_a_bucket_of_ddp(tmp_path):
         model, x = nn.Sequential(Stack(checkpointed), Head()), leaf(3, 5, 8)
         want = torch.autograd.grad(model(x), list(model.parameters()))
         wrapped = nn.parallel.DistributedDataParallel(model)
-        spy = mock.patch.object(_stages, "before_autograd", wraps=_stages.before_autograd)
+        spy = mock.patch.object(stages, "before_autograd", wraps=stages.before_autograd)
         with reporting() as report, spy as buckets:
             torch.compile(wrapped, backend="ascend", options={"strict": True})(x).backward()
     finally:

@@ -13,8 +13,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import profile
 
+from torch_ascend_backend._compile.stages import compile_graph
 from torch_ascend_backend._options import Options
-from torch_ascend_backend._stages import compile_graph
 from torch_ascend_backend.fx_passes.fusion.groups import MAX_UNITS
 
 

@@ -3,6 +3,7 @@
 Run with `EXPECTTEST_ACCEPT=1` to rewrite the snapshots, and read the difference.
 """
 
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -12,12 +13,13 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from head_cases import slicing_everything
 from snapshots import after
-from support import leaf
+from support import assert_same, compiled, leaf, observe
+from torch.utils.checkpoint import checkpoint
 from versions import needs_torch
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend._tiles.tile import CAN_TRACE
-from torch_ascend_backend.fx_passes.head import slices
+from torch_ascend_backend.fx_passes.head import slicing
 from torch_ascend_backend.fx_passes.pipeline import PASSES
 
 
@@ -25,6 +27,22 @@ def test_every_pass_has_a_snapshot():
     here = Path(__file__)
     text = here.read_text() + (here.parents[1] / "npu/passes/test_npu_snapshots.py").read_text()
     assert [name for name in PASSES if f"def test_{name}(" not in text] == []
+
+
+@needs_torch("2.9", "it has no nested_compile_region")
+def test_inline_regions():
+    region = torch.compiler.nested_compile_region(lambda x: x.sin() + 1)
+    graph = after("inline_regions", lambda x: region(region(x)), torch.randn(3))
+    assert_expected_inline(
+        graph,
+        """\
+sin: float32[3] = sin(l_x_)
+add: float32[3] = add(sin, 1)
+sin_1: float32[3] = sin(add)
+add_1: float32[3] = add(sin_1, 1)
+return (add_1,)
+""",
+    )
 
 
 def test_adapters():
@@ -139,13 +157,15 @@ return [sin, mul_1]
 @needs_torch("2.13", "older releases trace each detach twice")
 def test_missing_gradients():
     def loss_and_features(x):
-        return (y := x.exp()).sum(), y * 2
+        loss, features = (y := x.exp()).sum(), y * 2
+        torch._dynamo.graph_break()
+        return loss, features.detach()
 
     graph = after("missing_gradients", loss_and_features, leaf(4))
     assert_expected_inline(
         graph,
         """\
-expand: float32[4] = aten.expand(tangents_1, [4])
+expand: float32[4] = aten.expand(tangents_2, [4])
 clone_default: float32[4] = aten.clone(expand, memory_format=torch.contiguous_format)
 mul_2: float32[4] = aten.mul(clone_default, detach_1)
 return (mul_2,)
@@ -225,7 +245,7 @@ def test_head_slices():
     def total(h, weight):
         return (h @ weight).logsumexp(1)
 
-    with slicing_everything(), mock.patch.object(slices, "_FEWEST", 2):
+    with slicing_everything(), mock.patch.object(slicing, "_FEWEST", 2):
         graph = after("head_slices", total, torch.randn(3, 4), torch.randn(4, 512))
     assert_expected_inline(
         graph,
@@ -238,20 +258,20 @@ mm_default_1: float32[3, 256] = aten.mm(arg0_1, slice_tensor_1)
 softmax_moments_default_2 = ascend.softmax_moments(mm_default_1, 1)
 getitem_3: float32[3, 1] = getitem(softmax_moments_default_1, 0)
 getitem_4: float32[3, 1] = getitem(softmax_moments_default_2, 0)
-getitem_5: float32[3, 1] = getitem(softmax_moments_default_1, 1)
-getitem_6: float32[3, 1] = getitem(softmax_moments_default_2, 1)
 maximum_default: float32[3, 1] = aten.maximum(getitem_3, getitem_4)
 sub_tensor: float32[3, 1] = aten.sub(getitem_3, maximum_default)
 eq_tensor: bool[3, 1] = aten.eq(getitem_3, maximum_default)
 masked_fill_scalar: float32[3, 1] = aten.masked_fill(sub_tensor, eq_tensor, 0)
 exp_default: float32[3, 1] = aten.exp(masked_fill_scalar)
-mul_tensor_1: float32[3, 1] = aten.mul(getitem_5, exp_default)
+getitem_5: float32[3, 1] = getitem(softmax_moments_default_1, 1)
+mul_tensor: float32[3, 1] = aten.mul(getitem_5, exp_default)
 sub_tensor_1: float32[3, 1] = aten.sub(getitem_4, maximum_default)
 eq_tensor_1: bool[3, 1] = aten.eq(getitem_4, maximum_default)
 masked_fill_scalar_1: float32[3, 1] = aten.masked_fill(sub_tensor_1, eq_tensor_1, 0)
 exp_default_1: float32[3, 1] = aten.exp(masked_fill_scalar_1)
-mul_tensor_4: float32[3, 1] = aten.mul(getitem_6, exp_default_1)
-add_tensor_3: float32[3, 1] = aten.add(mul_tensor_1, mul_tensor_4)
+getitem_7: float32[3, 1] = getitem(softmax_moments_default_2, 1)
+mul_tensor_3: float32[3, 1] = aten.mul(getitem_7, exp_default_1)
+add_tensor_3: float32[3, 1] = aten.add(mul_tensor, mul_tensor_3)
 log_default: float32[3, 1] = aten.log(add_tensor_3)
 add_tensor: float32[3, 1] = aten.add(maximum_default, log_default)
 view_default: float32[3] = aten.view(add_tensor, [3])
@@ -338,5 +358,34 @@ mm: float32[2, 2] = aten.mm(relu, arg1_1)
 fused_softmax_1 = fused_softmax_1(mm)
 _softmax: float32[2, 2] = getitem(fused_softmax_1, 0)
 return (_softmax,)
+""",
+    )
+
+
+@needs_torch("2.9", "it does not tell whether a checkpoint is around a call")
+def test_early_stop(tmp_path):
+    def block(x, up, down):
+        return x + (x @ up).sigmoid() @ down
+
+    run = compiled(block, dump_dir=tmp_path)
+    args = leaf(2, 3), leaf(3, 4), leaf(4, 3)
+    got = observe(lambda *xs: checkpoint(run, *xs, use_reentrant=False), args)
+    assert_same(got, observe(block, args))
+    [dump] = tmp_path.glob("*_forward/*_early_stop.txt")
+    assert_expected_inline(
+        re.sub(r".* = input\n", "", dump.read_text()),
+        """\
+mm: float32[2, 4] = aten.mm(primals_1, primals_2)
+fused_sigmoid_0 = fused_sigmoid_0(mm)
+sigmoid: float32[2, 4] = getitem(fused_sigmoid_0, 0)
+t_3: float32[4, 3] = aten.t(primals_2)
+t_2: float32[3, 2] = aten.t(primals_1)
+t_1: float32[3, 4] = aten.t(primals_3)
+empty_strided_default: float32[2, 3] = aten.empty_strided([2, 3], [0, 0], dtype=torch.float32, device=device(type='cpu'))
+pause = pause([empty_strided_default, sigmoid, t_1, t_2, t_3])
+mm_1: float32[2, 3] = aten.mm(sigmoid, primals_3)
+fused_add_1 = fused_add_1(primals_1, mm_1)
+add: float32[2, 3] = getitem(fused_add_1, 0)
+return (add, sigmoid, t_1, t_2, t_3)
 """,
     )

@@ -9,7 +9,7 @@ import torch
 from fault_support import cache_folder, wrapped_compiler  # noqa: F401
 from support import check, compiled
 
-from torch_ascend_backend._runtime import graph_cache
+from torch_ascend_backend._compile import graph_cache
 from torch_ascend_backend.fx_passes.fusion import groups
 from torch_ascend_backend.fx_passes.lowering import rules
 from torch_ascend_backend.kernels.host import target as host

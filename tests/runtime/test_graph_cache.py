@@ -7,7 +7,7 @@ from support import check, compiled, leaf
 from torch._dynamo.utils import counters
 
 from torch_ascend_backend import _torch_private
-from torch_ascend_backend._runtime import graph_cache, graph_key
+from torch_ascend_backend._compile import graph_cache, graph_key
 
 pytestmark = pytest.mark.skipif(
     not _torch_private.CAN_CACHE_GRAPHS, reason="needs bundled_autograd_cache as in torch 2.13"

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from torch_ascend_backend import _torch_private
-from torch_ascend_backend._runtime import graph_cache
+from torch_ascend_backend._compile import graph_cache
 
 pytestmark = pytest.mark.skipif(
     not _torch_private.CAN_CACHE_GRAPHS, reason="needs bundled_autograd_cache as in torch 2.13"

@@ -8,11 +8,11 @@ import pytest
 import torch
 from support import check, compiled, leaf
 
-from torch_ascend_backend import _stages
+from torch_ascend_backend._common import notices
+from torch_ascend_backend._common.notices import Cause
+from torch_ascend_backend._compile import stages
 from torch_ascend_backend.fx_passes import pipeline
-from torch_ascend_backend.fx_passes.joint import partition
-from torch_ascend_backend.kernels import notices
-from torch_ascend_backend.kernels.notices import Cause
+from torch_ascend_backend.fx_passes.partition import budget
 
 STAGES = (pipeline.PRE_AUTOGRAD, pipeline.JOINT, pipeline.PER_GRAPH)
 
@@ -48,7 +48,7 @@ def test_a_pass_that_raises(stage, monkeypatch):
 
 
 def test_code_generation_that_raises(monkeypatch):
-    monkeypatch.setattr(_stages, "generate", broken)
+    monkeypatch.setattr(stages, "generate", broken)
     report, text = contained(kernels=0)
     assert "code generation failed" in text
     assert [op.op for op in report.eager_ops] == ["the whole graph"] * 2
@@ -65,5 +65,5 @@ def test_a_rewrite_that_autograd_cannot_trace(monkeypatch):
 
 
 def test_a_budget_whose_planner_raises(monkeypatch):
-    monkeypatch.setattr(partition._Planner, "best", broken)
+    monkeypatch.setattr(budget.Planner, "best", broken)
     assert "partitioning failed" in contained(kernels=2, activation_memory=2**20)[1]

@@ -1,4 +1,4 @@
-"""Kernels run from the last IR of each of Huawei's compilers. `make test-final-ir` runs more."""
+"""Kernels run from the final IR of each of Huawei's compilers. `make test-final-ir` runs more."""
 
 import math
 
@@ -23,15 +23,17 @@ oldest_compiler = pytest.mark.parametrize("verdicts", ["8.5"], indirect=True)
 @pytest.fixture
 def verdicts(request, monkeypatch):
     """As `simulate --final-ir --cann`. Gives the compiler's verdict on each launch."""
-    if not installation.is_set_up(request.param):
+    if not installation.has_compiler(request.param):
         pytest.skip(f"needs `simulate --setup --cann {request.param}`")
     monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_CANN", request.param)
     monkeypatch.setattr(session, "mode", lambda: "final-ir")
     seen = []
 
     def noted(requests):
-        seen.extend(compile_kernels(requests))
-        return seen[-1:]
+        [verdict] = compile_kernels(requests)
+        if not seen or verdict != seen[-1]:  # It is asked to choose the tiles, and again to run.
+            seen.append(verdict)
+        return [verdict]
 
     monkeypatch.setattr(generated, "compile_kernels", noted)
     return seen
@@ -56,6 +58,16 @@ def clamps(x):
 def test_rounding_is_kept(verdicts, shape):
     x = torch.rand(shape, generator=torch.Generator().manual_seed(0))
     assert on_npu(rounds, x).equal(rounds(x)) and len(verdicts) == 1
+
+
+@oldest_compiler
+def test_a_kernel_that_overflows_the_buffer_gets_smaller_tiles(verdicts):
+    def scaled_softmax(x):
+        return (x * 0.5).softmax(-1)
+
+    x = torch.randn(3, 20_011)
+    torch.testing.assert_close(on_npu(scaled_softmax, x), scaled_softmax(x))
+    assert "overflow" in verdicts[0].message and verdicts[-1].compiled
 
 
 @oldest_compiler
@@ -121,7 +133,7 @@ def test_a_workload_gives_eagers_values_with_no_scalar_loop(make, dtype, verdict
 
 @pytest.fixture(scope="module")
 def exp():
-    """The last IR of `out = exp(x)` for 100 floats, as one program."""
+    """The final IR of `out = exp(x)` for 100 floats, as one program."""
     [own] = programs_for(
         pointwise("exp", ["float32"], "float32", 100), [], find_chip("Ascend910B2")
     )

@@ -329,3 +329,15 @@ def test_second_device():
     (x * x).sum().backward()
     assert (x.grad.device.index, x.grad.tolist()) == (1, [0, 2, 4])
     assert torch.npu.current_device() == 0
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_the_gradient_of_npu_cross_entropy_loss(reduction):
+    logits = torch.randn(4, 9, requires_grad=True)
+    labels = torch.tensor([1, 8, 3, 0])
+    F.cross_entropy(logits, labels, reduction=reduction, ignore_index=3).square().sum().backward()
+    on_npu = logits.detach().npu().requires_grad_()
+    settings = {"reduction": reduction, "ignore_index": 3}
+    loss = torch_npu.npu_cross_entropy_loss(on_npu, labels.npu(), **settings)[0]
+    loss.square().sum().backward()
+    torch.testing.assert_close(on_npu.grad.cpu(), logits.grad)

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import subprocess
 import sys
@@ -119,6 +120,44 @@ def test_waiting_for_the_device_during_capture_raises(wait):
     with pytest.raises(RuntimeError, match="107027"):
         captured(lambda: wait(x + 1))
     assert (x + 1).item() == 2
+
+
+def on_a_second_stream(x, is_joined):
+    first = torch.npu.current_stream()
+    second = torch.npu.Stream()
+    second.wait_stream(first)
+    with torch.npu.stream(second):
+        result = x + 1
+    if is_joined:
+        first.wait_stream(second)
+    return result
+
+
+def test_a_capture_may_use_a_second_stream():
+    x = torch.ones(2, device="npu")
+    graph, y = captured(lambda: on_a_second_stream(x, is_joined=True))
+    graph.replay()
+    assert y.tolist() == [2, 2]
+
+
+def test_a_capture_must_join_its_streams():
+    """Asked of the runtime itself, since torch_npu does not recover from such a failure."""
+    runtime = ctypes.CDLL("libascendcl.so")
+    first, second, event, graph = (ctypes.c_void_p() for _ in range(4))
+    runtime.aclrtCreateStream(ctypes.byref(first))
+    runtime.aclrtCreateStream(ctypes.byref(second))
+    runtime.aclrtCreateEventWithFlag(ctypes.byref(event))
+
+    def status_after(*waits):
+        runtime.aclmdlRICaptureBegin(first)
+        for waiting, recording in waits:
+            runtime.aclrtRecordEvent(event, recording)
+            runtime.aclrtStreamWaitEvent(waiting, event)
+        return runtime.aclmdlRICaptureEnd(first, ctypes.byref(graph))
+
+    fork, join = (second, first), (first, second)
+    assert status_after(fork) == status_after(fork, join, fork) == 107025
+    assert status_after() == status_after(fork, join) == status_after(fork, fork, join) == 0
 
 
 CUDA_SCRIPT = """

@@ -31,12 +31,13 @@ def _is_close(a, b, relative, absolute):
     return torch.isclose(a, b, rtol=relative, atol=absolute, equal_nan=True)
 
 
-def value_difference(got, want, precise=None, coarsest=None):
+def value_difference(got, want, precise=None, coarsest=None, least_scale=1.0):
     """How `got` differs from eager's `want`, or None.
 
     `precise()` gives the same result computed in float64, or None. A cell that differs from
     eager's is right if it is that close to float64, or no further from it than twice eager's
     worst cell. `coarsest` is the least exact type that the computation passes through.
+    A tensor whose largest cell is below `least_scale` is allowed the errors of one that large.
     """
     if not isinstance(got, torch.Tensor) or not isinstance(want, torch.Tensor):
         if got is None or want is None:  # A gradient of zeros may be left out.
@@ -46,13 +47,16 @@ def value_difference(got, want, precise=None, coarsest=None):
         return None if same else f"{got!r} is not {want!r}"
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return f"{got.dtype}{list(got.shape)} is not {want.dtype}{list(want.shape)}"
-    got, want = _cells(got), _cells(want)
+    got = _cells(got)
+    want = _cells(want)
     if want.dtype not in TOLERANCES:
         right = got == want
     else:
         relative, absolute = max(TOLERANCES[want.dtype], TOLERANCES.get(coarsest, (0, 0)))
-        dtype, got, want = want.dtype, got.double(), want.double()
-        absolute *= max(_largest(want), 1.0)
+        dtype = want.dtype
+        got = got.double()
+        want = want.double()
+        absolute *= max(_largest(want), least_scale)
         right = _is_close(got, want, relative, absolute)
         exact = precise() if precise and not right.all() else None
         if isinstance(exact, torch.Tensor) and (exact := _cells(exact)).shape == want.shape:

@@ -41,6 +41,11 @@ def fused_calls():
         yield calls
 
 
+def readings_in(launches):
+    """How often a dense mask was read, which takes two of these launches and one wait."""
+    return launches.count("aclnnAmax") // 2
+
+
 def check_attention(fn, *args, tol=None, **options):
     """Require eager's values and gradients. Gives the fused operator's calls, and the report."""
     with reporting() as report, fused_calls() as calls:

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from torch_ascend_backend._common import notices
 from torch_ascend_backend._runtime import kernel_site, loading
-from torch_ascend_backend.kernels import notices
 from torch_ascend_backend.simulator import session, timeline
 
 simulated_only = pytest.mark.skipif(
@@ -33,7 +33,7 @@ def notices_given():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield texts
-    texts += [str(own.message) for own in caught if "ascend backend" in str(own.message)]
+    texts += [str(item.message) for item in caught if "ascend backend" in str(item.message)]
 
 
 def eager_ops(report, phase=None):

@@ -51,7 +51,8 @@ def by_block(wrap, model, compile_in_place):
 def ddp_accumulating_unequal_lengths(model, compile_in_place):
     """Ranks recompile at different steps, and so hold different graphs."""
     compile_in_place(wrapped := replicate(model))
-    optimizer, losses = sgd(model), []
+    optimizer = sgd(model)
+    losses = []
     for step in range(3):
         first, second = own_batches([(3, 7), (3, 7 + step * dist.get_rank())])
         optimizer.zero_grad()
@@ -73,7 +74,9 @@ class Exchange(torch.nn.Module):
     """Collectives of distinct sizes, whose results are needed in the reverse of their order."""
 
     def forward(self, x):
-        first, second, unused = x[:2].exp(), x[:3].sin(), x[:4] * 2
+        first = x[:2].exp()
+        second = x[:3].sin()
+        unused = x[:4] * 2
         dist.all_reduce(first)
         dist.all_reduce(unused)
         dist.all_reduce(second, op=dist.ReduceOp.MAX)
@@ -123,7 +126,8 @@ def run_case(case, compile_in_place):
     torch._dynamo.reset()
     torch.manual_seed(0)
     # A block fills one of DDP's buckets, so Dynamo splits the graph there.
-    model, graphs = LanguageModel(layers=2, hidden=8200), graph_count()
+    model = LanguageModel(layers=2, hidden=8200)
+    graphs = graph_count()
     with recordings.record() as recording, logging_collectives() as collectives:
         results = case(model, compile_in_place)
     weights = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from torch_ascend_backend.kernels import cache, notices
+from torch_ascend_backend._common import cache, notices
 from torch_ascend_backend.kernels.host import c_compiler
 
 

@@ -21,7 +21,7 @@ from agreement import differences
 from random_programs import MOST_CELLS, TYPES, Call, generate
 from support import reporting, whatever_it_gains
 
-from torch_ascend_backend._runtime import graph_cache
+from torch_ascend_backend._compile import graph_cache
 from torch_ascend_backend.fx_passes.pipeline import PASSES
 from torch_ascend_backend.kernels.host import c_compiler
 
@@ -56,7 +56,8 @@ class _Casts(torch.overrides.TorchFunctionMode):
 
     def __init__(self, copies=()):
         super().__init__()
-        self.copies, self._wanted = [], iter(copies)
+        self.copies = []
+        self._wanted = iter(copies)
 
     def __torch_function__(self, func, _, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
@@ -114,7 +115,9 @@ def _failures(program, device, **backend):
     """What differs from eager, by name."""
     torch._dynamo.reset()
     compile_it = functools.partial(torch.compile, dynamic=program.dynamic or None, **backend)
-    run, eager, found = program.observe(compile_it, device=device), program.observe(), {}
+    run = program.observe(compile_it, device=device)
+    eager = program.observe()
+    found = {}
     for number, call in enumerate(program.calls):
         if not program.runs_in_eager(call):
             continue
@@ -168,8 +171,9 @@ def compare(program, device="cpu"):
             }
     # After aot_eager has raised, it says nothing about that call or any later one.
     ends = [_call_of(name) for name in shared if name.startswith("exception")]
-    own = [name for name in ours if name not in shared and all(_call_of(name) < n for n in ends)]
-    lines = [f"{name}: {ours[name]}" for name in own]
+    first_raising = min(ends, default=math.inf)
+    only_ours = [name for name in ours if name not in shared and _call_of(name) < first_raising]
+    lines = [f"{name}: {ours[name]}" for name in only_ours]
     return "\n".join([str(program), *lines]) if lines else "", report()
 
 
@@ -179,7 +183,9 @@ def _call_of(name):
 
 def _simpler(program):
     """Programs one step simpler than this one, the boldest first."""
-    lines, calls, inputs = program.lines, program.calls, program.inputs
+    lines = program.lines
+    calls = program.calls
+    inputs = program.inputs
 
     def without(items, n):
         return [*items[:n], *items[n + 1 :]]
@@ -197,8 +203,8 @@ def _simpler(program):
     for n, line in reversed(list(enumerate(lines))):
         name, *operands = re.findall(r"\b[av]\d+\b", line)
         rename = functools.partial(re.sub, rf"\b{name}\b", operands[0]) if " = " in line else str
-        rest = [list(map(rename, own)) for own in (without(lines, n), program.returned)]
-        yield replace(program, lines=rest[0], returned=rest[1])
+        other_lines = list(map(rename, without(lines, n)))
+        yield replace(program, lines=other_lines, returned=list(map(rename, program.returned)))
     if len(calls) == 1 and calls != [Call()]:
         yield replace(program, calls=[Call()])
     for n, spec in enumerate(inputs):
@@ -212,10 +218,12 @@ def _simpler(program):
 def shrunk(program, device="cpu"):
     """A program that fails too, and that no single step makes simpler."""
     while True:
-        valid = (own for own in _simpler(program) if own.runs_in_eager(own.calls[0]))
-        if (simpler := next((own for own in valid if compare(own, device)[0]), None)) is None:
+        for simpler in _simpler(program):
+            if simpler.runs_in_eager(simpler.calls[0]) and compare(simpler, device)[0]:
+                program = simpler
+                break
+        else:
             return program
-        program = simpler
 
 
 def check_seeds(seeds, device="cpu"):

@@ -19,7 +19,8 @@ def _kernel(name, buffers, stages, *sizes, scalars=()):
 def pointwise(op, operands, result, size, stride=1):
     """`out0[i] = op(...)`. An operand is a buffer's type, a `(type, number)` or an `ir.Scalar`."""
     axis = ir.Axis(0, size)
-    buffers, values = [], []
+    buffers = []
+    values = []
     for operand in operands:
         if isinstance(operand, str):
             buffers.append(ir.Buffer(f"in{len(buffers)}", operand))
@@ -30,32 +31,36 @@ def pointwise(op, operands, result, size, stride=1):
     value = ir.Apply(ir.value_type(result), frozenset([axis]), tuple(values), op)
     out = ir.Buffer("out0", result)
     store = ir.Store(out, ir.Affine(0, ((axis, 1),)), value)
-    nest = ir.Nest((axis,), [*values, value], [store], axis)
+    nest = ir.LoopNest((axis,), [*values, value], [store], axis)
     scalars = tuple(value for value in values if isinstance(value, ir.Scalar))
     return _kernel(f"apply_{op}", [*buffers, out], [[nest]], size, stride, scalars=scalars)
 
 
 def row_reduction(op, dtype, rows, columns):
     """`out0[r] = op(in0[r, :])`."""
-    row, column = ir.Axis(0, rows), ir.Axis(1, columns)
-    source, out = ir.Buffer("in0", dtype), ir.Buffer("out0", dtype)
+    row = ir.Axis(0, rows)
+    column = ir.Axis(1, columns)
+    source = ir.Buffer("in0", dtype)
+    out = ir.Buffer("out0", dtype)
     x = _load(source, (row, columns), (column, 1))
     total = ir.Reduce(x.dtype, frozenset([row]), (x,), op, frozenset([column]))
     store = ir.Store(out, ir.Affine(0, ((row, 1),)), total)
-    nest = ir.Nest((row,), [ir.Sweep((column,), [x], [total], [])], [store], column)
+    nest = ir.LoopNest((row,), [ir.ReductionLoop((column,), [x], [total], [])], [store], column)
     return _kernel(f"{op}_of_rows", [source, out], [[nest]], rows, columns)
 
 
 def column_reduction(op, dtype, rows, columns, workers):
     """`out0[c] = op(in0[:, c])`, in two stages, through `partial0[workers, columns]`."""
     source, out, partial = (ir.Buffer(name, dtype) for name in ("in0", "out0", "partial0"))
-    row, column, worker = ir.Axis(0, rows), ir.Axis(1, columns), ir.Axis(2, workers)
+    row = ir.Axis(0, rows)
+    column = ir.Axis(1, columns)
+    worker = ir.Axis(2, workers)
     at = ir.Affine(0, ((column, 1),))
     x = _load(source, (row, columns), (column, 1))
-    sweep = ir.Sweep((column,), [x], [], [ir.Accumulate(partial, at, x, op, columns)])
-    first = ir.Nest((row,), [sweep], [], column, workers)
+    sweep = ir.ReductionLoop((column,), [x], [], [ir.Accumulate(partial, at, x, op, columns)])
+    first = ir.LoopNest((row,), [sweep], [], column, workers)
     part = _load(partial, (worker, columns), (column, 1))
     total = ir.Reduce(x.dtype, frozenset([column]), (part,), op, frozenset([worker]))
-    gather = ir.Sweep((worker,), [part], [total], [])
-    second = ir.Nest((column,), [gather], [ir.Store(out, at, total)], column)
+    gather = ir.ReductionLoop((worker,), [part], [total], [])
+    second = ir.LoopNest((column,), [gather], [ir.Store(out, at, total)], column)
     return _kernel(f"{op}_of_columns", [source, out, partial], [[first], [second]], rows, columns)

@@ -28,16 +28,18 @@ TYPES = {"float": torch.float32, "int32": torch.int32, "int64": torch.int64}
 INTRODUCTION = """\
 # Operators that fuse
 
+These are all the operators that can be part of a [generated kernel](fusion.md). Any other runs in
+eager, and `explain` says why. So does anything in float64, in a complex type, or in an integer type
+narrower than 32 bits.
+
+The names are ATen's, as `explain` prints them. A function that PyTorch builds from these fuses too,
+such as `cross_entropy`, `square` or `instance_norm`, and so do the `_foreach_*` forms.
+
+Each entry lists the operand types for which a small, contiguous example becomes a kernel. `float`
+stands for float32, float16 and bfloat16. Other arguments can change the answer: `x ** 2` fuses on
+an NPU, but `x ** y` does not. On an NPU a kernel is used only if it saves launches or traffic.
+
 `python tests/support/operator_table.py` writes this page, and a test checks that it is current.
-
-The names are ATen's, as `explain` prints them. Functions that PyTorch builds from these, such as
-`cross_entropy`, `square` and `instance_norm`, fuse too, and so do the `_foreach_*` forms. Any other
-operator runs in eager, and `explain` says why. So does anything in float64, a complex type, or an
-integer type narrower than 32 bits.
-
-A cell lists the operand types for which a small, contiguous example becomes a kernel; `float` is
-float32, float16 and bfloat16. Other arguments can change the answer: `x ** 2` fuses on an NPU,
-though `x ** y` does not. On an NPU a kernel is used only where it saves launches or memory traffic.
 """
 
 # An example is made from the operator's schema. Its arguments are these, by name or else by type;
@@ -70,23 +72,31 @@ BY_OPERATOR = {
 
 
 def _example(op, dtype):
+    """The arguments of one call, by name."""
     name = op.overloadpacket.__name__
     chosen = BY_OPERATOR.get(name, {})
+    return {
+        formal.name: _argument(name, formal, dtype)
+        for formal in op._schema.arguments
+        if not formal.has_default_value() or formal.name in chosen
+    }
 
-    def value(formal):
-        kind = str(formal.real_type).replace("SymInt", "int")
-        if kind == "ScalarType" and formal.name != "dtype":
-            return dtype
-        found = (BY_NAME | chosen).get(formal.name, BY_TYPE.get(str(formal.type)))
-        found = [found] if "List" in kind and isinstance(found, int) else found
-        own = torch.bool if formal.name in ("condition", "mask") else dtype
-        own = torch.int64 if formal.name == "target" and name.startswith("nll") else own
-        if kind == "List[Tensor]":
-            return [torch.ones(shape, dtype=own) for shape in found]
-        return torch.ones(found, dtype=own) if isinstance(found, tuple) else found
 
-    formals = op._schema.arguments
-    return {f.name: value(f) for f in formals if not f.has_default_value() or f.name in chosen}
+def _argument(operator_name, formal, dtype):
+    kind = str(formal.real_type).replace("SymInt", "int")
+    if kind == "ScalarType" and formal.name != "dtype":
+        return dtype
+    by_name = BY_NAME | BY_OPERATOR.get(operator_name, {})
+    found = by_name.get(formal.name, BY_TYPE.get(str(formal.type)))
+    if "List" in kind and isinstance(found, int):
+        found = [found]
+    if formal.name in ("condition", "mask"):
+        dtype = torch.bool
+    elif formal.name == "target" and operator_name.startswith("nll"):
+        dtype = torch.int64
+    if kind == "List[Tensor]":
+        return [torch.ones(shape, dtype=dtype) for shape in found]
+    return torch.ones(found, dtype=dtype) if isinstance(found, tuple) else found
 
 
 def _graph(op, dtype):
@@ -125,25 +135,29 @@ def _overloads():
     found = {}
     for key in rules.RULES:
         packet = getattr(key, "overloadpacket", key)
-        own = [key] if key is not packet else [getattr(key, name) for name in key.overloads()]
-        own = [op for op in own if not any(formal.is_out for formal in op._schema.arguments)]
-        if own[0].namespace == "aten":
-            found.setdefault(packet.__name__, own[0])
+        overloads = [getattr(key, name) for name in key.overloads()] if key is packet else [key]
+        first = next(op for op in overloads if not _writes_to_out(op))
+        if first.namespace == "aten":
+            found.setdefault(packet.__name__, first)
     return dict(sorted(found.items(), key=lambda item: item[0].lstrip("_")))
+
+
+def _writes_to_out(op):
+    return any(formal.is_out for formal in op._schema.arguments)
 
 
 def _row(name, op):
     graphs = {label: graph for label, dtype in TYPES.items() if (graph := _graph(op, dtype))}
-    cells = [
-        ", ".join(label for label, graph in graphs.items() if _fuses(graph, target)) or "no"
-        for target in TARGETS.values()
-    ]
-    if quirks.TABLE.get(
-        f"aten.{name}", quirks.NONE
-    ).stays_eager:  # The examples are on the CPU, so miss this.
-        cells[1:] = ["no"] * len(cells[1:])
-    assert set(cells) != {"no"}, f"the example of {op} makes no kernel: add one to BY_OPERATOR"
-    return f"| `{name}` | {' | '.join(cells)} |"
+    # The examples are on the CPU, so the fuser does not see what torch_npu's quirks rule out.
+    stays_eager_on_npu = quirks.TABLE.get(f"aten.{name}", quirks.NONE).stays_eager
+    entries = []
+    for target in TARGETS.values():
+        fused = [label for label, graph in graphs.items() if _fuses(graph, target)]
+        if stays_eager_on_npu and isinstance(target, NpuTarget):
+            fused = []
+        entries.append(", ".join(fused) or "no")
+    assert set(entries) != {"no"}, f"the example of {op} makes no kernel: add one to BY_OPERATOR"
+    return f"| `{name}` | {' | '.join(entries)} |"
 
 
 def page():
@@ -156,7 +170,7 @@ def page():
     lines = [
         INTRODUCTION,
         "## Views, fills and ranges\n",
-        "These become index arithmetic or constants in whichever kernel reads them.\n",
+        "These cost nothing: they become addresses or constants in the kernel that reads them.\n",
         textwrap.fill(", ".join(f"`{name}`" for name in free), 100),
         "\n## Computed in kernels\n",
         f"| Operator | {' | '.join(TARGETS)} |",

@@ -6,6 +6,8 @@ import torch
 from agreement import differences
 from support import compiled, reporting
 
+# An older Dynamo cuts its graph at the wrapper that a scheduler puts around `step`.
+TRACES_SCHEDULED_STEPS = torch.__version__ >= "2.13"
 SHAPES = ((16, 8), (8,), (3, 3001), (), (2, 0), (5, 2, 3))
 
 
@@ -39,8 +41,8 @@ def update(
     saved = optimizer.state_dict()
     found = {"norm": norm, "groups": repr(saved["param_groups"])}
     for position, weight in enumerate(weights):
-        own = {"weight": weight.detach(), "grad": weight.grad, **saved["state"].get(position, {})}
-        found |= {f"{name} {position}": x for name, x in own.items()}
+        state = {"weight": weight.detach(), "grad": weight.grad, **saved["state"].get(position, {})}
+        found |= {f"{name} {position}": x for name, x in state.items()}
     found["devices"] = [x.device for x in found.values() if torch.is_tensor(x)]
     return found, report()
 
@@ -60,7 +62,7 @@ def check_update(make, graphs=1, options=None, **settings):
     coarsest = max(types, key=lambda dtype: torch.finfo(dtype).eps)
     wrong = differences(got, want, precise if len(types) > 1 else None, coarsest)
     assert not wrong, wrong
-    assert graphs is None or made == graphs
+    assert graphs is None or graphs <= made <= graphs + (not TRACES_SCHEDULED_STEPS)
     return report
 
 

@@ -158,7 +158,8 @@ class Program:
         return "\n".join([head, *map(str, self.inputs), *map(str, self.calls), self.source])
 
     def arguments(self, call, types=TYPES, device="cpu"):
-        generator, made = torch.Generator().manual_seed(self.seed), []
+        generator = torch.Generator().manual_seed(self.seed)
+        made = []
         for spec in self.inputs:
             made.append(spec.make(generator, made, types, device, call))
             made[-1].requires_grad_(spec.requires_grad and self.differentiates)
@@ -180,7 +181,8 @@ class Program:
             seen = {f"output {n}": x for n, x in enumerate(outputs)}
             seen |= {f"input {n}": x for n, x in enumerate(args)}
             if roots := [x for x in outputs if x.requires_grad]:
-                generator, disguise = torch.Generator().manual_seed(1), DISGUISES[call.gradient]
+                generator = torch.Generator().manual_seed(1)
+                disguise = DISGUISES[call.gradient]
                 upstream = [torch.randn(x.shape, generator=generator).bfloat16() for x in roots]
                 torch.autograd.backward(roots, [disguise(g.to(x)) for g, x in zip(upstream, roots)])
             return seen | {name: x.grad for name, x in leaves.items()}
@@ -190,8 +192,8 @@ class Program:
     def runs_in_eager(self, call):
         """With no hook too, since one turns off autograd's check of updates to saved tensors."""
         try:
-            for own in {call, dataclasses.replace(call, saved=None)}:
-                self.observe()(own)
+            for variant in {call, dataclasses.replace(call, saved=None)}:
+                self.observe()(variant)
         except (RuntimeError, IndexError, ValueError, TypeError, NameError):
             return False
         return True
@@ -201,19 +203,20 @@ def _scope(types):
     return {"__name__": __name__, "torch": torch, "F": torch.nn.functional, **types}
 
 
-def _draw_inputs(rng, most_cells, extents, usual):
-    shape = [most_cells + 1]
-    while math.prod(max(size, 1) for size in shape) > most_cells:
+def _draw_inputs(rng, most_elements, extents, usual):
+    shape = [most_elements + 1]
+    while math.prod(max(size, 1) for size in shape) > most_elements:
         shape = rng.choices(extents, k=rng.choice([1, 2, 2, 2, 3, 3, 4]))
-    inputs, has_specials = [], rng.random() < 0.15
+    inputs = []
+    has_specials = rng.random() < 0.15
     for number in range(rng.randint(1, 3)):
-        own = shape
-        if number and rng.random() < 0.5:
-            own = [rng.choice([size, size, 1]) for size in shape[rng.randint(0, len(shape)) :]]
+        sizes = shape
+        if number and rng.random() < 0.5:  # One that broadcasts against the first.
+            sizes = [rng.choice([size, size, 1]) for size in shape[rng.randint(0, len(shape)) :]]
         dtype = usual if rng.random() < 0.8 else rng.choice(list(TYPES))
         layout = rng.choice(["dense"] * 4 + LAYOUTS + ["alias"] * (number > 0))
         needs_grad = TYPES[dtype].is_floating_point and layout != "alias" and rng.random() < 0.7
-        inputs.append(Input(tuple(own), dtype, layout, has_specials, needs_grad))
+        inputs.append(Input(tuple(sizes), dtype, layout, has_specials, needs_grad))
     return inputs
 
 
@@ -241,8 +244,10 @@ def _draw_calls(rng, dynamic, takes_number):
 class _Writer:
     """Adds steps that eager accepts, running each to learn the shape of its result."""
 
-    def __init__(self, rng, program, most_cells, takes_number):
-        self.rng, self.most_cells, self.lines = rng, most_cells, program.lines
+    def __init__(self, rng, program, most_elements, takes_number):
+        self.rng = rng
+        self.most_elements = most_elements
+        self.lines = program.lines
         self.values = {f"a{n}": x for n, x in enumerate(program.arguments(Call()))}
         self.kinds = {
             MOVES: 7,
@@ -254,7 +259,8 @@ class _Writer:
         self.kinds[SCALARS] = 6 * takes_number
         if program.is_exact:
             self.kinds = {MOVES: 2, STORES: 5}
-        self.unused, self.rounded = [], set()
+        self.unused = []  # The names of the values that no step has read.
+        self.rounded = set()  # The storages whose bits may differ from eager's.
 
     def _is_rounded(self, name):
         return self.values[name].untyped_storage()._cdata in self.rounded
@@ -269,7 +275,8 @@ class _Writer:
         rng = self.rng
         kind = rng.choices(list(self.kinds), list(self.kinds.values()))[0]
         x = rng.choice(list(self.values)[-2:] if rng.random() < 0.7 else list(self.values))
-        value, step = self.values[x], rng.choice(_steps(kind))
+        value = self.values[x]
+        step = rng.choice(_steps(kind))
         words = {"x": x, "y": self._partner(value), "z": self._partner(value)}
         words |= {name: rng.randrange(max(value.dim(), 1)) for name in "de"}
         words |= {"k": rng.randint(1, 4), "c": rng.choice([2, -1, 0, 0.5, 1.5, -0.75])}
@@ -286,7 +293,7 @@ class _Writer:
             result = eval(text, _scope(TYPES) | self.values | {"number": Call.number})
         except (RuntimeError, IndexError, ValueError, TypeError):
             return
-        if result.numel() > 4 * self.most_cells or result.dim() > 5:
+        if result.numel() > 4 * self.most_elements or result.dim() > 5:
             return
         rounds = kind in (ROUNDS, UPDATES, SCALARS) or "%" in step
         if (is_rounded or rounds) and result.is_floating_point():
@@ -297,24 +304,25 @@ class _Writer:
         name = f"v{len(self.lines)}"
         self.lines.append(f"{name} = {text}")
         self.values[name] = result
-        self.unused = [*(own for own in self.unused if own not in operands), name]
+        self.unused = [other for other in self.unused if other not in operands] + [name]
 
 
-def generate(seed, most_cells=MOST_CELLS):
+def generate(seed, most_elements=MOST_CELLS):
     """The programs of odd seeds are dynamic."""
-    rng, dynamic = random.Random(seed), bool(seed % 2)
-    is_exact, takes_number = rng.choices([(False, False), (True, False), (False, True)], [8, 1, 1])[
-        0
-    ]
+    rng = random.Random(seed)
+    dynamic = bool(seed % 2)
+    (kind,) = rng.choices(["plain", "exact", "takes a number"], weights=[8, 1, 1])
+    is_exact = kind == "exact"
+    takes_number = kind == "takes a number"
     types = ["bf16", "f16"] if is_exact else ["f32"] * 6 + ["bf16", "f16", "i64"]
     while True:
         extents = SMALL_EXTENTS if dynamic and rng.random() < 0.6 else EXTENTS
-        inputs = _draw_inputs(rng, most_cells // (1 + 3 * dynamic), extents, rng.choice(types))
+        inputs = _draw_inputs(rng, most_elements // (1 + 3 * dynamic), extents, rng.choice(types))
         program = Program(seed, inputs, dynamic=dynamic, is_exact=is_exact)
         program.calls = _draw_calls(rng, dynamic, takes_number)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if _write(program, _Writer(rng, program, most_cells, takes_number), rng):
+            if _write(program, _Writer(rng, program, most_elements, takes_number), rng):
                 return program
 
 

@@ -10,11 +10,14 @@ from agreement import value_difference
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_ascend_backend import _targets
+from torch_ascend_backend._compile import graph_cache, graph_key
 from torch_ascend_backend._explain.run import report_of
-from torch_ascend_backend._runtime import graph_cache, graph_key, recordings
+from torch_ascend_backend._runtime import recordings
 from torch_ascend_backend.fx_passes.fusion import gain
 
 TOLERANCES = {torch.float32: 2e-5}
+_CANCELLED = 0.05  # Of the largest tensor of a kind.
+_FLOAT32_NOISE = 1e-6  # What is left when terms of about 1 cancel.
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -69,7 +72,9 @@ def observe(fn, args, upstream_like=None):
         inputs += [*module.parameters(), *module.buffers()]
     if roots := [x for x in outputs if x.requires_grad]:
         generator = torch.Generator().manual_seed(1)
-        types = [own.dtype for x, own in zip(outputs, upstream_like or outputs) if x.requires_grad]
+        types = [
+            like.dtype for x, like in zip(outputs, upstream_like or outputs) if x.requires_grad
+        ]
         upstream = [
             torch.randn(x.shape, generator=generator).to(dtype).to(x)
             for x, dtype in zip(roots, types)
@@ -104,29 +109,50 @@ def in_float64(fn, args):
 
 
 def assert_same(got, want, tol=None, precise=lambda: None):
-    """A half value may be two ulp from eager's, or as far from float64 as twice eager's worst."""
+    """Each tensor is judged against its own largest element, however small that is.
+
+    A half value may be two ulp from eager's. Any value may be as far from float64, which
+    `precise()` gives, as twice eager's worst.
+    """
     for kind in want:
         assert len(got[kind]) == len(want[kind]), kind
+        # A gradient may be nothing but rounding, as a key's bias is. Its neighbours give a scale.
+        largest = max((_largest(x) for x in want[kind] if x is not None), default=0.0)
+        least_scale = _CANCELLED * min(largest, 1.0)
         for number, (a, b) in enumerate(zip(got[kind], want[kind])):
+            where = f"{kind}[{number}]"
             if a is None or b is None:
-                assert all(x is None or not x.any() for x in (a, b)), f"{kind}[{number}]"
+                assert a is b, f"{where}: only {'ours' if a is None else 'eager'} is None"
                 continue
+
+            def exact(kind=kind, number=number):
+                return precise() and precise()[kind][number]
+
             if tol is None and b.dtype in HALVES:
-                exact = lambda kind=kind, number=number: precise() and precise()[kind][number]  # noqa: E731
-                found = value_difference(a, b, exact)
-                assert found is None and a.device == b.device, f"{kind}[{number}]: {found}"
-                continue
-            limit = TOLERANCES.get(b.dtype, 0) if tol is None else tol
-            finite = b[b.isfinite()].abs() if b.is_floating_point() else b.new_zeros(0)
-            scale = max(1.0, finite.max().item()) if finite.numel() else 1.0
-            torch.testing.assert_close(
-                a,
-                b,
-                rtol=limit,
-                atol=limit * scale,
-                equal_nan=True,
-                msg=lambda text, where=f"{kind}[{number}]": f"{where}: {text}",
-            )
+                found = value_difference(a, b, exact, least_scale=least_scale)
+                assert found is None and a.device == b.device, f"{where}: {found}"
+            else:
+                limit = TOLERANCES.get(b.dtype, 0) if tol is None else tol
+                _assert_close(a, b, limit, least_scale, exact, where)
+
+
+def _largest(x):
+    finite = x[x.isfinite()].abs() if x.is_floating_point() else x.new_zeros(0)
+    return finite.max().item() if finite.numel() else 0.0
+
+
+def _assert_close(a, b, limit, least_scale, exact, where):
+    def require(atol):
+        settings = {"rtol": limit, "atol": atol, "equal_nan": True}
+        torch.testing.assert_close(a, b, **settings, msg=lambda text: f"{where}: {text}")
+
+    atol = max(limit * max(_largest(b), least_scale), min(limit, _FLOAT32_NOISE))
+    try:
+        require(atol)
+    except AssertionError:
+        if not limit or (wide := exact()) is None or wide.shape != b.shape:
+            raise
+        require(atol + 3 * _largest(b.detach().cpu() - wide))
 
 
 def check(fn, *args, kernels=None, eager=(), tol=None, dynamic=False, **options):
@@ -150,7 +176,8 @@ class _PlansOnly:
     """A target that decides as another does, but whose kernels never run."""
 
     def __init__(self, target):
-        self._target, self.kernels = target, []
+        self._target = target
+        self.kernels = []
 
     def __getattr__(self, name):
         return getattr(self._target, name)

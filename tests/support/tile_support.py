@@ -1,4 +1,4 @@
-"""Compares a program on padded tiles with the same program on the valid cells alone."""
+"""Compares a program on padded tiles with the same program on the valid elements alone."""
 
 import math
 
@@ -14,7 +14,9 @@ UNTOUCHED = -77
 def padded(valid, shape):
     """A tile that holds `valid`, read from a tensor that is NaN everywhere else."""
     fill = math.nan if valid.is_floating_point() else 0
-    amounts = [n for own, size in zip(valid.shape[::-1], shape[::-1]) for n in (0, size - own)]
+    amounts = []
+    for extent, size in zip(valid.shape[::-1], shape[::-1]):
+        amounts += [0, size - extent]
     source = torch.nn.functional.pad(valid, amounts, value=fill)
     return ascend.view(source, shape, [0] * len(shape), valid_shape=valid.shape)
 
@@ -47,7 +49,8 @@ class Counting:
     """A backend that counts the graphs that it hands on."""
 
     def __init__(self, backend="ascend", **options):
-        self.graphs, self._backend = 0, torch._dynamo.lookup_backend(backend)
+        self.graphs = 0
+        self._backend = torch._dynamo.lookup_backend(backend)
         self._settings = {"options": {"strict": True, **options}} if backend == "ascend" else {}
 
     def __call__(self, graph, inputs):

@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, compiled, reporting
@@ -10,15 +9,19 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves
 
-VOCABULARY, WIDTH, HEADS = 23, 16, 2
+VOCABULARY = 23
+WIDTH = 16
+HEADS = 2
 
 
 class Block(nn.Module):
     def __init__(self, dropout, hidden):
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.attention_norm = nn.LayerNorm(WIDTH)
+        self.mlp_norm = nn.LayerNorm(WIDTH)
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.up, self.down = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
+        self.up = nn.Linear(WIDTH, hidden)
+        self.down = nn.Linear(hidden, WIDTH)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
@@ -59,7 +62,8 @@ def sgd(model):
 
 
 def train(model, run, data=None):
-    optimizer, losses = sgd(model), []
+    optimizer = sgd(model)
+    losses = []
     for batch in data or batches():
         optimizer.zero_grad()
         losses.append(loss := run(*batch))
@@ -105,8 +109,3 @@ def fused_operators(report):
 
 def graph_count():
     return counters["stats"]["unique_graphs"]
-
-
-def needs_aot_setting(name):
-    lacks = not hasattr(torch._functorch.config, name)
-    return pytest.mark.skipif(lacks, reason=f"this torch has no `{name}` setting")

@@ -141,7 +141,7 @@ def test_indices_are_physical():
     assert ascend.valid_shape(tile[::2, 1::3]) == (2, 1)
     assert [ascend.valid_shape(x) for x in tile.chunk(4)] == [(2, 4), (1, 4), (0, 4), (0, 4)]
     assert tile[2, 3].item() == 11
-    with pytest.raises(ascend.ValidShapeError, match="this cell of the tile is padding"):
+    with pytest.raises(ascend.ValidShapeError, match="this element of the tile is padding"):
         tile[3, 0]
 
 

@@ -1,11 +1,12 @@
 """What transformers, PEFT and `kernels` do in a forward does not cut the graph, or change."""
 
+import functools
 import logging
 
 import pytest
 import torch
 from recipe_support import language_model, one_step, padded_batch, with_checkpointing, with_lora
-from support import assert_same, compiled, leaf, reporting
+from support import assert_same, check, compiled, leaf, reporting
 from torch.utils.checkpoint import checkpoint
 from training_support import fused_operators, graph_count
 
@@ -111,3 +112,38 @@ def test_a_warning_that_holds_a_tensor_is_given_with_its_value(logged):
 
     compiled(fn)(torch.ones(4))
     assert messages == ["sum 4"]
+
+
+def test_another_backend_meets_the_embeddings_hook_as_it_was_written():
+    def saliency(prepare):
+        model = language_model().requires_grad_(False)
+        model.enable_input_require_grads()
+
+        def embed(tokens):
+            embedded = model.get_input_embeddings()(tokens)
+            return model.lm_head(embedded).tanh().sum(), embedded
+
+        compiled(embed)(torch.tensor([1]))  # So that the hook has our substitute.
+        torch._dynamo.reset()
+        loss, embedded = prepare(embed)(torch.tensor([3, 4]))
+        loss.backward()
+        return embedded.grad
+
+    expected = saliency(lambda fn: fn)
+    torch.testing.assert_close(saliency(torch.compile(backend="aot_eager")), expected)
+
+
+def test_a_checkpoint_that_was_replaced_by_a_reentrant_one_is_traced(monkeypatch):
+    """As ms-swift replaces it."""
+
+    @functools.wraps(checkpoint)
+    def reentrant(*args, use_reentrant=None, **kwargs):
+        return checkpoint(*args, use_reentrant=True, **kwargs)
+
+    def fn(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: x.sin().exp(), x * 2)
+
+    monkeypatch.setattr(torch.utils.checkpoint, "_old_checkpoint", checkpoint, raising=False)
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", reentrant)
+    check(fn, leaf(4), eager=None)
+    assert torch.utils.checkpoint.checkpoint is reentrant

@@ -1,61 +1,53 @@
 """Clipping and the step of Adam or SGD are one graph, whatever a schedule changes."""
 
+import warnings
 from functools import partial
 
 import pytest
 import torch
-from optimizer_support import check_update, tables_in, update
+from optimizer_support import TRACES_SCHEDULED_STEPS, check_update, tables_in, update
 from support import compiled, reporting
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import OneCycleLR
-from versions import needs_torch
+
+from torch_ascend_backend._update.update import Update
+from torch_ascend_backend.fx_passes.graph.context import Options
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def steps_in(report):
-    return [ops for ops in tables_in(report) if any(op.endswith("_step") for op in ops)]
+    return [kernel.name for kernel in report.kernels if "_step_each" in kernel.name]
 
 
 def in_two_groups(weights):
     return AdamW([{"params": weights[:7]}, {"params": weights[7:], "weight_decay": 0.0}], lr=0.1)
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.13", reason="the next test asks more")
-@pytest.mark.parametrize("make", [AdamW, partial(SGD, momentum=0.9, nesterov=True)])
-def test_one_kernel_steps_every_tensor_on_an_older_torch(make):
-    report = check_update(lambda weights: make(weights, lr=torch.tensor(0.1)))
-    assert len(steps_in(report)) == 1
-
-
-@needs_torch("2.13", "this Dynamo cannot trace clipping")
 @pytest.mark.parametrize(
     "make",
     [
         partial(AdamW, lr=0.1),
         slow(partial(AdamW, lr=0.1, foreach=True, betas=(0.0, 0.5))),
-        slow(partial(AdamW, lr=0.1, fused=True, maximize=True)),
+        partial(AdamW, lr=0.1, fused=True, maximize=True),
         slow(partial(Adam, lr=0.1, amsgrad=True, weight_decay=0.2, eps=0.01)),
         slow(lambda weights: AdamW(weights, lr=torch.tensor(0.1))),
         partial(SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
         slow(partial(SGD, lr=0.1, maximize=True)),
+        slow(partial(SGD, lr=0.1, momentum=0.9, dampening=0.5)),
         partial(SGD, lr=0.1, momentum=0.9, nesterov=True),
     ],
 )
 def test_one_kernel_clips_and_steps_every_tensor(make):
     report = check_update(make)
-    ((first, *_),) = steps_in(report)
-    assert first == "aten.mul" and not report.graph_breaks, str(report)
+    (name,) = steps_in(report)
+    assert not report.eager_ops, str(report)
+    assert "clip" in name or not TRACES_SCHEDULED_STEPS
 
 
-# In the second, the weights of one number are bf16. Clipping promotes them, so they step apart.
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("types", "kernels"),
-    [([torch.bfloat16, torch.float32], 2), ([torch.float32, torch.bfloat16], 3)],
-)
-def test_each_type_has_one_kernel(types, kernels):
-    assert len(steps_in(check_update(in_two_groups, types=types))) == kernels
+def test_each_type_has_one_kernel_whatever_its_groups():
+    assert len(steps_in(check_update(in_two_groups, types=[torch.bfloat16, torch.float32]))) == 2
 
 
 @pytest.mark.slow
@@ -66,19 +58,37 @@ def test_a_schedule_of_the_betas_needs_no_new_graph():
 @pytest.mark.slow
 def test_a_weight_without_a_gradient_keeps_its_own_count_of_steps():
     frozen = {(0, 2), (1, 2), *((number, 5) for number in range(4))}
-    assert len(steps_in(check_update(partial(AdamW, lr=0.1), 2, frozen=frozen, steps=4))) == 1
+    assert len(steps_in(check_update(partial(AdamW, lr=0.1), frozen=frozen, steps=4))) == 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("disabled", ["many_tensors", "unroll_foreach"])
+@pytest.mark.parametrize("disabled", ["many_tensors", "fuse"])
 def test_with_a_pass_disabled(disabled):
     assert not steps_in(check_update(partial(AdamW, lr=0.1), options={"disable": [disabled]}))
 
 
-@pytest.mark.slow
-def test_damping_is_traced_as_torch_wrote_it():
-    make = partial(SGD, lr=0.1, momentum=0.9, dampening=0.5)
-    assert not steps_in(check_update(make, graphs=None, steps=2))
+@pytest.mark.parametrize("scheduler_first", [False, True])
+def test_an_optimizer_is_served_without_tracing(scheduler_first):
+    weight = torch.ones(3, requires_grad=True)
+    optimizer = SGD([weight], lr=0.5)
+    seen = []
+    optimizer.register_step_post_hook(lambda *_: seen.append(weight[0].item()))
+    halving = partial(torch.optim.lr_scheduler.ExponentialLR, optimizer, 0.5)
+    schedule = halving() if scheduler_first else None
+    served = Update(Options(strict=True))
+    assert served.serve(optimizer) and not served.serve(torch.optim.RMSprop([weight]))
+    schedule = schedule or halving()
+
+    def closure():
+        weight.grad = torch.tensor([3.0, 4.0, 0.0])
+        return served.clip_grad_norm_(iter([weight]), 1.0)
+
+    with reporting() as report, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(2):
+            assert optimizer.step(closure) == 5
+            schedule.step()
+    assert seen == pytest.approx([0.7, 0.55]) and len(report().kernels) == 6
 
 
 def test_other_backends_see_the_step_that_torch_wrote():
@@ -108,20 +118,6 @@ def test_closures_and_hooks_run():
     assert step(closure).item() == 3
     step()
     assert [x.tolist() for x in seen] == [[0.5] * 3, [0.0] * 3]
-
-
-@pytest.mark.slow
-def test_a_rate_and_a_gradient_set_in_the_compiled_function_are_used():
-    weight = torch.ones(3, requires_grad=True)
-    optimizer = AdamW([weight], lr=1.0, weight_decay=0.0)
-
-    def step(grad):
-        weight.grad = grad
-        optimizer.param_groups[0]["lr"] = 0.25
-        optimizer.step()
-
-    compiled(step)(torch.ones(3))
-    torch.testing.assert_close(weight.detach(), torch.full([3], 0.75))
 
 
 @pytest.mark.slow

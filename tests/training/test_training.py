@@ -22,7 +22,6 @@ from training_support import (
     sgd,
     train,
 )
-from versions import needs_torch
 
 slow = pytest.mark.slow
 
@@ -136,7 +135,6 @@ def test_retained_graphs_and_two_forwards_before_a_backward():
     compare(script, LanguageModel())
 
 
-@needs_torch("2.13", "this Dynamo misses a change of requires_grad")
 def test_tied_weights_and_weights_frozen_for_a_while():
     def script(model, prepare):
         run = prepare(model)

@@ -1,6 +1,5 @@
 """Writes what the `dump_dir` option asks for: one folder for each compiled graph."""
 
-import contextlib
 import itertools
 from pathlib import Path
 
@@ -13,25 +12,31 @@ from .program import Program
 
 
 class Dump:
+    """The folder of one graph and stage. With no `root`, it writes nothing."""
+
     def __init__(self, root: str | None, phase: str) -> None:
         self._folder = None if root is None else _new_folder(Path(root), phase)
         self._steps = itertools.count()
 
     def graph(self, pass_name: str, graph: Graph) -> None:
+        """Write the graph as a pass has left it."""
         if self._folder:
             text = "".join(f"{_described(node)}\n" for node in graph.nodes)
             self._write(f"{next(self._steps)}_{pass_name}.txt", text)
 
     def program(self, program: Program) -> None:
+        """Write the generated function, and each kernel as IR and as C or Triton."""
         if not self._folder:
             return
         self._write("graph.py", program.source)
         for plan in program.kernels:
-            self._write(f"{plan.kernel.name}.ir", text_of(plan.kernel))
-            suffix = "c" if plan.target.name == "c" else "py"
-            self._write(f"{plan.kernel.name}.{suffix}", plan.target.source(plan.kernel))
-            if suffix == "c":
+            name = plan.kernel.name
+            self._write(f"{name}.ir", text_of(plan.kernel))
+            if plan.target.name == "c":
+                self._write(f"{name}.c", plan.target.source(plan.kernel))
                 self._write("c_math.h", PRELUDE)
+            else:
+                self._write(f"{name}.py", plan.target.source(plan.kernel))
 
     def _write(self, name: str, text: str) -> None:
         assert self._folder
@@ -41,19 +46,29 @@ class Dump:
 def _new_folder(root: Path, phase: str) -> Path:
     """Never one that exists: other ranks, and earlier runs, may use the same root."""
     root.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(len(list(root.iterdir()))):
-        with contextlib.suppress(FileExistsError):
-            (folder := root / f"{number}_{phase}").mkdir()
-            break
-    return folder
+    number = len(list(root.iterdir()))
+    while True:
+        folder = root / f"{number}_{phase}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            number += 1
+        else:
+            return folder
 
 
 def _described(node: Node) -> str:
+    """One line, such as `exp: float32[4, 8] = aten.exp(x)`."""
     if node.op == "output":
         return f"return {node.args[0]}"
-    dtype = str(getattr(nodes.traced(node), "dtype", "")).removeprefix("torch.")
-    kind = f": {dtype}{list(nodes.shape_of(node))}" if nodes.is_tensor(node) else ""
-    if not node.op.startswith("call"):
-        return f"{node.name}{kind} = {'input' if node.op == 'placeholder' else 'constant'}"
-    arguments = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
-    return f"{node.name}{kind} = {nodes.op_name(node)}({', '.join(arguments)})"
+    declared = node.name
+    if nodes.is_tensor(node):
+        dtype = str(nodes.fake_value(node).dtype).removeprefix("torch.")
+        declared += f": {dtype}{list(nodes.shape_of(node))}"
+    if node.op == "placeholder":
+        return f"{declared} = input"
+    if node.op == "get_attr":
+        return f"{declared} = constant"
+    arguments = [repr(arg) for arg in node.args]
+    arguments += [f"{key}={value!r}" for key, value in node.kwargs.items()]
+    return f"{declared} = {nodes.op_name(node)}({', '.join(arguments)})"

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from .._common.notices import Reason
 from ..fx_passes.fusion.groups import Table
 from ..fx_passes.graph.context import Rewrite
 from ..kernels.ir import Kernel
-from ..kernels.notices import Reason
 from ..kernels.target import Target
 
 Compiled = Callable[..., Sequence[object]]
@@ -17,6 +17,8 @@ Compiled = Callable[..., Sequence[object]]
 
 @dataclass(frozen=True)
 class EagerOp:
+    """An operator that is in no kernel, and why."""
+
     op: str
     phase: str
     reason: Reason
@@ -57,11 +59,13 @@ class ReplayPlan:
 
 @dataclass
 class Program:
+    """One compiled forward or backward."""
+
     phase: str
     source: str  # A module whose `graph(args)` empties the list of inputs and gives the outputs.
     objects: dict[str, Any]  # What the source names but cannot spell: constants and subgraphs.
     kernels: list[KernelPlan]
     eager_ops: list[EagerOp]
     rewrites: list[Rewrite] = field(default_factory=list)
-    graph_break: tuple[str, str | None] | None = None
+    graph_break: tuple[str, str | None] | None = None  # Why the graph ends, and at which line.
     replay: ReplayPlan | None = None  # None unless it launches something on an NPU.

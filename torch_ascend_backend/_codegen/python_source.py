@@ -4,25 +4,28 @@ import keyword
 import math
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch.fx import Graph, Node
 
 from .._torch_private import OpOverload, python_text
+from ..fx_passes.fusion.early_stop import pause
 from ..fx_passes.fusion.groups import FusedCall, written_by
 from ..fx_passes.graph import nodes
 from ..fx_passes.graph.symbols import exposed_by, symbols_in
 from ..kernels.ir import Size
 
+# The names that a generated module uses itself. `[a-z]{1,2}\d+` is a symbol, such as `s0`.
 _NUMBERED = r"[a-z]{1,2}\d+|(kernel|launch|original|run|op|object|device)_\d+.*"
 _RESERVED = re.compile(f"args|math|torch|runtime|graph|{_NUMBERED}")
-_Calls = dict[Node, str] | None  # The text of each call of a kernel.
+# The views that fail, or mean something else, if their operand has other strides.
 _NEED_STRIDES = ("aten.view", "aten._unsafe_view", "aten._reshape_alias", "aten.as_strided")
 
 
 class Namespace:
-    """The operators and objects that the functions of one module share."""
+    """Gives names to the operators, devices and objects that the functions of a module share."""
 
     def __init__(self, attributes: dict[str, object]) -> None:
         self.attributes = attributes
@@ -31,24 +34,35 @@ class Namespace:
         self._devices: dict[torch.device, str] = {}
 
     def header(self) -> str:
-        support = "from torch_ascend_backend._runtime import support as runtime"
-        lines = ["import math", "import torch", support, ""]
-        lines += [f"{name} = torch.ops.{op}" for op, name in self._operators.items()]
-        lines += [f"{name} = torch.device({str(own)!r})" for own, name in self._devices.items()]
+        """The imports, and a definition of each operator and device that has been named."""
+        lines = [
+            "import math",
+            "import torch",
+            "from torch_ascend_backend._runtime import support as runtime",
+            "",
+        ]
+        for op, name in self._operators.items():
+            lines.append(f"{name} = torch.ops.{op}")
+        for device, name in self._devices.items():
+            lines.append(f"{name} = torch.device({str(device)!r})")
         return "\n".join(lines) + "\n"
 
     def device(self, device: torch.device) -> str:
         return self._devices.setdefault(device, f"device_{len(self._devices)}")
 
     def operator(self, target: object) -> str:
-        if isinstance(target, OpOverload) and all(map(_is_name, str(target).split("."))):
-            short = str(target).removeprefix("aten.").removesuffix(".default").replace(".", "_")
-            return self._operators.setdefault(target, f"op_{len(self._operators)}_{short}")
-        return self.object(target)
+        """A name such as `op_0_add_Tensor`. What `torch.ops` cannot spell is an object."""
+        if not isinstance(target, OpOverload) or not all(map(_is_name, str(target).split("."))):
+            return self.object(target)
+        short = str(target).removeprefix("aten.").removesuffix(".default").replace(".", "_")
+        return self._operators.setdefault(target, f"op_{len(self._operators)}_{short}")
 
     def object(self, value: object) -> str:
-        known = (name for name, other in self.objects.items() if other is value)
-        name = next(known, f"object_{len(self.objects)}")
+        """The name under which the loader puts `value` among the module's globals."""
+        for name, known in self.objects.items():
+            if known is value:
+                return name
+        name = f"object_{len(self.objects)}"
         self.objects[name] = value
         return name
 
@@ -58,6 +72,7 @@ def _is_name(text: str) -> bool:
 
 
 def variable(node: Node) -> str:
+    """The node's name, changed if it would hide one of the module's."""
     return f"{node.name}__" if _RESERVED.fullmatch(node.name) else node.name
 
 
@@ -67,7 +82,9 @@ def size_text(size: Size) -> str:
 
 def tuple_text(items: Iterable[str]) -> str:
     items = list(items)
-    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+    if len(items) == 1:
+        return f"({items[0]},)"
+    return f"({', '.join(items)})"
 
 
 def sizes_text(sizes: Iterable[Size]) -> str:
@@ -75,6 +92,7 @@ def sizes_text(sizes: Iterable[Size]) -> str:
 
 
 def layout_text(tensor: Node) -> str:
+    """The traced shape and strides, as two arguments."""
     return f"{sizes_text(nodes.shape_of(tensor))}, {sizes_text(nodes.strides_of(tensor))}"
 
 
@@ -83,76 +101,110 @@ def indented(lines: Iterable[str]) -> str:
 
 
 class FunctionBody:
-    """Frees each value after its last use, and gives eager results the strides that were traced."""
+    """Frees each value after its last use, and gives eager results the strides that were traced.
+
+    `symbols` are the function's parameters; any other is read off the first value that has it.
+    `calls` has the text of each call of a kernel, and is given only for a whole graph's function.
+    """
 
     def __init__(
-        self, graph: Graph, namespace: Namespace, symbols: Iterable[Size] = (), calls: _Calls = None
+        self,
+        graph: Graph,
+        namespace: Namespace,
+        symbols: Iterable[Size] = (),
+        calls: dict[Node, str] | None = None,
     ) -> None:
-        self.namespace, self.calls = namespace, calls or {}
-        self.known, self.lines = set(symbols), list[str]()
-        last_uses: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
-        last_user = {arg: node for node in graph.nodes for arg in (node, *node.all_input_nodes)}
-        for value, user in last_user.items():
-            if value.op != "output" and not isinstance(value.target, FusedCall):
-                last_uses[user].append(value)
+        self._namespace = namespace
+        self._calls = calls or {}
+        self._known_symbols = set(symbols)
+        self._lines: list[str] = []
+
         inputs = graph.find_nodes(op="placeholder")
-        written = {nodes.storage_root(x) for node in graph.nodes for x in written_by(node)}
+        freed_after = _last_uses(graph)
         for node in graph.nodes:
-            self._statement(node)
+            self._add_statement(node)
             if calls is not None and inputs and node is inputs[-1]:  # Every symbol is known now.
-                for tensor in inputs:  # A saved-tensor hook may give back any layout.
-                    if tensor not in written and _is_read_by_strides(tensor):
-                        self._mend_strides(tensor)
-            if node.op != "output" and last_uses[node]:
-                self.lines.append(f"del {', '.join(map(variable, last_uses[node]))}")
+                self._fix_input_strides(graph)
+            if node.op != "output" and freed_after[node]:
+                self._lines.append(f"del {', '.join(map(variable, freed_after[node]))}")
 
-    def text(self, first: Sequence[str] = ()) -> str:
-        return indented([*first, *self.lines])
+    def add_before_return(self, line: str) -> None:
+        self._lines.insert(-1, line)
 
-    def _statement(self, node: Node) -> None:
-        name = variable(node)
+    def text(self, opening: Sequence[str] = ()) -> str:
+        return indented([*opening, *self._lines])
+
+    def _add_statement(self, node: Node) -> None:
         if node.op == "output":
-            self.lines.append(f"return {self._literal(node.args[0])}")
+            self._lines.append(f"return {self._literal(node.args[0])}")
+        elif node.op == "placeholder":
+            self._define_symbols(node)
+        elif node.target is pause:
+            self._lines.append(f"yield {self._literal(node.args[0])}")
         elif isinstance(node.target, FusedCall):
-            results = sorted(node.users, key=lambda user: user.args[1])  # type: ignore[arg-type, return-value]
-            assigned = f"{tuple_text(map(variable, results))} = " if results else ""
-            self.lines.append(assigned + self.calls[node])
-        elif self.calls.keys().isdisjoint(node.all_input_nodes):  # Not a kernel's result.
-            if node.op != "placeholder":
-                self.lines.append(f"{name} = {self._expression(node)}")
-            for symbol, how in exposed_by(node).items():
-                if symbol not in self.known:
-                    self.known.add(symbol)
-                    self.lines.append(f"{symbol} = {how.format(name)}")
-            if node.op != "placeholder" and not nodes.is_alias(node):
-                escapes = any(user.op == "output" or nodes.is_alias(user) for user in node.users)
-                if escapes or _is_read_by_strides(node):
-                    self._mend_strides(node)
+            self._add_kernel_call(node)
+        elif any(arg in self._calls for arg in node.all_input_nodes):
+            return  # A kernel's result, which the call has assigned.
+        else:
+            self._lines.append(f"{variable(node)} = {self._expression(node)}")
+            self._define_symbols(node)
+            if not nodes.is_alias(node) and (_escapes(node) or _is_read_by_strides(node)):
+                self._fix_strides(node)
 
-    def _mend_strides(self, node: Node) -> None:
-        if not nodes.is_tensor(node) or not nodes.traced(node).dim():
+    def _add_kernel_call(self, node: Node) -> None:
+        results = sorted(node.users, key=lambda item: nodes.argument(item, 1))
+        if results:
+            self._lines.append(f"{tuple_text(map(variable, results))} = {self._calls[node]}")
+        else:
+            self._lines.append(self._calls[node])
+
+    def _define_symbols(self, node: Node) -> None:
+        for symbol, template in exposed_by(node).items():
+            if symbol not in self._known_symbols:
+                self._known_symbols.add(symbol)
+                self._lines.append(f"{symbol} = {template.format(variable(node))}")
+
+    def _fix_input_strides(self, graph: Graph) -> None:
+        """A saved-tensor hook may give back any layout. An updated input must not be copied."""
+        written = {nodes.storage_root(x) for node in graph.nodes for x in written_by(node)}
+        for tensor in graph.find_nodes(op="placeholder"):
+            if tensor not in written and _is_read_by_strides(tensor):
+                self._fix_strides(tensor)
+
+    def _fix_strides(self, node: Node) -> None:
+        if not nodes.is_tensor(node) or not nodes.fake_value(node).dim():
             return
-        if symbols_in([*nodes.shape_of(node), *nodes.strides_of(node)]) <= self.known:
-            name, strides = variable(node), sizes_text(nodes.strides_of(node))
-            mend = f"{name} = runtime.with_strides({name}, {layout_text(node)})"
-            self.lines.append(f"if {name} is not None and {name}.stride() != {strides}: {mend}")
+        strides = nodes.strides_of(node)
+        if not symbols_in([*nodes.shape_of(node), *strides]) <= self._known_symbols:
+            return
+        name = variable(node)
+        differs = f"{name} is not None and {name}.stride() != {sizes_text(strides)}"
+        fix = f"{name} = runtime.with_strides({name}, {layout_text(node)})"
+        self._lines.append(f"if {differs}: {fix}")
 
     def _expression(self, node: Node) -> str:
+        namespace = self._namespace
         if node.op == "get_attr":
-            return self.namespace.object(self.namespace.attributes[node.target])  # type: ignore[index]
+            return namespace.object(namespace.attributes[str(node.target)])
         if node.target is nodes.symbolic_size:
-            return size_text(nodes.size_of(nodes.traced(node)))
+            return size_text(nodes.size_of(nodes.fake_value(node)))
+
         arguments = [self._literal(arg) for arg in node.args]
         if node.target is operator.getitem:
             return f"{arguments[0]}[{arguments[1]}]"
         if all(map(_is_name, node.kwargs)):
-            arguments += [f"{key}={self._literal(value)}" for key, value in node.kwargs.items()]
-        else:
+            for key, value in node.kwargs.items():
+                arguments.append(f"{key}={self._literal(value)}")
+        else:  # A schema may name an argument `from`.
             arguments.append(f"**{self._literal(node.kwargs)}")
+
         if node.op == "call_method":
-            return f"getattr({arguments[0]}, {node.target!r})({', '.join(arguments[1:])})"
-        target = self.namespace.attributes[node.target] if node.op == "call_module" else node.target  # type: ignore[index]
-        return f"{self.namespace.operator(target)}({', '.join(arguments)})"
+            function = f"getattr({arguments.pop(0)}, {node.target!r})"
+        elif node.op == "call_module":
+            function = namespace.operator(namespace.attributes[str(node.target)])
+        else:
+            function = namespace.operator(node.target)
+        return f"{function}({', '.join(arguments)})"
 
     def _literal(self, value: object) -> str:
         if isinstance(value, Node):
@@ -162,8 +214,8 @@ class FunctionBody:
         if isinstance(value, list):
             return f"[{', '.join(map(self._literal, value))}]"
         if isinstance(value, dict):
-            pairs = (f"{self._literal(k)}: {self._literal(v)}" for k, v in value.items())
-            return f"{{{', '.join(pairs)}}}"
+            pairs = (f"{self._literal(key)}: {self._literal(item)}" for key, item in value.items())
+            return "{" + ", ".join(pairs) + "}"
         if isinstance(value, torch.SymInt):
             return size_text(nodes.size_of(value))
         if isinstance(value, float) and not math.isfinite(value):
@@ -174,12 +226,31 @@ class FunctionBody:
             return str(value)
         if isinstance(value, torch.device):
             return f"torch.device({str(value)!r})"
-        return self.namespace.operator(value)
+        return self._namespace.operator(value)
+
+
+def _last_uses(graph: Graph) -> dict[Node, list[Node]]:
+    """For each node, the variables that nothing needs after it."""
+    last_user: dict[Node, Node] = {}
+    for node in graph.nodes:
+        for value in (node, *node.all_input_nodes):
+            last_user[value] = node
+    freed_after = defaultdict(list)
+    for value, user in last_user.items():
+        is_statement = value.op == "output" or value.target is pause
+        if not is_statement and not isinstance(value.target, FusedCall):
+            freed_after[user].append(value)
+    return freed_after
+
+
+def _escapes(tensor: Node) -> bool:
+    """Whether the caller may come to see its strides."""
+    return any(user.op == "output" or nodes.is_alias(user) for user in tensor.users)
 
 
 def _is_read_by_strides(tensor: Node) -> bool:
     """Whether a kernel, or a view that only some layouts allow, is given this memory."""
-    views = (user for user in tensor.users if nodes.is_alias(user))
-    calls = (isinstance(user.target, FusedCall) for user in tensor.users)
-    reshapes = (nodes.op_name(user).startswith(_NEED_STRIDES) for user in tensor.users)
-    return any(calls) or any(reshapes) or any(map(_is_read_by_strides, views))
+    for user in tensor.users:
+        if isinstance(user.target, FusedCall) or nodes.op_name(user).startswith(_NEED_STRIDES):
+            return True
+    return any(_is_read_by_strides(user) for user in tensor.users if nodes.is_alias(user))

@@ -7,50 +7,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .._codegen.program import EagerOp
-from .._tracing.skipped import Uncompiled
-from ..fx_passes.graph.context import Rewrite
 from . import screen
-from .screen import Lines, Row, counted, section, short_line, tally
+from .records import KernelLaunch, Records, Replay
+from .screen import Finding, Lines, counted, section, short_line, tally
 
 _SCREEN = 50
 _SHOWN_LINES = 4
 
 
 @dataclass(frozen=True)
-class KernelLaunch:
-    name: str
-    phase: str
-    target: str
-    ops: list[str]
-    source: str = dataclasses.field(repr=False)
-    lines: list[str]
-    ends_because: list[str]
-    choice: str | None
-
-
-@dataclass(frozen=True)
-class GraphBreak:
-    reason: str
-    line: str | None
-
-
-@dataclass(frozen=True)
-class Replay:
-    """One call of a graph that was compiled with `replay`."""
-
-    phase: str
-    replayed: bool
-    reason: str | None  # Why not.
-
-
-@dataclass(frozen=True)
-class Report:
-    kernels: list[KernelLaunch]
-    eager_ops: list[EagerOp]
-    rewrites: list[Rewrite]
-    graph_breaks: list[GraphBreak]
-    replays: list[Replay]
-    uncompiled: list[Uncompiled]
+class Report(Records):
+    """The records of a step, and their forms as text."""
 
     def to_dict(self) -> dict[str, object]:
         return dataclasses.asdict(self)
@@ -63,8 +30,8 @@ class Report:
 
     def details(self) -> str:
         """Every kernel and operator."""
-        whole = (Row(own.name, own.line, own.reason, own.remedy) for own in self.uncompiled)
-        breaks = ([(1, own.reason), *_source_lines([own.line])] for own in self.graph_breaks)
+        whole = (Finding(x.name, x.line, x.reason, x.remedy) for x in self.uncompiled)
+        breaks = ([(1, place.reason), *_source_lines([place.line])] for place in self.graph_breaks)
         sections = {
             "Not traced": (line for row in whole for line in row.lines()),
             "Kernels": _kernel_lines(self.kernels),
@@ -73,11 +40,11 @@ class Report:
             "Replay": _repeated(map(_outcome, self.replays)),
             "Rewrites": self._rewrite_lines(),
         }
-        lines = (line for title, own in sections.items() for line in section(title, own))
+        lines = (line for title, body in sections.items() for line in section(title, body))
         return "\n".join([self.summary(), *lines])
 
     def _rewrite_lines(self) -> Lines:
-        return _repeated(f"{own.pass_name}: {own.description}" for own in self.rewrites)
+        return _repeated(f"{done.pass_name}: {done.description}" for done in self.rewrites)
 
     def __str__(self) -> str:
         rows = screen.rows(self)
@@ -97,7 +64,8 @@ class Report:
             ("Kernels", _kernel_lines(self.kernels), counted(kinds, "kind")),
             ("Rewrites", self._rewrite_lines(), passes),
         ):
-            room, block = _SCREEN - 2 - len(lines), section(title, whole, longest=2)
+            room = _SCREEN - 2 - len(lines)
+            block = section(title, whole, longest=2)
             if brief and len(block) > room:
                 block = section(title, [(1, brief)], longest=2)
             lines += block[:room] if room > 2 else []
@@ -122,16 +90,18 @@ def _kernel_lines(kernels: list[KernelLaunch]) -> Lines:
 
 def _eager_lines(operators: list[EagerOp]) -> Lines:
     ordered = sorted(operators, key=lambda operator: operator.reason)
-    for reason, own in itertools.groupby(ordered, lambda operator: operator.reason):
+    for reason, group in itertools.groupby(ordered, lambda operator: operator.reason):
         yield 1, reason[:1].upper() + reason[1:]
-        listed = list(own)
+        listed = list(group)
         for phase in dict.fromkeys(operator.phase for operator in listed):
             yield 2, f"{phase}: {tally(o.op for o in listed if o.phase == phase)}"
         yield from _source_lines(operator.line for operator in listed)
 
 
-def _outcome(own: Replay) -> str:
-    return f"{own.phase} replayed" if own.replayed else f"{own.phase} not replayed: {own.reason}"
+def _outcome(replay: Replay) -> str:
+    if replay.replayed:
+        return f"{replay.phase} replayed"
+    return f"{replay.phase} not replayed: {replay.reason}"
 
 
 def _repeated(texts: Iterable[str]) -> Lines:

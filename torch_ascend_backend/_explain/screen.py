@@ -7,14 +7,12 @@ import shutil
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .._codegen.program import EagerOp
-from .._tracing import skipped
-from ..kernels.notices import Cause
-
-if TYPE_CHECKING:
-    from .report import Report
+from .._common.notices import Cause
+from .._tracing import remedies, skipped
+from .records import Records
 
 Lines = Iterator[tuple[int, str]]  # Each with its depth.
 
@@ -22,10 +20,13 @@ Lines = Iterator[tuple[int, str]]  # Each with its depth.
 def section(title: str, lines: Iterable[tuple[int, str]], longest: int | None = None) -> list[str]:
     """A blank line, the title, and the lines wrapped to at most `longest` each. Or nothing."""
     width = max(60, min(shutil.get_terminal_size().columns, 120))
-    wrapper = textwrap.TextWrapper(width, max_lines=longest)
-    wrapper.break_long_words, wrapper.break_on_hyphens, body = False, False, []
+    wrapper = textwrap.TextWrapper(
+        width, max_lines=longest, break_long_words=False, break_on_hyphens=False
+    )
+    body = []
     for depth, text in lines:
-        wrapper.initial_indent, wrapper.subsequent_indent = "  " * depth, "  " * (depth + 2)
+        wrapper.initial_indent = "  " * depth
+        wrapper.subsequent_indent = "  " * (depth + 2)
         body += wrapper.wrap(text)
     return ["", title, *body] if body else []
 
@@ -65,7 +66,7 @@ _REMEDIES = {
 _MERELY_UNFUSED = (Cause.NO_LOWERING, Cause.UNSUPPORTED, Cause.DECLINED)
 
 
-class Row(NamedTuple):
+class Finding(NamedTuple):
     what: str
     line: str | None
     cause: str
@@ -73,16 +74,17 @@ class Row(NamedTuple):
 
     def lines(self) -> Lines:
         yield 1, self.what
-        yield from [(2, f"at {short_line(self.line)}")] if self.line else []
+        if self.line:
+            yield 2, f"at {short_line(self.line)}"
         yield 2, f"cause: {self.cause}"
         yield 2, f"remedy: {self.remedy}"
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Records) -> str:
     harmful = [op for op in report.eager_ops if op.reason.cause in _REMEDIES]
     if not report.kernels and (report.uncompiled or harmful):
         return "Not compiled."
-    if any(skipped.is_much(own) for own in report.uncompiled):
+    if any(map(skipped.is_much, report.uncompiled)):
         return "Much of it is not compiled."
     if report.uncompiled or any(op.reason.cause not in _MERELY_UNFUSED for op in harmful):
         return "Partly compiled."
@@ -91,7 +93,7 @@ def verdict(report: Report) -> str:
     return "Compiled." if report.kernels else "Compiled, with nothing to fuse."
 
 
-def rows(report: Report, least: float = 0.0) -> list[Row]:
+def rows(report: Records, least: float = 0.0) -> list[Finding]:
     """One for each cause and line, so that like layers share theirs.
 
     Operators that are merely unfused need `least` of the bytes that eager operators move.
@@ -102,24 +104,35 @@ def rows(report: Report, least: float = 0.0) -> list[Row]:
         if op.reason.cause in _REMEDIES:
             is_local = op.reason.cause in (*_MERELY_UNFUSED, Cause.NO_NPU_KERNEL, Cause.CPU_OPS)
             groups[op.reason, op.line if is_local else None].append(op)
-    order = [cause for cause in _REMEDIES if cause not in _MERELY_UNFUSED]
-    ranked: list[tuple[tuple[int, int], Row]] = []
+    by_harm = [cause for cause in _REMEDIES if cause not in _MERELY_UNFUSED]
+    ranked: list[tuple[tuple[int, int], Finding]] = []
     for ops in groups.values():
-        cause, moved = ops[0].reason.cause, sum(op.bytes for op in ops)
+        first = ops[0]
+        cause = first.reason.cause
+        moved = sum(op.bytes for op in ops)
+        if cause not in by_harm and moved < least * total:
+            continue
         what = tally(op.op for op in ops) + (f" ({size_text(moved)})" if moved else "")
-        rank = order.index(cause) if cause in order else len(order), -moved
-        if cause in order or moved >= least * total:
-            ranked.append((rank, Row(what, ops[0].line, ops[0].reason, _REMEDIES[cause])))
-    named = {own.line for own in report.uncompiled}
-    for own in report.graph_breaks:
-        if own.line not in named and (own.line or not named):
-            row = Row("a graph break", own.line, own.reason, skipped.remedy_for(own.reason))
-            ranked.append(((len(order) - 1, 1), row))
-    whole = [Row(own.name, own.line, own.reason, own.remedy) for own in report.uncompiled]
-    return whole + [row for _, row in sorted(ranked, key=lambda pair: pair[0])]
+        harm = by_harm.index(cause) if cause in by_harm else len(by_harm)
+        ranked.append(((harm, -moved), Finding(what, first.line, first.reason, _REMEDIES[cause])))
+    before_the_unfused = (len(by_harm) - 1, 1)
+    ranked += [(before_the_unfused, finding) for finding in _other_graph_breaks(report)]
+    ranked.sort(key=lambda pair: pair[0])
+
+    untraced = [Finding(x.name, x.line, x.reason, x.remedy) for x in report.uncompiled]
+    return untraced + [finding for _, finding in ranked]
 
 
-def by_design(report: Report) -> Lines:
+def _other_graph_breaks(report: Records) -> Iterator[Finding]:
+    """Those that are not listed already as the cause of code that was left in eager."""
+    listed = {uncompiled.line for uncompiled in report.uncompiled}
+    for place in report.graph_breaks:
+        if place.line not in listed and (place.line or not listed):
+            remedy = remedies.for_a_break(place.reason, place.line)
+            yield Finding("a graph break", place.line, place.reason, remedy)
+
+
+def by_design(report: Records) -> Lines:
     groups: dict[str, list[str]] = defaultdict(list)
     for op in sorted(report.eager_ops, key=lambda op: -op.bytes):
         if op.reason.cause not in _REMEDIES:

@@ -1,1 +1,1 @@
-"""Runs a Program: loading, verification, tuning, replay and the graph cache."""
+"""Loads a Program and runs it on real tensors."""

@@ -1,104 +1,197 @@
-"""One kernel's place in a graph, and the choice of what runs there."""
+"""One kernel's place in a graph, and the choice of what runs there.
+
+A site starts *on trial*: on its first real inputs it compares the kernel with the original
+operators, and times it against the other candidates. It then *settles* on one of them, which the
+graph calls directly from then on. With dynamic sizes an NPU kernel is tiled anew for sizes that
+are very different, and each such program comes back for a check of its own.
+"""
 
 import functools
 import pickle
 import types
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .._codegen.program import KernelPlan, Program
+from .._common import ranks
+from .._common.bugs import report_bug
+from .._common.notices import Cause, Reason, VerificationError, log, warn_once
+from .._common.progress import showing
 from ..fx_passes.graph.context import Options
-from ..kernels.ascend.target import NpuTarget, rival_of
-from ..kernels.notices import Cause, Reason, log, report_fault, showing, warn_once
-from ..kernels.target import BuildError, Loaded
-from . import npu_device, reproduction, tuning, verification
-from .reference import Arguments, Function
+from ..kernels.ascend.target import NpuTarget, tuning_candidate
+from ..kernels.ir import Kernel
+from ..kernels.target import BuildError, Launcher, Loaded
+from . import npu_device
+from .checking import consensus, reproduction, tuning, verification
+from .checking.reference import Arguments, Function
+from .checking.tilings import NewTiling, TilingWatch
+from .interrupts import Interrupts
 from .support import is_plain, obstacle_to_kernels
-from .verification import fault_in
 
 Names = dict[str, Any]  # The globals of a generated module.
-_ORIGINAL, _RIVAL = "the original operators", "the kernel with other tiles"
+
+_ORIGINAL = "the original operators"
+_RETILED = "the kernel with other tiles"
 # One input may always be empty, as a cache's first piece is, so checking has to stop some time.
 _PARTLY_EMPTY_CALLS = 8
-# By fingerprint and way, what was wrong or None: one check, and one warning, serve every layer.
-verdicts: dict[tuple[str, str], str | None] = {}
 
-
-class VerificationError(RuntimeError):
-    """A kernel's results differ from those of the operators that it replaces."""
+# By fingerprint and candidate, what was wrong or None: one check, and one warning, serve every
+# layer. A tiling that has passed is here too.
+verdicts: dict[tuple[str, Hashable], str | None] = {}
 
 
 class KernelSite:
     """Checks and times its kernel on the first real inputs, and then gets out of the way."""
 
     def __init__(
-        self, program: Program, plan: KernelPlan, launcher: Loaded, names: Names, options: Options
+        self,
+        program: Program,
+        plan: KernelPlan,
+        launcher: Loaded,
+        names: Names,
+        options: Options,
+        interrupts: Interrupts,
     ) -> None:
-        self.plan, self._program, self._names, self._options = plan, program, names, options
+        self.plan = plan
         self.replaced_because: Reason | None = None  # Set once something else runs instead.
         self.choice: str | None = None  # What tuning found.
         self.is_settled = False  # Whether calls have stopped checking and timing.
+        self._program = program
+        self._names = names
+        self._options = options
+        self._interrupts = interrupts
+
         self._launch = self._chosen = names[f"launch_{plan.number}"]
         self._original = names[f"original_{plan.number}"]
-        self._verify = options.verify or ("first" if plan.device.type == "npu" else "off")
-        self._must_tune, self._has_passed = options.tune and plan.device.type == "npu", False
+        # C is built by now. Triton builds at launch, and again for very different sizes.
+        self._kernel = self._launch if plan.target.name == "c" else self._launch_or_fall_back
+
+        is_on_npu = plan.device.type == "npu"
+        self._verify = options.verify or ("first" if is_on_npu else "off")
+        self._updates = any(other.updated for other in program.kernels)
+        # Ranks share their times, but one that lacks the memory to tune could not follow.
+        is_replicated = self._updates and ranks.is_one_of_many()
+        self._must_tune = options.tune and is_on_npu and not is_replicated
+        self._has_passed = False
         self._trial_calls = 0  # Those that wrote anything.
+        self._tilings = TilingWatch(lambda key: (self._fingerprint, key) in verdicts)
+
         if isinstance(launcher, BuildError):
             self._fail_to_build(launcher)
             return
-        names[f"run_{plan.number}"] = launcher
-        self._kernel = self._launch if plan.target.name == "c" else self._launch_or_fall_back
+        names[f"run_{plan.number}"] = self._watched(launcher, plan.kernel)
         if self._verify == "off" and not self._must_tune:
-            self._settle_on(self._kernel)
+            self._accept_kernel()
         else:
             names[f"kernel_{plan.number}"] = self._on_trial
 
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return tuning.fingerprint(self.plan)
+
+    def _watched(self, launcher: Launcher, kernel: Kernel) -> Launcher:
+        target = self.plan.target
+        is_tiled_at_launch = bool(kernel.sizes) and not self.plan.table
+        if self._verify == "first" and is_tiled_at_launch and isinstance(target, NpuTarget):
+            return self._tilings.watched(launcher, kernel, target.chip)
+        return launcher
+
+    # Settling
+
     def _settle_on(self, function: Function, because: Reason | None = None) -> None:
         self._names[f"kernel_{self.plan.number}"] = self._chosen = function
-        self.replaced_because, self.is_settled = because, True
+        self.replaced_because = because
+        self.is_settled = True
+
+    def _accept_kernel(self) -> None:
+        if not self._follows_another_rank():
+            self._settle_on(self._kernel)
+
+    def _follows_another_rank(self) -> bool:
+        """This rank would use the kernel. If one before it could not, settle on eager too."""
+        if objection := self._agreed(None):
+            self._settle_on(self._original, objection)
+        return objection is not None
+
+    def _reject_kernel(self, because: Reason) -> None:
+        self._settle_on(self._original, self._agreed(because))
+
+    def _agreed(self, objection: Reason | None, candidate: str = tuning.KERNEL) -> Reason | None:
+        if not ranks.is_one_of_many():
+            return objection
+        try:
+            key = f"{candidate} for {self._fingerprint}"
+        except Exception:  # A kernel that cannot be written out fails alike on every rank.
+            return objection
+        return consensus.agreed_objection(key, objection, updates=self._updates)
+
+    # Running
 
     def _launch_or_fall_back(self, *args: object) -> Sequence[Tensor]:
         try:
             return self._launch(*args)
-        except BuildError as error:  # Triton builds at launch, and again for very different sizes.
+        except BuildError as error:
             self._fail_to_build(error)
-        return self._original(*args)
+            return self._original(*args)
+        except NewTiling:
+            pass
+        if npu_device.is_capturing(self.plan.device):  # It cannot be checked now.
+            return self._original(*args)
+        return self._run_after_trial(args, is_new_tiling=True)
 
     def _on_trial(self, *args: object) -> Sequence[Tensor]:
         if npu_device.is_capturing(self.plan.device):  # Nothing runs now, so nothing can be learnt.
             is_trusted = self._has_passed or self._verify == "off"
             return (self._kernel if is_trusted else self._original)(*args)
+        return self._run_after_trial(args, is_new_tiling=False)
+
+    def _run_after_trial(self, args: Arguments, is_new_tiling: bool) -> Sequence[Tensor]:
+        if self._interrupts.is_pending:
+            return self._original(*args)
         if any(obstacle_to_kernels(x) or not is_plain(x) for x in args if isinstance(x, Tensor)):
             return self._original(*args)
         try:
             with showing(f"building and checking {self.plan.kernel.name}"):
-                self._try_out(args)
-        except VerificationError:
+                if is_new_tiling:
+                    self._check(args, is_telling=True, again=True)
+                else:
+                    self._try_out(args)
+        except KeyboardInterrupt:
+            if not self._interrupts.put_off():
+                raise
+            return self._original(*args)
+        except (VerificationError, consensus.RanksDisagree):
             raise
         except verification.KernelRaised as raised:
             (error,) = raised.args
             if not (isinstance(error, BuildError) or npu_device.is_out_of_memory(error)):
                 return self._replace_kernel_that_raised(error, args)
-            self._end_trial(error)
+            self._end_trial(error, is_new_tiling)
         except Exception as error:
-            self._end_trial(error)
+            self._end_trial(error, is_new_tiling)
+
         results = (self._chosen if self.is_settled else self._kernel)(*args)
         written = [*results, *(args[position] for position in self.plan.updated)]
         self._trial_calls += any(isinstance(x, Tensor) and x.numel() for x in written)
         return results
 
+    # The trial
+
     def _try_out(self, args: Arguments) -> None:
         is_telling = self._is_telling(args)
         if self._verify != "off":
-            self._check(args, is_telling)
+            self._check(args, is_telling, again=self._verify == "always")
         if self.is_settled or not is_telling:
+            return
+        if not self._has_passed and self._follows_another_rank():
             return
         self._has_passed = True
         if self._must_tune:
             self._must_tune = False
-            self._tune(args)
+            with self._tilings.trial():
+                self._tune(args)
         if not self.is_settled and self._verify != "always":
             self._settle_on(self._kernel)
 
@@ -109,85 +202,122 @@ class KernelSite:
         is_whole = not self.plan.is_dynamic or all([*inputs, *sizes])
         return is_whole or self._trial_calls >= _PARTLY_EMPTY_CALLS - 1
 
-    def _check(self, args: Arguments, is_telling: bool) -> None:
-        key, name = (tuning.fingerprint(self.plan), tuning.KERNEL), self.plan.kernel.name
-        is_new = not (found := verdicts.get(key))
-        if key not in verdicts or (self._verify == "always" and not found):
-            found = fault_in(self._launch, self._original, self.plan, args)
-            if found or is_telling:
-                verdicts[key] = found
-        if not found:
+    def _find_mismatch(self, args: Arguments) -> str | None:
+        return verification.find_mismatch(self._launch, self._original, self.plan, args)
+
+    def _check(self, args: Arguments, is_telling: bool, again: bool) -> None:
+        """`again` checks a kernel that has passed before."""
+        key = self._fingerprint, tuning.KERNEL
+        mismatch = verdicts.get(key)
+        is_news = not mismatch
+        if not mismatch and (again or key not in verdicts):
+            with self._tilings.trial() as tried:
+                mismatch = self._find_mismatch(args)
+            if mismatch or is_telling:
+                verdicts[key] = mismatch
+            if is_telling and not mismatch:
+                verdicts.update({(self._fingerprint, tiling): None for tiling in tried})
+            self._tilings.allow(tried)
+        if not mismatch:
             return
-        saved = self._save_script(args) if is_new or self._options.strict else ""
+
+        name = self.plan.kernel.name
+        saved = self._save_script(args) if is_news or self._options.strict else ""
         if self._options.strict:
-            raise VerificationError(f"ascend backend: {name} differs from eager: {found}. {saved}")
-        because = Cause.WRONG.because(f"its kernel failed verification: {found}")
-        self._settle_on(self._original, because)
-        if is_new:
-            warn_once(f"{name} differs from eager, so its operators run in eager: {found}. {saved}")
+            message = f"ascend backend: {name} differs from eager: {mismatch}. {saved}"
+            raise VerificationError(message)
+        if is_news:
+            outcome = "so its operators run in eager"
+            message = f"{name} differs from eager, {outcome}: {mismatch}. {saved}"
+            warn_once(message, topic=f"mismatch of {self._fingerprint}")
+        self._reject_kernel(Cause.WRONG.because(f"its kernel failed verification: {mismatch}"))
+
+    def _save_script(self, args: Arguments) -> str:
+        try:
+            script = reproduction.save(self._program, self.plan, args, self._options.dump_dir)
+        except (OSError, RuntimeError, pickle.PicklingError) as error:
+            return f"A script that reproduces it could not be saved ({error})."
+        return f"Please report this, with the script that reproduces it: {script}"
+
+    # Tuning
 
     def _tune(self, args: Arguments) -> None:
-        def others() -> dict[str, Function]:
-            found = {name: self._working(name, args) for name in (self.plan.vendor, _RIVAL) if name}
-            return {_ORIGINAL: self._original} | {name: way for name, way in found.items() if way}
+        optional = [name for name in (self.plan.vendor, _RETILED) if name]
 
-        if not (times := tuning.timings(self._launch, others, self.plan, args)):
+        def others() -> dict[str, Function]:
+            candidates = {_ORIGINAL: self._original}
+            for name in optional:
+                if function := self._working(name, args):
+                    candidates[name] = function
+            return candidates
+
+        times = tuning.timings(self._launch, others, self.plan, args)
+        if not times:
             self.choice = "not tuned, since a copy of what it updates would take too much memory"
             return
-        best, way = min(times, key=times.__getitem__), None
-        while best in (self.plan.vendor, _RIVAL) and not (way := self._working(best, args)):
+        winner = None
+        best = min(times, key=times.__getitem__)
+        while best in optional and not (winner := self._working(best, args)):
             del times[best]  # It worked when these times were saved.
             best = min(times, key=times.__getitem__)
-        # A runtime whose events follow a model, and no device, says so with this attribute.
-        unit = "modelled us" if getattr(npu_device.module().Event, "is_modelled", False) else "us"
-        listed = ", ".join(f"{name} {time:.1f} {unit}" for name, time in times.items())
-        self.choice = f"tuning chose {best} ({listed})"
-        if way and best == _RIVAL:
-            self._launch = way
+
+        self.choice = f"tuning chose {best} ({tuning.described(times)})"
+        if winner and best == _RETILED:
+            self._launch = winner
         elif best != tuning.KERNEL:
-            self._settle_on(way or self._original, because=Cause.TUNED.because(self.choice))
+            self._settle_on(winner or self._original, because=Cause.TUNED.because(self.choice))
 
     @functools.cached_property
-    def _rival(self) -> Function | None:
+    def _retiled(self) -> Function | None:
         """The same launch, of the kernel tiled another way."""
         target = self.plan.target
-        kernel = rival_of(self.plan.kernel, target.chip) if isinstance(target, NpuTarget) else None
+        if not isinstance(target, NpuTarget):
+            return None
+        kernel = tuning_candidate(self.plan.kernel, target.chip)
         if not kernel or isinstance(launcher := target.load([kernel])[0], BuildError):
             return None
-        names = {**self._names, f"run_{self.plan.number}": launcher}
+        names = {**self._names, f"run_{self.plan.number}": self._watched(launcher, kernel)}
         return types.FunctionType(self._launch.__code__, names)
 
     def _working(self, name: str, args: Arguments) -> Function | None:
-        """Another way is no more trusted than the kernel: CANN releases differ."""
+        """Another candidate is no more trusted than the kernel: CANN releases differ."""
         vendor = self._names.get(f"original_{self.plan.number}_vendor")
-        if not (way := self._rival if name == _RIVAL else vendor):
+        candidate = self._retiled if name == _RETILED else vendor
+        if not candidate:
             return None
-        if (key := (tuning.fingerprint(self.plan), name)) not in verdicts:
+        key = self._fingerprint, name
+        if key not in verdicts:
             try:
-                verdicts[key] = fault_in(way, self._original, self.plan, args, way is vendor)
+                verdicts[key] = verification.find_mismatch(
+                    candidate, self._original, self.plan, args, loosely=candidate is vendor
+                )
             except verification.KernelRaised as raised:
                 verdicts[key] = repr(raised.__cause__)
-        if fault := verdicts[key]:
-            log.info("%s is not used for %s: %s", name, self.plan.kernel.name, fault)
-        return None if fault else way
+        mismatch = verdicts[key]
+        objection = self._agreed(Cause.WRONG.because(mismatch) if mismatch else None, name)
+        if objection:
+            log.info("%s is not used for %s: %s", name, self.plan.kernel.name, objection)
+        return None if objection else candidate
+
+    # Failures
 
     def _replace_kernel_that_raised(self, error: Exception, args: Arguments) -> Sequence[Tensor]:
         results = self._original(*args)  # If the inputs are at fault, eager says so best.
         if self._options.strict:
             raise error
-        because = report_fault(error, self.plan.kernel.name, "its operators run in eager")
-        self._settle_on(self._original, because)
+        self._reject_kernel(report_bug(error, self.plan.kernel.name, "its operators run in eager"))
         return results
 
-    def _end_trial(self, error: Exception) -> None:
+    def _end_trial(self, error: Exception, is_new_tiling: bool) -> None:
         """A check that cannot be made is no reason to stop training."""
         if isinstance(error, BuildError):
             return self._fail_to_build(error)
-        name, is_unchecked = self.plan.kernel.name, self._verify != "off" and not self._has_passed
+        name = self.plan.kernel.name
+        is_unchecked = is_new_tiling or (self._verify != "off" and not self._has_passed)
         if not npu_device.is_out_of_memory(error):
             if self._options.strict:
                 raise error
-            why = str(report_fault(error, "checking a kernel", f"{name} runs as it is"))
+            why = str(report_bug(error, "checking a kernel", f"{name} runs as it is"))
         elif self._options.strict and is_unchecked:
             raise VerificationError(f"ascend backend: too little free memory to verify {name}")
         else:
@@ -196,20 +326,13 @@ class KernelSite:
                 remedy = "To check it, run once with a smaller batch."
                 warn_once(f"{name} runs unchecked: {why}. {remedy}", topic="no memory for a trial")
         self.choice = f"unchecked: {why}" if is_unchecked else why
-        self._settle_on(self._kernel)
+        self._tilings.excuse_next()
+        self._accept_kernel()
 
     def _fail_to_build(self, error: BuildError) -> None:
         name = self.plan.kernel.name
         if self._options.strict:
             raise BuildError(f"{name} failed to build: {error}") from error
-        because = Cause.BUILD_FAILED.because(f"its kernel failed to build: {error}")
-        self._settle_on(self._original, because)
         topic = f"build {self.plan.target.name}"
         warn_once(f"{name} failed to build, so its operators run in eager: {error}", topic=topic)
-
-    def _save_script(self, args: Arguments) -> str:
-        try:
-            script = reproduction.save(self._program, self.plan, args, self._options.dump_dir)
-        except (OSError, RuntimeError, pickle.PicklingError) as error:
-            return f"A script that reproduces it could not be saved ({error})."
-        return f"Please report this, with the script that reproduces it: {script}"
+        self._reject_kernel(Cause.BUILD_FAILED.because(f"its kernel failed to build: {error}"))

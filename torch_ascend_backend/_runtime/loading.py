@@ -1,15 +1,17 @@
 """Makes a Program callable: builds its kernels and binds each to its place in the graph."""
 
+import inspect
 import warnings
 from collections import defaultdict
 
 from .._codegen.program import KernelPlan, Program
+from .._common.notices import Cause, warn_once
 from ..fx_passes.graph.context import Options, loaded
-from ..kernels.notices import Cause, warn_once
 from ..kernels.target import Target
-from . import recordings
-from .kernel_site import KernelSite
-from .replay import Replayer
+from . import early_stop, recordings
+from .interrupts import Interrupts
+from .kernel_site import KernelSite, Names
+from .replay.replayer import Replayer
 from .table_site import TableSite
 
 _announced: set[str | None] = set()
@@ -25,16 +27,13 @@ class LoadedProgram:
         if "torch.ops.npu." in program.source:
             # torch_npu's fused operators say this of their own results, to no user's benefit.
             warnings.filterwarnings("ignore", "Cannot create tensor with internal format")
-        by_target: dict[Target, list[KernelPlan]] = defaultdict(list)
-        for plan in program.kernels:
-            by_target[plan.target].append(plan)
-        sites = [
-            (TableSite if plan.table else KernelSite)(program, plan, launcher, namespace, options)
-            for target, plans in by_target.items()
-            for plan, launcher in zip(plans, target.load([plan.kernel for plan in plans]))
-        ]
-        self.sites = sorted(sites, key=lambda site: site.plan.number)
+        self._interrupts = Interrupts()
+        self._updates = any(plan.updated for plan in program.kernels)
+        self.sites = _sites_of(program, namespace, options, self._interrupts)
         self._graph = namespace["graph"]
+        self.pauses = inspect.isgeneratorfunction(self._graph)
+        if self.pauses:
+            self._graph = early_stop.until_its_pause(self._graph)
         self.replayer: Replayer | None = None
         if options.replay and program.replay:
             self._graph = self.replayer = Replayer(self._graph, program, self.sites, options)
@@ -43,7 +42,26 @@ class LoadedProgram:
     def __call__(self, args: list[object]) -> object:
         for recording in recordings.active:
             recording.runs.append(self)
-        return self._graph(args)
+        if not self._updates:
+            return self._graph(args)
+        with self._interrupts.raised_at_the_end():
+            return self._graph(args)
+
+
+def _sites_of(
+    program: Program, namespace: Names, options: Options, interrupts: Interrupts
+) -> list[KernelSite]:
+    """A target is given all of its kernels at once, so that it can build them side by side."""
+    by_target: dict[Target, list[KernelPlan]] = defaultdict(list)
+    for plan in program.kernels:
+        by_target[plan.target].append(plan)
+    sites = []
+    for target, plans in by_target.items():
+        launchers = target.load([plan.kernel for plan in plans])
+        for plan, launcher in zip(plans, launchers):
+            kind = TableSite if plan.table else KernelSite
+            sites.append(kind(program, plan, launcher, namespace, options, interrupts))
+    return sorted(sites, key=lambda site: site.plan.number)
 
 
 def _announce_cpu_operators(program: Program) -> None:

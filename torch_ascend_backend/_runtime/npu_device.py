@@ -43,7 +43,8 @@ def spare_bytes(device: torch.device) -> float:
     """How much a trial may allocate now, and hardly raise the peak that the job has by itself."""
     if device.type != "npu":
         return math.inf
-    held, peak = module().memory_allocated(device), module().max_memory_allocated(device)
+    held = module().memory_allocated(device)
+    peak = module().max_memory_allocated(device)
     return max(peak - held, held / 20, _ALWAYS_SPARE)
 
 
@@ -51,7 +52,8 @@ def microseconds(run: Callable[[], object], device: torch.device, repeats: int) 
     """The time of one call as the device sees it, which includes waiting for the host."""
     npu = module()
     with npu.device(device):
-        start, end = npu.Event(enable_timing=True), npu.Event(enable_timing=True)
+        start = npu.Event(enable_timing=True)
+        end = npu.Event(enable_timing=True)
         npu.current_stream().synchronize()
         start.record()
         for _ in range(repeats):
@@ -64,6 +66,7 @@ def microseconds(run: Callable[[], object], device: torch.device, repeats: int) 
 @functools.cache
 def installation() -> tuple[str | None, ...]:
     """Changes when the software that decides an operator's speed does."""
-    torch_npu, triton = sys.modules["torch_npu"], stacks.installed("triton-ascend")
+    torch_npu = sys.modules["torch_npu"]
+    triton = stacks.installed("triton-ascend")
     cann = os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))  # Its version is in its path.
     return str(torch.__version__), torch_npu.__version__, torch_npu.__file__, triton, cann

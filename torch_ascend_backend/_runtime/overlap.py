@@ -5,18 +5,24 @@ AOTAutograd assumes that inputs which were separate when it traced are separate 
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
 from .._codegen.program import Compiled
+from .._common.notices import Cause
 from .._torch_private import has_storage
-from ..kernels.notices import Cause
 from . import recordings
 from .support import span_of
 
-_Span = tuple[int, int, bool]  # The first byte, the end, and whether it is written.
 _WHY = "an input that the graph changes shares memory with another, so all of it ran in eager"
+
+
+class _Span(NamedTuple):
+    start: int  # In bytes.
+    end: int
+    is_written: bool
 
 
 def guarded(compiled: Compiled, captured: GraphModule, mutated: list[int]) -> Compiled:
@@ -34,27 +40,35 @@ def guarded(compiled: Compiled, captured: GraphModule, mutated: list[int]) -> Co
 
 
 def _overlaps(args: Sequence[object], written: frozenset[int]) -> bool:
-    tensors = {n: x for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
-    storages = {n: x.untyped_storage() for n, x in tensors.items() if has_storage(x)}
+    tensors = {n: x for n, x in enumerate(args) if isinstance(x, torch.Tensor) and has_storage(x)}
+    storages = {n: x.untyped_storage() for n, x in tensors.items()}
     # A storage that cannot be resized borrows its memory, from NumPy for one, and so may share it.
-    if len({own._cdata for own in storages.values() if own.resizable()}) == len(storages):
+    separate = {storage._cdata for storage in storages.values() if storage.resizable()}
+    if len(separate) == len(storages):
         return False
+
     spans: dict[Hashable, list[_Span]] = defaultdict(list)
-    for position, storage in storages.items():
-        if (x := tensors[position]).numel():
-            # Subclasses may have no address: DDP also calls compiled graphs on fake tensors.
-            is_real = type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta
-            start = x.data_ptr() if is_real else int(x.storage_offset()) * x.itemsize
-            span = start, start + span_of(x) * x.itemsize, position in written
-            spans[x.device if is_real else storage._cdata].append(span)
+    for position, x in tensors.items():
+        if not x.numel():
+            continue
+        if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta:
+            memory: Hashable = x.device
+            start = x.data_ptr()
+        else:  # Subclasses may have no address: DDP also calls compiled graphs on fake tensors.
+            memory = storages[position]._cdata
+            start = int(x.storage_offset()) * x.itemsize
+        spans[memory].append(_Span(start, start + span_of(x) * x.itemsize, position in written))
     return any(map(_collide, spans.values()))
 
 
 def _collide(spans: list[_Span]) -> bool:
-    # In order of their first byte, so that a flat buffer of many parameters is quick to check.
-    any_end = written_end = 0
-    for start, end, is_written in sorted(spans):
-        if start < (any_end if is_written else written_end):
+    """In order of their first byte, so that a flat buffer of many parameters is quick to check."""
+    furthest = 0
+    furthest_written = 0
+    for span in sorted(spans):
+        if span.start < (furthest if span.is_written else furthest_written):
             return True
-        any_end, written_end = max(any_end, end), max(written_end, end * is_written)
+        furthest = max(furthest, span.end)
+        if span.is_written:
+            furthest_written = max(furthest_written, span.end)
     return False

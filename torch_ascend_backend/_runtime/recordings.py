@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._codegen.program import EagerOp
-from ..kernels.notices import Reason
+from .._common.notices import Reason
 
 
 @dataclass(eq=False)
@@ -22,7 +22,8 @@ active: list[Recording] = []
 
 @contextlib.contextmanager
 def record(before_write: Callable[[Iterable[Any]], None] = lambda _: None) -> Iterator[Recording]:
-    active.append(recording := Recording(before_write))
+    recording = Recording(before_write)
+    active.append(recording)
     try:
         yield recording
     finally:

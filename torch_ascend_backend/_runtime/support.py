@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .._common.notices import Cause
 from .._torch_private import empty_on_cpu, has_storage  # noqa: F401
-from ..kernels.notices import Cause
 from . import recordings
 from .npu_device import has_private_format
 
@@ -87,11 +87,13 @@ def _is_wrapped(x: Tensor) -> bool:
 
 
 def _moves(x: Tensor, strides: Sizes) -> bool:
-    return x.numel() > 0 and any(n > 1 and a != b for n, a, b in zip(x.shape, x.stride(), strides))
+    """Whether `strides` would put some element elsewhere."""
+    dims = zip(x.shape, x.stride(), strides)
+    return x.numel() > 0 and any(size > 1 and real != traced for size, real, traced in dims)
 
 
 def _overlaps_itself(shape: Sizes, strides: Sizes) -> bool:
-    """Whether two cells may share memory other than by broadcasting, as a window's do."""
+    """Whether two elements may share memory other than by broadcasting, as a window's do."""
     reach = 0
     for step, size in sorted(zip(strides, shape)):
         if step and size > 1 and step <= reach:
@@ -114,15 +116,19 @@ def as_traced(x: Tensor, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Te
 def copied(x: Tensor, strides: Sizes, device: Device, dtype: torch.dtype | None = None) -> Tensor:
     """A copy with exactly these strides, which `clone` and `to` do not promise."""
     result = torch.empty_strided(x.shape, strides, dtype=dtype or x.dtype, device=device)
-    distinct_cells(result, strides).copy_(distinct_cells(x, strides))
+    distinct_elements(result, strides).copy_(distinct_elements(x, strides))
     return result
 
 
 def span_of(x: Tensor) -> int:
     """How many elements lie from its first to its last."""
-    return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride())) if x.numel() else 0
+    if not x.numel():
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride()))
 
 
-def distinct_cells(x: Tensor, strides: Sizes) -> Tensor:
+def distinct_elements(x: Tensor, strides: Sizes) -> Tensor:
     """`x` without the repeats that a stride of 0 makes, since those cannot be written to."""
-    return x if all(strides) else x[tuple(slice(None) if step else slice(1) for step in strides)]
+    if all(strides):
+        return x
+    return x[tuple(slice(None) if step else slice(1) for step in strides)]

@@ -9,45 +9,104 @@ from torch import Tensor
 
 from .._codegen.program import KernelPlan, Program
 from ..fx_passes.graph.context import Options
+from ..kernels.ascend.table import NpuTableTarget
 from ..kernels.schedule.build import Scratch
 from ..kernels.target import Loaded
 from . import npu_device
+from .checking import verification
+from .checking.reference import Arguments
+from .interrupts import Interrupts
 from .kernel_site import KernelSite, Names
 from .support import obstacle_to_kernels
 
 Columns = Sequence[Sequence[Any]]  # For each input of the kernel, a tensor or a float a row.
 
 _SAMPLE = (1 << 17) - 3  # Elements: tiles for many cores, and a ragged end.
+# Of the rows that check the table itself. A few are long enough to be shared among cores.
+_CHECKED_LENGTHS = (3, 64, 1, 1001, 17, 256, 130, 8, 33, 500, 2, 96, 7, 20_011, 40)
+_MORE_ROWS_THAN_CORES = 9
 
 
 class TableSite(KernelSite):
     """Its kernel is checked on a copy of part of one row, so that takes little memory."""
 
     def __init__(
-        self, program: Program, plan: KernelPlan, launcher: Loaded, names: Names, options: Options
+        self,
+        program: Program,
+        plan: KernelPlan,
+        launcher: Loaded,
+        names: Names,
+        options: Options,
+        interrupts: Interrupts,
     ) -> None:
         # The time of one row says nothing of the launches that a table saves.
-        super().__init__(program, plan, launcher, names, dataclasses.replace(options, tune=False))
+        options = dataclasses.replace(options, tune=False)
+        super().__init__(program, plan, launcher, names, options, interrupts)
         assert plan.table
-        self._table, names[f"kernel_{plan.number}_table"] = plan.table, self
+        self._table = plan.table
+        self._is_built = plan.target.name == "c"  # Triton builds at the first launch.
+        names[f"kernel_{plan.number}_table"] = self
 
-    def __call__(self, *columns: Sequence[Any]) -> tuple[Tensor, ...]:
-        table, device = self._table, self.plan.device
-        rows = len(columns[table.flat[0]])
-        columns = tuple(own if len(own) == rows else [own[0]] * rows for own in columns)
-        lengths = [x.numel() for x in columns[table.flat[0]]]
-        results = [torch.empty(rows, dtype=dtype, device=device) for dtype in table.results]
+    def __call__(self, *given: Sequence[Any]) -> tuple[Tensor, ...]:
+        """A column that all rows share is given as one item."""
+        rows = len(given[self._table.flat[0]])
+        columns = [column if len(column) == rows else [column[0]] * rows for column in given]
         # A replay would not follow the gradients to their new addresses.
-        can_launch = not npu_device.is_capturing(device) and self._are_fit(columns)
-        if can_launch and not self.is_settled:
-            self._try_sample(columns, lengths)
-        if can_launch and not self.replaced_because:
-            self._launch_rows(columns, lengths, results)
+        if npu_device.is_capturing(self.plan.device) or not self._are_fit(columns):
+            return self._run_originals(columns)
+        self.prepare(columns)
+        if self.replaced_because or self._interrupts.is_pending:
+            return self._run_originals(columns)
+        return self.launch(columns)
+
+    def prepare(self, columns: Columns) -> None:
+        """Build and check the kernel, if that is still to do. Nothing in `columns` changes."""
+        if self.replaced_because or (self.is_settled and self._is_built):
+            return
+        lengths = self._lengths(columns)
+        longest = max(lengths)
+        if not longest:
+            return
+        length = min(longest, _SAMPLE)
+        sample = [column[lengths.index(longest)] for column in columns]
+        for position in self._table.flat:
+            sample[position] = sample[position].detach().as_strided([length], [1]).clone()
+        self._names[f"kernel_{self.plan.number}"](*sample, length)
+        self._is_built = not self._interrupts.is_pending
+
+    def launch(self, columns: Columns) -> tuple[Tensor, ...]:
+        """Each result is a vector with one number for each row."""
+        lengths = self._lengths(columns)
+        rows = len(lengths)
+        results = [self._empty([rows], dtype) for dtype in self._table.results]
+        if not results and not any(lengths):
+            return ()
+        buffers: list[Any] = []
+        unused_results = iter(results)
+        for key in self._table.buffers:
+            if isinstance(key, Scratch):
+                buffers.append(self._empty([rows, key.elements], getattr(torch, key.dtype)))
+            else:
+                buffers.append(next(unused_results) if key is None else columns[key])
+        scalars = [_floats(columns[position]) for position in self._table.scalars]
+
+        run = self._names[f"run_{self.plan.number}"]
+        if run_rows := getattr(run, "run_rows", None):
+            run_rows(buffers, lengths, scalars)
         else:
-            for row, arguments in enumerate(zip(*columns, lengths)):
-                for result, value in zip(results, self._original(*arguments)):
-                    result[row] = value
+            for arguments in zip(*buffers, lengths, *scalars):
+                run(*arguments)
         return tuple(results)
+
+    def _lengths(self, columns: Columns) -> list[int]:
+        return [x.numel() for x in columns[self._table.flat[0]]]
+
+    def _empty(self, shape: list[Any], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.plan.device)
+
+    def _run_originals(self, columns: Columns) -> tuple[Tensor, ...]:
+        results = [self._original(*row) for row in zip(*columns, self._lengths(columns))]
+        return tuple(torch.stack(column) for column in zip(*results))
 
     def _are_fit(self, columns: Columns) -> bool:
         """Dynamo's guards vouch for layouts, but not for formats or for what eager computed."""
@@ -58,31 +117,60 @@ class TableSite(KernelSite):
                 return False
         return True
 
-    def _try_sample(self, columns: Columns, lengths: list[int]) -> None:
-        longest = max(lengths)
-        row, length = [own[lengths.index(longest)] for own in columns], min(longest, _SAMPLE)
-        for position in self._table.flat:
-            row[position] = row[position].detach().as_strided([length], [1]).clone()
-        self._names[f"kernel_{self.plan.number}"](*row, length)
+    def _find_mismatch(self, args: Arguments) -> str | None:
+        mismatch = super()._find_mismatch(args)
+        target = self.plan.target
+        if mismatch or not isinstance(target, NpuTableTarget):
+            return mismatch
+        return self._find_mismatch_in_rows(args[:-1], target.cores + _MORE_ROWS_THAN_CORES)
 
-    def _launch_rows(self, columns: Columns, lengths: list[int], results: list[Tensor]) -> None:
-        buffers, unused = list[Any](), iter(results)
-        for key in self._table.buffers:
-            if isinstance(key, Scratch):
-                shape, dtype = (len(lengths), key.elements), getattr(torch, key.dtype)
-                buffers.append(torch.empty(shape, dtype=dtype, device=self.plan.device))
-            else:
-                buffers.append(next(unused) if key is None else columns[key])
-        scalars = [_floats(columns[position]) for position in self._table.scalars]
-        run = self._names[f"run_{self.plan.number}"]
-        if run_rows := getattr(run, "run_rows", None):
-            run_rows(buffers, lengths, scalars)
-        else:
-            for arguments in zip(*buffers, lengths, *scalars):
-                run(*arguments)
+    def _find_mismatch_in_rows(self, sample: Arguments, rows: int) -> str | None:
+        """One row gives each core one line of the table. In a real table each loops over several.
+
+        The rows are made from the sample. They lie end to end in one vector for each column, so
+        that they can be checked as any kernel's arguments are.
+        """
+        flat = self._table.flat
+        lengths = [_CHECKED_LENGTHS[row % len(_CHECKED_LENGTHS)] for row in range(rows)]
+
+        def columns_of(joined: Arguments) -> Columns:
+            columns: list[Sequence[Any]] = []
+            for position, x in enumerate(joined):
+                if not isinstance(x, Tensor):
+                    columns.append([x] * rows)
+                else:
+                    columns.append(x.split(lengths) if position in flat else x.unbind())
+            return columns
+
+        joined = [
+            _repeated(x, sum(lengths)) if position in flat else _varied(x, rows)
+            for position, x in enumerate(sample)
+        ]
+        mismatch = verification.find_mismatch(
+            lambda *args: self.launch(columns_of(args)),
+            lambda *args: self._run_originals(columns_of(args)),
+            # The sample has been probed for what particular operators get wrong.
+            dataclasses.replace(self.plan, operators=[]),
+            joined,
+        )
+        return mismatch and f"in a table of {rows} rows, {mismatch}"
+
+
+def _repeated(vector: Any, length: int) -> Tensor:
+    copies = -(-length // len(vector))
+    return vector.cpu().repeat(copies)[:length].to(vector.device)
+
+
+def _varied(number: Any, rows: int) -> Any:
+    """A little smaller in some rows, so that a core that reads another row's number is seen."""
+    if not isinstance(number, Tensor):
+        return number
+    factors = 1 - torch.arange(rows, device="cpu") % 4 / 16
+    return (number.detach().cpu() * factors).to(number.dtype).to(number.device)
 
 
 def _floats(column: Sequence[Tensor | float]) -> list[float]:
-    if all(x is column[0] for x in column):
-        return [float(column[0])] * len(column)
-    return list(map(float, column))
+    """Most rows share their numbers, and reading a tensor is slow, so each is read once."""
+    distinct = dict(zip(map(id, column), column))
+    values = {identity: float(x) for identity, x in distinct.items()}
+    return list(map(values.__getitem__, map(id, column)))

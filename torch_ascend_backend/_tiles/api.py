@@ -29,32 +29,36 @@ def view(x: Tensor, shape: Sizes, offsets: Sizes, valid_shape: Sizes | None = No
     """
     source = _padded(x, "view")
     rank = len(source.extents)
-    shape, offsets = _integers(shape, "shape", rank), _integers(offsets, "offsets", rank)
+    shape = _integers(shape, "shape", rank)
+    offsets = _integers(offsets, "offsets", rank)
     wanted = None if valid_shape is None else _integers(valid_shape, "valid_shape", rank)
     if any(size < 0 for size in shape):
         raise ValueError(f"view: a tile's shape cannot be negative: {shape}")
     extents: list[Tensor | None] = []
     for dim, (size, offset) in enumerate(zip(shape, offsets)):
         narrowed = [] if wanted is None else [wanted[dim]]
-        extent, whole = source.extents[dim], source.shape[dim]
+        extent = source.extents[dim]
+        whole = source.shape[dim]
         if extent is None and _is_always_full(whole, size, offset, narrowed):
             extents.append(None)
         else:
             extents += infer("view", [extent], [whole], [dim, size, offset, *narrowed])
-    return wrap(Padded(ops.tile_window.default(source.data, shape, offsets, extents), extents))
+    data = ops.tile_window.default(source.data, shape, offsets, extents)
+    return wrap(Padded(data, extents))
 
 
 def _is_always_full(whole: int, size: int, offset: int, narrowed: list[int]) -> bool:
+    """Whether a dimension of a view needs no extent, whatever the sizes of a later call."""
     # In eager a full tile must look like any other, or a graph that takes it would compile again.
     claims = [offset >= 0, offset + size <= whole, *[extent == size for extent in narrowed]]
-    return torch.compiler.is_compiling() and all(statically_known_true(own) for own in claims)
+    return torch.compiler.is_compiling() and all(statically_known_true(claim) for claim in claims)
 
 
 @_traced_if_possible
 def reshape(tile: Tensor, shape: Sequence[int], valid_shape: Sequence[int] | None = None) -> Tensor:
-    """`tile` in a new physical shape, in which its valid cells must form a box.
+    """`tile` in a new physical shape, in which its valid elements must form a box.
 
-    `valid_shape` chooses a box instead; every cell in it must be valid already.
+    `valid_shape` chooses a box instead; every element in it must be valid already.
     """
     x = _padded(tile, "reshape")
     data = x.data.reshape(_integers(shape, "shape"))
@@ -67,12 +71,13 @@ def reshape(tile: Tensor, shape: Sequence[int], valid_shape: Sequence[int] | Non
 def valid_shape(tile: Tensor) -> tuple[int, ...]:
     """The box, from the origin, that holds data. A plain tensor's is its shape."""
     x = _padded(tile, "valid_shape")
-    return tuple([size if e is None else e.item() for e, size in zip(x.extents, x.shape)])  # type: ignore[misc]
+    box = [size if extent is None else extent.item() for extent, size in zip(x.extents, x.shape)]
+    return tuple(box)  # type: ignore[arg-type]
 
 
 @_traced_if_possible
 def assemble(tile: Tensor, offsets: Sequence[int], out: Tensor) -> None:
-    """Write the valid cells of `tile` into `out` at `offsets`, in place, and nothing else.
+    """Write the valid elements of `tile` into `out` at `offsets`, in place, and nothing else.
 
     Raises ValidShapeError, before writing anything, if they do not fit.
     """
@@ -80,11 +85,12 @@ def assemble(tile: Tensor, offsets: Sequence[int], out: Tensor) -> None:
     if isinstance(out, Tile) or not isinstance(out, Tensor):
         raise TypeError(f"assemble writes into a plain tensor, not a {type(out).__name__}")
     if out.dim() != len(x.extents):
-        fault = f"a tile of shape {x.shape} does not fit in a tensor of shape {list(out.shape)}"
-        raise ValidShapeError(f"{fault}: reshape it to as many dimensions first")
+        misfit = f"a tile of shape {x.shape} does not fit in a tensor of shape {list(out.shape)}"
+        raise ValidShapeError(f"{misfit}: reshape it to as many dimensions first")
     if out.device != x.data.device:
         raise ValueError(f"assemble: the tile is on {x.data.device}, but out is on {out.device}")
-    offsets, data = _integers(offsets, "offsets", out.dim()), x.data.to(out.dtype)
+    offsets = _integers(offsets, "offsets", out.dim())
+    data = x.data.to(out.dtype)
     if torch.compiler.is_compiling():
         out.copy_(ops.tile_place.default(out, data, offsets, x.extents))
     else:

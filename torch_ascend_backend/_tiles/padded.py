@@ -4,7 +4,7 @@ Dynamo traces this module and those that use it, so nothing in them reads an ext
 extents are None, and which are one object, depends on the program alone and never on a tail length.
 
 Padding may hold anything, in a tensor and in its gradient. Masks make it harmless: one on each
-computed result, and one wherever cells are about to be summed, forward or backward.
+computed result, and one wherever elements are about to be summed, forward or backward.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,15 +20,23 @@ Function = Callable[..., Any]  # One of torch's, or a rule, which is given that 
 
 
 class Padded:
+    """What rules work on. An extent of None says that its dimension is valid throughout."""
+
     def __init__(self, data: Tensor, extents: Extents) -> None:
-        self.data, self.extents = data, list(extents)
+        self.data = data
+        self.extents = list(extents)
 
     @property
     def shape(self) -> list[int]:
         return list(self.data.shape)
 
+    @property
+    def rank(self) -> int:
+        return len(self.extents)
+
 
 def lift(x: Padded | Tensor) -> Padded:
+    """A plain tensor is a tile with no padding."""
     return x if isinstance(x, Padded) else Padded(x, [None] * x.dim())
 
 
@@ -37,6 +45,7 @@ def is_operand(x: object) -> bool:
 
 
 def data_of(x: object) -> Any:
+    """An argument, or a list of them, with the plain tensor in place of each `Padded`."""
     if isinstance(x, (list, tuple)):
         return [data_of(item) for item in x]
     return x.data if isinstance(x, Padded) else x
@@ -47,10 +56,12 @@ def is_full(extents: Extents) -> bool:
 
 
 def infer(rule: str, extents: Extents, shape: Sizes, numbers: Sizes = (), count: int = 1) -> Any:
+    """The `count` extents that a rule of `tile_algebra` gives."""
     return ops.tile_infer.default(rule, list(extents), list(shape), list(numbers), count)
 
 
 def mask(data: Tensor, extents: Extents, fill: float = 0) -> Tensor:
+    """`data` with `fill` in its padding, and with zeros in the padding of its gradient."""
     return data if is_full(extents) else ops.tile_mask.default(data, fill, list(extents))
 
 
@@ -58,7 +69,14 @@ def masked(data: Tensor, extents: Extents) -> Padded:
     return Padded(mask(data, extents), extents)
 
 
+def cast(x: Padded, dtype: torch.dtype) -> Padded:
+    if x.data.dtype == dtype:
+        return x
+    return masked(x.data.to(dtype), x.extents)
+
+
 def intersect(extents: Extents, size: int) -> Tensor | None:
+    """The least of several extents of a dimension of that size."""
     distinct: list[Tensor] = []
     for extent in extents:
         if extent is not None and not any(extent is other for other in distinct):
@@ -69,6 +87,7 @@ def intersect(extents: Extents, size: int) -> Tensor | None:
 
 
 def broadcast_extents(extents: Extents, old: Sizes, new: Sizes) -> list[Tensor | None]:
+    """Those of a tile after an expand. A dimension of size 1 is then all valid or all padding."""
     added = len(new) - len(old)
     result: list[Tensor | None] = [None] * added
     for extent, before, after in zip(extents, old, new[added:]):
@@ -82,7 +101,7 @@ def common_extents(operands: Sequence[Padded], shape: Sizes, kept: int = 0) -> E
     """Those of the operands' broadcast to `shape`, apart from their last `kept` dimensions."""
     boxes = []
     for x in operands:
-        end = len(x.extents) - kept
+        end = x.rank - kept
         boxes.append(broadcast_extents(x.extents[:end], x.shape[:end], shape))
     return [intersect([box[dim] for box in boxes], size) for dim, size in enumerate(shape)]
 

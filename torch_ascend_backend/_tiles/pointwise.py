@@ -1,4 +1,4 @@
-"""Rules for operators that treat each cell alone."""
+"""Rules for operators that treat each element alone."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ _CONVERSIONS = "to type_as float double half bfloat16 int long bool cpu npu clon
 
 
 def pointwise(func: Function, *args: Any, divides: bool = False, **kwargs: Any) -> Padded:
+    """The result is valid where all the operands are."""
     operands = [lift(x) for x in [*args, *kwargs.values()] if is_operand(x)]
     shape = list(torch.broadcast_shapes(*[x.shape for x in operands]))
     extents = common_extents(operands, shape)
@@ -39,7 +40,7 @@ def pointwise(func: Function, *args: Any, divides: bool = False, **kwargs: Any) 
             return mask(x.data.expand(shape), extents, 1)  # An integer 0 in the padding raises.
         if not (x.data.requires_grad and torch.is_grad_enabled()):
             return x.data
-        if x.shape == shape and all(own is extent for own, extent in zip(x.extents, extents)):
+        if x.shape == shape and all(a is b for a, b in zip(x.extents, extents)):
             return x.data
         # Masked after it is expanded, so that its gradient is masked before it is summed.
         return mask(_as_peer(x.data, shaped).expand(shape), extents)
@@ -53,7 +54,12 @@ def _as_peer(x: Tensor, shaped: list[Tensor]) -> Tensor:
     if x.dim() or not shaped:
         return x
     floats = [other.dtype for other in shaped if other.is_floating_point()]
-    return x.to(shaped[0].device, floats[0] if floats and not x.is_complex() else x.dtype)
+    dtype = floats[0] if floats and not x.is_complex() else x.dtype
+    return x.to(shaped[0].device, dtype)
+
+
+def _divide(func: Function, *args: Any, **kwargs: Any) -> Padded:
+    return pointwise(func, *args, divides=True, **kwargs)
 
 
 def _masked_fill(func: Function, input: Any, mask: Any, value: Any) -> Padded:
@@ -73,14 +79,14 @@ def _convert(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     """Any other tensor among the arguments lends only its type and device."""
     x = lift(input)
     data = func(x.data, *data_of(args), **{key: data_of(arg) for key, arg in kwargs.items()})
-    if x is not input:
+    if x is not input:  # A plain tensor, as in `weight.type_as(tile)`.
         return data
     return x if data is x.data else masked(data, x.extents)
 
 
 RULES: dict[str, Function] = {
     **dict.fromkeys(_OTHERS.split(), pointwise),
-    **dict.fromkeys(_DIVISIONS.split(), lambda *args, **kw: pointwise(*args, divides=True, **kw)),
+    **dict.fromkeys(_DIVISIONS.split(), _divide),
     **dict.fromkeys(_CONVERSIONS.split(), _convert),
     "masked_fill": _masked_fill,
     "where": _where,

@@ -11,31 +11,34 @@ from torch.fx import Graph
 
 from .. import _torch_private as private
 from ..fx_passes.ops.tile_algebra import ValidShapeError
-from ..fx_passes.ops.tile_markers import box_of, cells, ops
-from . import movement, pointwise, reductions
+from ..fx_passes.ops.tile_markers import box_of, boxed, ops
+from . import matmul, movement, normalisation, pointwise, reductions
 from .padded import Function, Padded, data_of, mask, masked
 
 # Before torch 2.8 Dynamo cannot trace a tensor subclass, so tiles break the graph and run in eager.
-CAN_TRACE = torch.__version__ >= "2.8"
+CAN_TRACE = private.TILES.is_available
 
-# These say nothing about the cells. Dynamo also asks them of every tile that enters a graph.
+# These say nothing about the elements. Dynamo also asks them of every tile that enters a graph.
 _METADATA = """
     size dim ndimension numel nelement stride storage_offset untyped_storage data_ptr element_size
     get_device is_contiguous is_conj is_neg is_inference is_floating_point is_complex is_pinned
     has_names _is_view _is_zerotensor result_type __len__ __dir__ __hash__
     new_empty new_zeros new_ones new_full new_tensor
 """.split()  # noqa: SIM905
+# Every other property is metadata.
 _DATA_PROPERTIES = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
-_PYTHON_METHODS = frozenset(name for name, own in vars(Tensor).items() if inspect.isfunction(own))
+_PYTHON_METHODS = frozenset(
+    name for name, member in vars(Tensor).items() if inspect.isfunction(member)
+)
 
 
 class Tile(Tensor):
     """A tensor of which only a box from the origin holds data. Made by `view`.
 
-    Rules work on `_cells`, a plain tensor over the same memory, so no graph sees this class.
+    Rules work on `_plain`, a plain tensor over the same memory, so no graph sees this class.
     """
 
-    _cells: Tensor
+    _plain: Tensor
     _extents: tuple[Tensor | None, ...]
 
     @classmethod
@@ -45,20 +48,20 @@ class Tile(Tensor):
         return dispatch(func, args, kwargs or {})
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        box = box_of(self._extents, self._cells.shape)
-        shapes = f"shape={tuple(self._cells.shape)}, valid_shape={tuple(box)}"
-        return f"Tile({shapes}, valid cells:\n{cells(self._cells.detach(), box)})"
+        box = box_of(self._extents, self._plain.shape)
+        shapes = f"shape={tuple(self._plain.shape)}, valid_shape={tuple(box)}"
+        return f"Tile({shapes}, valid elements:\n{boxed(self._plain.detach(), box)})"
 
     def __format__(self, format_spec: str) -> str:
         return format(repr(self), format_spec)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return wrap(Padded(copy.deepcopy(self._cells, memo), self._extents))
+        return wrap(Padded(copy.deepcopy(self._plain, memo), self._extents))
 
 
 def _dispatch(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     name = f"{func.__name__}"
-    if name == "__get__":
+    if name == "__get__":  # A property.
         name = f"{func.__self__.__name__}"  # type: ignore[attr-defined]
         if name in _PYTHON_METHODS:  # Dynamo looks these up as if they were properties.
             return lambda *more, **named: _dispatch(getattr(Tensor, name), (*args, *more), named)
@@ -83,8 +86,8 @@ private.skip_code(Tile.__torch_function__.__code__)
 
 
 def _no_rule(name: str) -> str:
-    changes = name in _RULES or name in _UPDATES or (name.endswith("_") and name[-2:] != "__")
-    if changes:
+    is_in_place = name in _UPDATES or (name.endswith("_") and not name.endswith("__"))
+    if is_in_place or name in _RULES:  # One that has a rule was given `out` or `inplace`.
         return (
             f"{name} has no valid-shape rule when it writes in place. Use the form that returns a "
             "new tile, and store a tile with ascend.assemble(tile, offsets, out)."
@@ -96,25 +99,29 @@ def _no_rule(name: str) -> str:
 
 
 def unwrap(x: Any) -> Any:
+    """An argument as a rule takes it, with a `Padded` for each tile."""
     if isinstance(x, Tile):
-        if not hasattr(x, "_cells"):
+        if not hasattr(x, "_plain"):
             raise ValidShapeError("iterating over a tile loses its valid shape: use tile.unbind()")
         with private.ignoring_subclasses():
-            if x.requires_grad and not x._cells.requires_grad and torch.is_grad_enabled():
+            if x.requires_grad and not x._plain.requires_grad and torch.is_grad_enabled():
                 _reconnect(x)
-        return Padded(x._cells, x._extents)
-    return type(x)([unwrap(item) for item in x]) if type(x) in (list, tuple) else x
+        return Padded(x._plain, x._extents)
+    if type(x) in (list, tuple):
+        return type(x)([unwrap(item) for item in x])
+    return x
 
 
 @torch.compiler.disable
 def _reconnect(tile: Tile) -> None:
-    """A custom `autograd.Function` gives its history to the tile, after the cells were made."""
+    """A custom `autograd.Function` gives its history to the tile, after `_plain` was made."""
     with private.ignoring_subclasses():
-        tile._cells = mask(tile.as_subclass(Tensor), tile._extents)
+        tile._plain = mask(tile.as_subclass(Tensor), tile._extents)
 
 
 @torch.compiler.assume_constant_result
 def _is_in_custom_function() -> bool:
+    """Whether Dynamo is now tracing the inside of an `autograd.Function`."""
     tracer: Any = private.InstructionTranslator.current_tx().output.current_tracer
     while tracer is not None and "autograd" not in str(tracer.source_target):
         tracer = tracer.parent
@@ -122,6 +129,7 @@ def _is_in_custom_function() -> bool:
 
 
 def wrap(x: Any) -> Any:
+    """A rule's result as the user gets it. One with no dimensions is a plain tensor."""
     if type(x) in (list, tuple):
         return type(x)([wrap(item) for item in x])
     if isinstance(x, reductions.Extremes):
@@ -132,11 +140,12 @@ def wrap(x: Any) -> Any:
         return x.data
     handle = x.data
     if torch.compiler.is_dynamo_compiling():
-        if _is_in_custom_function():  # Traced, it would give no gradient to the tile's cells.
+        if _is_in_custom_function():  # Traced, it would give no gradient to the tile's `_plain`.
             private.graph_break()
         handle = ops.tile_handle.default(x.data)
     tile = handle.as_subclass(Tile)
-    tile._cells, tile._extents = x.data, tuple(x.extents)
+    tile._plain = x.data
+    tile._extents = tuple(x.extents)
     return tile
 
 
@@ -146,10 +155,12 @@ def require_rules_were_applied(graph: Graph, inputs: Sequence[object]) -> None:
     It does so for `abs(tile)`, and for tiles passed in a tuple. This kind of exception makes it run
     the function in eager with a warning, or fail under `fullgraph=True`.
     """
-    tiles = [node for node, x in zip(graph.find_nodes(op="placeholder"), inputs) if type(x) is Tile]
+    placeholders = graph.find_nodes(op="placeholder")
+    tiles = [node for node, x in zip(placeholders, inputs) if type(x) is Tile]
     tiles += graph.find_nodes(op="call_function", target=ops.tile_handle.default)
-    for user in (user for tile in tiles for user in tile.users if user.op != "output"):
-        name = getattr(user.target, "__name__", user.target)
+    users = [user for tile in tiles for user in tile.users if user.op != "output"]
+    if users:
+        name = getattr(users[0].target, "__name__", users[0].target)
         raise private.UnsupportedFakeTensorException(
             f"torch.compile traced {name} on a tile without its valid-shape rule. Pass tiles in a "
             "list and not a tuple, as in torch.cat([a, b]), and write tile.abs() for abs(tile)"
@@ -161,10 +172,21 @@ def _backward(func: Function, *args: object, **kwargs: object) -> Any:
 
 
 def _grad(func: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    found = _backward(func, outputs, inputs, *args, **kwargs)
-    tiles = (isinstance(x, Padded) and grad is not None for grad, x in zip(found, inputs))
-    return tuple(masked(g, x.extents) if own else g for g, x, own in zip(found, inputs, tiles))
+    """`torch.autograd.grad`. The gradient of a tile is a tile of the same valid shape."""
+    gradients = []
+    for grad, x in zip(_backward(func, outputs, inputs, *args, **kwargs), inputs):
+        is_tile = isinstance(x, Padded) and grad is not None
+        gradients.append(masked(grad, x.extents) if is_tile else grad)
+    return tuple(gradients)
 
 
 _UPDATES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__set__"])
-_RULES = pointwise.RULES | movement.RULES | reductions.RULES | dict(backward=_backward, grad=_grad)
+_RULES: dict[str, Function] = {
+    **pointwise.RULES,
+    **movement.RULES,
+    **reductions.RULES,
+    **normalisation.RULES,
+    **matmul.RULES,
+    "backward": _backward,
+    "grad": _grad,
+}

@@ -1,79 +1,146 @@
-"""Every use of a private torch API that may differ between versions."""
-# ruff: noqa: F401
+"""Every use of a private torch API. `features.py` says how to add one."""
 
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import sympy
 import torch
-import torch._decomp
-import torch._dynamo.compiled_autograd
-import torch._functorch.config
-import torch.utils._triton
-from torch._dynamo import graph_break
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
-from torch._guards import TracingContext
-from torch._inductor.output_code import OutputCode
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor, UnsupportedFakeTensorException
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
-from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-from torch.utils._sympy.printers import PythonPrinter
 
-from ..kernels.environment import variable_set
+from .._common.environment import variable_set
 from ..kernels.ir.sizes import Shapes
+from .features import (
+    COMPILING,
+    DECOMPOSITIONS,
+    EXPLAIN,
+    GRAPH_CACHE,
+    REPLAY,
+    SHORTCUTS,
+    TILES,
+)
 
-CAN_CACHE_GRAPHS = torch.__version__ >= "2.13"
 _UNKNOWN_SIZE = 256  # What to plan for when a size depends on data.
 
-below_autograd, has_storage = torch._C._AutoDispatchBelowAutograd, torch._C._has_storage
-ignoring_subclasses = torch._C.DisableTorchFunctionSubclass
-decompositions = torch._decomp.decomposition_table
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _empty_strided(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload, OpOverloadPacket
+    from torch._subclasses import FakeTensor
+    from torch.multiprocessing.reductions import StorageWeakRef
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    OpOverload = COMPILING.needs("torch._ops:OpOverload")
+    OpOverloadPacket = COMPILING.needs("torch._ops:OpOverloadPacket")
+    FakeTensor = COMPILING.needs("torch._subclasses.fake_tensor:FakeTensor")
+    StorageWeakRef = COMPILING.needs("torch.multiprocessing.reductions:StorageWeakRef")
+    TorchDispatchMode = COMPILING.needs("torch.utils._python_dispatch:TorchDispatchMode")
+
+aot_autograd = COMPILING.needs("torch._dynamo.backends.common:aot_autograd")
+TracingContext = COMPILING.needs("torch._guards:TracingContext")
+tree_leaves = COMPILING.needs("torch.utils._pytree:tree_leaves")
+tree_map = COMPILING.needs("torch.utils._pytree:tree_map")
+tree_map_only = COMPILING.needs("torch.utils._pytree:tree_map_only")
+has_storage = COMPILING.needs("torch._C:_has_storage")
+without_autocast = COMPILING.needs("torch._C:_DisableAutocast", contextlib.nullcontext)
+ignoring_subclasses = COMPILING.needs(
+    "torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext
+)
+_without_fakes = COMPILING.needs(
+    "torch._subclasses.fake_tensor:unset_fake_temporarily", contextlib.nullcontext
+)
+_without_modes = COMPILING.needs(
+    "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
+)
+_aot_config = COMPILING.needs("torch._functorch.config:")
+_PythonPrinter = COMPILING.needs("torch.utils._sympy.printers:PythonPrinter")
+COMPILING.needs("torch.fx.experimental.symbolic_shapes:ShapeEnv._maybe_evaluate_static")
+
+HigherOrderOperator = GRAPH_CACHE.needs("torch._ops:HigherOrderOperator")
+OutputCode = GRAPH_CACHE.needs("torch._inductor.output_code:OutputCode")
+SerializableAOTDispatchCompiler = GRAPH_CACHE.needs(
+    "torch._functorch.aot_autograd:SerializableAOTDispatchCompiler", _do_nothing
+)
+GRAPH_CACHE.needs("torch._functorch.config:bundled_autograd_cache")
+
+graph_break = COMPILING.needs("torch._dynamo:graph_break")
+skip_code = TILES.needs("torch._dynamo.eval_frame:skip_code", _do_nothing)
+InstructionTranslator = TILES.needs("torch._dynamo.symbolic_convert:InstructionTranslator")
+below_autograd = TILES.needs("torch._C:_AutoDispatchBelowAutograd")
+UnsupportedFakeTensorException = TILES.needs(
+    "torch._subclasses.fake_tensor:UnsupportedFakeTensorException", RuntimeError
+)
+
 # A module that prints its Python code only when that is first needed.
-lazy_graph_module: Callable[[dict[str, object], Graph], GraphModule] = _LazyGraphModule
-set_versions = torch._C._autograd._unsafe_set_version_counter
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-python_text: Callable[[sympy.Expr], str] = functools.lru_cache(4096)(PythonPrinter().doprint)
+lazy_graph_module: Callable[[dict[str, object], Graph], GraphModule] = SHORTCUTS.needs(
+    "torch.fx._lazy_graph_module:_LazyGraphModule", GraphModule
+)
+empty_on_cpu = SHORTCUTS.needs("torch._C:_dynamo.guards._empty_strided_cpu", _empty_strided)
+
+decompositions = DECOMPOSITIONS.needs("torch._decomp:decomposition_table", {})
+set_versions = EXPLAIN.needs("torch._C:_autograd._unsafe_set_version_counter", _do_nothing)
+_storage_use_count = REPLAY.needs("torch._C:_storage_Use_Count")
+
+CAN_CACHE_GRAPHS = GRAPH_CACHE.is_available
+
+
+@functools.lru_cache(4096)
+def python_text(size: sympy.Expr) -> str:
+    return _PythonPrinter().doprint(size)
 
 
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Leave tracing, so that operators compute."""
-    no_autocast = torch._C._DisableAutocast
-    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad(), no_autocast():
+    with _without_fakes(), _without_modes(), torch.no_grad(), without_autocast():
         yield
+
+
+def has_aot_setting(name: str) -> bool:
+    return hasattr(_aot_config, name)
 
 
 def aot_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]:
     """Apply those of AOTAutograd's settings that this torch has."""
-    config = torch._functorch.config
-    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+    known = {name: value for name, value in settings.items() if has_aot_setting(name)}
+    return _aot_config.patch(known)
 
 
 @contextlib.contextmanager
 def caching_graphs_in(folder: str) -> Iterator[None]:
     """Have AOTAutograd keep a graph's forward and backward, whole, in `folder` and nowhere else."""
-    whole = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    settings = aot_settings(
+        bundled_autograd_cache=True,
+        force_non_lazy_backward_lowering=True,
+        enable_remote_autograd_cache=False,
+    )
     # The variable is the only way to choose. Dynamo's compile lock is held.
-    local = aot_settings(**whole, enable_remote_autograd_cache=False)
-    with variable_set("TORCHINDUCTOR_CACHE_DIR", folder), local:
+    with variable_set("TORCHINDUCTOR_CACHE_DIR", folder), settings:
         yield
 
 
 def _analysis() -> Any:
     """What AOTAutograd has found out about the graph that is being compiled."""
-    return getattr(TracingContext.try_get(), "fw_metadata", None)
+    context = TracingContext.try_get()
+    return _required(context, "fw_metadata") if context else None
+
+
+def _required(owner: object, attribute: str) -> Any:
+    """To go on without one of these would give wrong results."""
+    if not hasattr(owner, attribute):
+        COMPILING.lose(f"{type(owner).__name__}.{attribute}")
+        COMPILING.refuse()
+    return getattr(owner, attribute)
 
 
 def shapes_of(module: GraphModule) -> Shapes:
@@ -119,7 +186,8 @@ def keep_saved_tensors() -> None:
 
 def mutated_inputs(count: int) -> list[int]:
     """Which of Dynamo's `count` inputs the graph being compiled changes."""
-    inputs = getattr(_analysis(), "input_info", [])
+    analysis = _analysis()
+    inputs = _required(analysis, "input_info") if analysis else []
     mutated = [position for position, info in enumerate(inputs) if info.mutates_data]
     # AOTAutograd drops duplicates and merges views, after which its positions are not Dynamo's.
     return list(range(count)) if mutated and len(inputs) != count else mutated
@@ -127,19 +195,21 @@ def mutated_inputs(count: int) -> list[int]:
 
 def returned_count(outputs: int) -> int:
     """How many of the forward graph's `outputs` come before those saved for the backward."""
-    return getattr(_analysis(), "num_forward", outputs)
+    analysis = _analysis()
+    return _required(analysis, "num_forward") if analysis else outputs
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
+    return _storage_use_count(storage._cdata)
 
 
 def _answer_dynamos_cuda_question() -> None:
     """With Triton installed, Dynamo compares the CUDA capability with (9, 0), and remembers that.
 
-    Under `transfer_to_npu` it is None, and every compile would fail.
+    Under `transfer_to_npu` it is None, and every compile would fail. A `transfer_to_npu` that
+    gave a pair of numbers would retire this.
     """
-    queries = vars(torch.utils._triton)
+    queries = getattr(sys.modules.get("torch.utils._triton"), "__dict__", {})
     ask = queries.get("_device_supports_tma") or queries.get("has_triton_tma")  # Before torch 2.8.
     if ask and "torch_npu" in sys.modules:
         with mock.patch.object(torch.cuda, "is_available", lambda: False):
@@ -147,16 +217,3 @@ def _answer_dynamos_cuda_question() -> None:
 
 
 _answer_dynamos_cuda_question()
-
-
-def leave_missing_gradients(outputs: Sequence[object], inputs: Sequence[object]) -> None:
-    """Have the backward given None, and not zeros, for an output that gets no gradient."""
-    if torch._dynamo.compiled_autograd.compiled_autograd_enabled:
-        return  # It traces the backward as AOTAutograd made it.
-    for output in outputs:
-        node = getattr(output, "grad_fn", None)
-        is_compiled = type(node).__name__ == "CompiledFunctionBackward"
-        if node and is_compiled and not any(output is x for x in inputs):
-            # A subclass's gradient is several tensors, which one None cannot stand for.
-            node.set_materialize_grads(node._forward_cls.maybe_subclass_metadata is not None)
-            return

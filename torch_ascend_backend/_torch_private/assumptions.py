@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 
 import sympy
 import torch
-import torch._inductor.config
-from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from . import aot_settings
+from . import TracingContext, aot_settings, checkpoints
+from .features import GRAPH_CACHE
+
+_inductor_config = GRAPH_CACHE.needs("torch._inductor.config:")
+GRAPH_CACHE.needs("torch._inductor.config:unsafe_marked_cacheable_functions")
+_overrideable_sdp_enabled = GRAPH_CACHE.needs("torch._C:_get_overrideable_sdp_enabled")
+_sdp_priority_order = GRAPH_CACHE.needs("torch._C:_get_sdp_priority_order")
 
 
 def _shape_env() -> ShapeEnv | None:
@@ -33,46 +37,63 @@ def about_symbols(module: GraphModule, with_values: bool) -> list[str]:
     kept = _integer_inputs(module)
     known: list[object] = [fact for fact in facts if not fact.free_symbols <= kept]
     known += [item for item in env.var_to_range.items() if item[0] not in kept]
-    known += [*env.replacements.items(), *(env.backed_var_to_val.items() if with_values else ())]
+    known += env.replacements.items()
+    if with_values:
+        known += env.backed_var_to_val.items()
     return sorted(set(map(str, known)))
 
 
 @contextlib.contextmanager
 def watching_guards(module: GraphModule) -> Iterator[Callable[[], bool]]:
     """Tells whether a guard was added that AOTAutograd's cache would lose, such as on a float."""
-    context, env = TracingContext.try_get(), _shape_env()
+    context = TracingContext.try_get()
+    env = _shape_env()
     on_symbols = env.guards if env else []
     on_aliasing = context.guards_context.aotautograd_guards if context else []
-    known, aliasing = len(on_symbols), len(on_aliasing)
+    symbols_before = len(on_symbols)
+    aliasing_before = len(on_aliasing)
     kept = _integer_inputs(module)
 
     def would_lose_a_guard() -> bool:
-        added = (guard.expr.free_symbols for guard in on_symbols[known:])
-        return len(on_aliasing) > aliasing or not all(symbols <= kept for symbols in added)
+        if len(on_aliasing) > aliasing_before:
+            return True
+        return not all(guard.expr.free_symbols <= kept for guard in on_symbols[symbols_before:])
 
     yield would_lose_a_guard
 
 
 def settings(device_types: Iterable[str]) -> list[object]:
     """The switches that change what one of torch's functions expands into."""
-    backends, attention = torch.backends, torch.backends.cuda  # Every device reads the second.
-    autocast = filter(torch.amp.is_autocast_available, device_types)
+    attention = torch.backends.cuda  # Every device reads these.
+    autocast = [
+        (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+        for kind in filter(torch.amp.is_autocast_available, device_types)
+    ]
     return [
-        (torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        (torch.are_deterministic_algorithms_enabled(), torch.is_autocast_cache_enabled()),
-        [(own, torch.is_autocast_enabled(own), torch.get_autocast_dtype(own)) for own in autocast],
-        (backends.mkldnn.enabled, backends.mha.get_fastpath_enabled()),
-        (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
-        (attention.flash_sdp_enabled(), attention.mem_efficient_sdp_enabled()),
-        (attention.math_sdp_enabled(), attention.fp16_bf16_reduction_math_sdp_allowed()),
-        (torch._C._get_overrideable_sdp_enabled(), torch._C._get_sdp_priority_order()),
+        torch.get_default_dtype(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_autocast_cache_enabled(),
+        autocast,
+        checkpoints.is_inside_one(),
+        torch.backends.mkldnn.enabled,
+        torch.backends.mha.get_fastpath_enabled(),
+        torch.backends.opt_einsum.enabled,
+        torch.backends.opt_einsum.strategy,
+        attention.flash_sdp_enabled(),
+        attention.mem_efficient_sdp_enabled(),
+        attention.math_sdp_enabled(),
+        attention.fp16_bf16_reduction_math_sdp_allowed(),
+        _overrideable_sdp_enabled(),
+        _sdp_priority_order(),
     ]
 
 
 @contextlib.contextmanager
 def vouching_for(names: Iterable[str]) -> Iterator[None]:
     """Let AOTAutograd cache calls of these functions, and traced gradients: our key covers both."""
-    config = torch._inductor.config
+    config = _inductor_config
     marked = {**config.unsafe_marked_cacheable_functions, **dict.fromkeys(names, "")}
     gradients = aot_settings(autograd_cache_allow_custom_autograd_functions=True)
     with config.patch(unsafe_marked_cacheable_functions=marked), gradients:

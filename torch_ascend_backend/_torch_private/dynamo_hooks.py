@@ -1,20 +1,26 @@
-"""The private places where Dynamo takes a registration, and what tracing a step our way needs."""
+"""The private places where Dynamo takes a registration."""
 
-import inspect
+import collections
 import itertools
 import sys
 import traceback
-import types
-from collections.abc import Callable, Hashable
-from types import FunctionType
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
-import torch._dynamo
-from torch._dynamo import trace_rules
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable
-from torch.utils.hooks import RemovableHandle
+
+from . import InstructionTranslator
+from .features import LATE_REGISTRATION, OPTIMIZER_STEPS, Feature
+from .substitutes import unsubstituted
+
+_lazy_module_init = LATE_REGISTRATION.needs(
+    "torch._dynamo.trace_rules:_lazy_module_init", collections.defaultdict(list)
+)
+_init_lazy_module = LATE_REGISTRATION.needs("torch._dynamo.trace_rules:_maybe_init_lazy_module")
+comptime = OPTIMIZER_STEPS.needs("torch._dynamo.comptime:comptime")
+LOGGING = Feature("a message that transformers logs in a forward breaks the graph")
+_LoggerVariable = LOGGING.needs("torch._dynamo.variables.misc:LoggingLoggerVariable")
+_ConstantVariable = LOGGING.needs("torch._dynamo.variables:ConstantVariable")
 
 
 def _unchecked_on_older_torch(function: Callable[..., object], *args: object) -> object:
@@ -39,7 +45,7 @@ def _restore_side_effects(_: object) -> None:
 _were_allowed: list[bool] = []
 _SWITCH = "_disable_side_effect_safety_checks_for_current_subtracer"
 _unchecked: Callable[..., object] = getattr(torch._dynamo.utils, _SWITCH, _unchecked_on_older_torch)
-_UNMARKED: dict[str, types.FunctionType] = {}
+_UNMARKED: dict[str, Callable[..., object]] = {}
 
 
 def whenever_dynamo_meets(package: str, callback: Callable[[], None]) -> None:
@@ -52,25 +58,22 @@ def whenever_dynamo_meets(package: str, callback: Callable[[], None]) -> None:
         try:
             callback()
         finally:
-            trace_rules._lazy_module_init[package].append(run)
+            _lazy_module_init[package].append(run)
 
-    trace_rules._lazy_module_init[package].append(run)
-
-
-def hooks_registered() -> int:
-    """A count that grows whenever a hook is put on any module or tensor."""
-    return RemovableHandle.next_id
+    _lazy_module_init[package].append(run)
 
 
-def allowed_inside_checkpoints(function: types.FunctionType) -> Callable[..., object]:
+@LATE_REGISTRATION.or_else(lambda: None)
+def function_being_looked_up() -> Any:
+    """In a callback of `whenever_dynamo_meets`: what Dynamo has met."""
+    code = _init_lazy_module.__code__
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 7)
+    return next((frame.f_locals.get("obj") for frame, _ in callers if frame.f_code is code), None)
+
+
+def allowed_inside_checkpoints(function: Callable[..., object]) -> Callable[..., object]:
     """A substitute for `function`, whose side effects Dynamo lets pass in a checkpoint."""
-    copy = _copy_of(function)
-    return lambda *args: _unchecked(copy, *args)
-
-
-def _copy_of(function: types.FunctionType) -> types.FunctionType:
-    """The same code under another identity, for which Dynamo has no substitute."""
-    return types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    return lambda *args: _unchecked(function, *args)
 
 
 def allow_context_variable(variable: type) -> None:
@@ -78,7 +81,7 @@ def allow_context_variable(variable: type) -> None:
     for name, traced in (("set", _traced_set), ("reset", _traced_reset)):
         method = getattr(variable, name)
         if name not in _UNMARKED:
-            _UNMARKED[name] = _copy_of(method)
+            _UNMARKED[name] = unsubstituted(method)
             # `substitute_in_graph` does not reach methods. This mark does, if it is no closure.
             method._torchdynamo_inline = traced
 
@@ -91,84 +94,23 @@ def _traced_reset(self: object, token: object) -> object:
     return _unchecked(_UNMARKED["reset"], self, token)
 
 
-class LoggedWhileTracing:
-    """An entry of Dynamo's set of ignored logger methods that logs the message and then matches.
+def log_while_tracing(methods: Collection[str], applies: Callable[[], bool]) -> None:
+    """Have Dynamo call these methods of a logger as it traces, and not break the graph at them.
 
-    A plain entry would lose the message. One that is not known while tracing does not match, and
-    breaks the graph as it did before.
+    Its `ignore_logging_functions` would lose the message. A setting that logs it would retire this.
     """
+    as_before = _LoggerVariable.call_method
 
-    def __init__(self, method: Hashable) -> None:
-        self.method = method
+    def call_method(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> object:
+        is_known = all(x.is_python_constant() for x in (*args, *kwargs.values()))
+        if name not in methods or not is_known or not applies():
+            return as_before(self, tx, name, args, kwargs)
+        values = [x.as_python_constant() for x in args]
+        named = {key: x.as_python_constant() for key, x in kwargs.items()}
+        getattr(self.value, name)(*values, **named)
+        return _ConstantVariable.create(None)
 
-    def __repr__(self) -> str:
-        return "None"  # torch writes its settings into reproduction scripts, which must still run.
-
-    def __hash__(self) -> int:
-        return hash(self.method)
-
-    def __eq__(self, other: object) -> bool:
-        if other is not self.method:
-            return False
-        call = sys._getframe(1).f_locals  # Dynamo's LoggingLoggerVariable.call_method
-        try:
-            method, args = call["method"], [arg.as_python_constant() for arg in call["args"]]
-            kwargs = {name: arg.as_python_constant() for name, arg in call["kwargs"].items()}
-        except (KeyError, AttributeError, NotImplementedError):
-            return False
-        method(*args, **kwargs)
-        return True
-
-    def register(self) -> None:
-        """Dynamo's settings belong to a thread, so each one that compiles must call this."""
-        config, names = torch._dynamo.config, ("ignore_logging_functions", "ignore_logger_methods")
-        next(getattr(config, name) for name in names if hasattr(config, name)).add(self)
-
-
-def plain_step(wrapped: Callable[..., object]) -> FunctionType:
-    """An optimizer's own `step`, beneath the wrappers of the hooks and of a scheduler."""
-    return inspect.unwrap(wrapped, stop=lambda f: not hasattr(f, "hooked"))
-
-
-def function_being_looked_up() -> object:
-    """In a callback of `whenever_dynamo_meets`: what Dynamo has met."""
-    code = trace_rules._maybe_init_lazy_module.__code__
-    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
-    return next((frame.f_locals.get("obj") for frame, _ in callers if frame.f_code is code), None)
-
-
-def trace_into(function: Callable[..., object]) -> None:
-    """Let Dynamo inline a function of a file that it skips."""
-    trace_rules.get_torch_obj_rule_map().setdefault(function, UserFunctionVariable)
-
-
-def backend_name(context: ComptimeContext) -> str | None:
-    compiler = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.compiler_fn
-    return getattr(compiler, "_compiler_name", None)
-
-
-def real_object(context: ComptimeContext, name: str) -> object:
-    """What a local variable of the function being traced stands for."""
-    variable = context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
-    return getattr(variable, "value", None)
-
-
-def keep_numbers_unknown(context: ComptimeContext) -> None:
-    """Make inputs of the floats in the local `numbers`, without the recompile that Dynamo needs."""
-    variable = context.get_local("numbers")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    with torch._dynamo.config.patch(assume_static_by_default=False):
-        LazyVariableTracker.realize_all(variable)
-
-
-def note_step_for_schedulers(optimizer: torch.optim.Optimizer) -> None:
-    """Dynamo drops what traced code stores on an optimizer, so a scheduler would warn."""
-    vars(optimizer)["_opt_called"] = True
-
-
-def make_state(optimizer: torch.optim.Optimizer, lists: int) -> None:
-    """Give each parameter that has a gradient the state that a first step would."""
-    for group in optimizer.param_groups:
-        optimizer._init_group(group, *([] for _ in range(lists)))  # type: ignore[attr-defined]
+    _LoggerVariable.call_method = call_method
 
 
 def take_foreach_devices_as_constant() -> None:

@@ -1,26 +1,46 @@
-"""Follows what Dynamo does with each Python frame, which it never tells a backend."""
+"""Follows what Dynamo does with each Python frame, which it never tells a backend.
+
+A backend is given graphs, and hears nothing of a frame that Dynamo gives up. Dynamo's start and end
+callbacks do run for such a frame, but are not told which one it is, so they find it on the stack.
+A callback that was given the frame and its outcome would retire most of this module.
+"""
 
 import contextlib
 import inspect
-import logging
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo import convert_frame, exc
 from torch.fx import GraphModule
 
-from ..kernels.notices import log
+from .._common.notices import log
+from . import loop_breaks
+from .features import FRAMES
+
+_convert_frame = FRAMES.needs("torch._dynamo.convert_frame:")
+_ConvertFrame = FRAMES.needs("torch._dynamo.convert_frame:ConvertFrame")
+_CatchErrorsWrapper = FRAMES.needs("torch._dynamo.convert_frame:CatchErrorsWrapper")
+_exceeds_limit = FRAMES.needs("torch._dynamo.convert_frame:exceeds_recompile_limit")
+_callback_handler = FRAMES.needs("torch._dynamo:callback_handler")
+_Unsupported = FRAMES.needs("torch._dynamo.exc:Unsupported")
+_UserError = FRAMES.needs("torch._dynamo.exc:UserError")
+_OptimizedModule = FRAMES.needs("torch._dynamo:OptimizedModule")
+_CheckpointVariable = FRAMES.needs(
+    "torch._dynamo.variables.higher_order_ops:CheckpointHigherOrderVariable"
+)
+_graph_breaks = FRAMES.needs("torch._dynamo.utils:graph_break_reasons", [])
+_guard_failures = FRAMES.needs("torch._dynamo.utils:guard_failures")
+_counters = FRAMES.needs("torch._dynamo.utils:counters", {"graph_break": {}})
+_compile_times = FRAMES.needs("torch._dynamo.utils:compilation_time_metrics")
 
 Place = tuple[str, str | None]  # A reason, and the user's line.
 TORCH_FOLDER = torch.__path__[0] + "/"
-_CHECKPOINT_CALL = re.compile(r"checkpoint\w*\(")
-_LOOP = re.compile(r"in a for/while loop\n<FrameSummary file (.*), line (\d+) in ")
+_FAILED_GUARD = re.compile(r"\S+/(?P<compile>\d+): (?P<guard>.*)")  # As in "0/7: word == 'a'".
 
 
 class Ending(NamedTuple):
@@ -28,7 +48,10 @@ class Ending(NamedTuple):
 
     reason: str
     line: str | None
-    is_in_checkpoint: bool = False
+
+    @property
+    def place(self) -> Place:
+        return self.reason, self.line
 
 
 @dataclass
@@ -40,63 +63,92 @@ class Attempt:
     is_outermost: bool  # Whether it is the function that the user compiled.
     failure: Ending | None = None  # If set, the frame runs in eager from now on.
     is_at_limit: bool = False
+    lost_a_checkpoint: bool = False  # Whether one could not be traced, and runs whole in eager.
     breaks: list[Ending] = field(default_factory=list)
 
 
-def follow(backend: str, during: Callable[..., Any], after: Callable[[Attempt], None]) -> None:
+During = Callable[[CodeType], contextlib.AbstractContextManager[Any]]
+
+
+@FRAMES.or_else(lambda: None)
+def follow(backend: str, during: During, after: Callable[[Attempt], None]) -> None:
     """For the frames that are compiled for `backend`. Other backends' are left alone."""
-    underway, breaks, start = contextlib.ExitStack(), torch._dynamo.utils.graph_break_reasons, 0
-    logger, in_loop = convert_frame.log, list[Ending]()
+    follower = _Follower(backend, during, after)
+    handler = _callback_handler
+    handler.start_callbacks = _Lasting(follower.begin, handler.start_callbacks)
+    handler.end_callbacks = _Lasting(follower.end, handler.end_callbacks)
+    # At the recompile limit Dynamo gives up before it runs any callback.
+    _convert_frame.exceeds_recompile_limit = follower.exceeds_recompile_limit
+    _CheckpointVariable.call_function = follower.watching(_CheckpointVariable.call_function)
 
-    @_contained()
-    def begin(*_: object) -> None:
-        nonlocal start
-        start = len(breaks)
-        if attempt := _current(backend):
-            underway.enter_context(during(attempt.code))
-            if torch.__version__ < "2.13":  # Only a debug message tells of a break in a loop.
-                _read_debug(logger, underway, in_loop)
 
-    @_contained()
-    def end(*_: object) -> None:
-        error = sys.exc_info()[1]
-        underway.close()
-        if attempt := _current(backend):
-            attempt.breaks = [ending_of(own.reason, own.user_stack) for own in breaks[start:]]
-            attempt.failure = in_loop.pop() if in_loop else None
-            if isinstance(error, exc.Unsupported | exc.UserError):
-                cause = error.__cause__ if isinstance(error.__cause__, exc.Unsupported) else error
-                attempt.failure = ending_of(str(cause), getattr(cause, "real_stack", None) or ())
-            after(attempt)
+class _Follower:
+    """Dynamo compiles one frame at a time, under its lock."""
 
-    def logged(record: logging.LogRecord) -> bool:
-        is_limit = str(record.msg).startswith("torch._dynamo hit config.")
+    def __init__(self, backend: str, during: During, after: Callable[[Attempt], None]) -> None:
+        self._backend = backend
+        self._during = during
+        self._after = after
+        self._underway = contextlib.ExitStack()
+        self._earlier_breaks = 0
+        self._break_in_loop: Ending | None = None
+        self._lost_a_checkpoint = False
+
+    def begin(self, *_: object) -> None:
+        self._earlier_breaks = len(_graph_breaks)
+        self._break_in_loop = None
+        self._lost_a_checkpoint = False
         with _contained():
-            if is_limit and (attempt := _current(backend)):
-                last = record.getMessage().partition("last reason: ")[2].partition("\n")[0]
-                guard = (last.partition(": ")[2] or last).partition("  #")[0].strip()
-                attempt.failure, attempt.is_at_limit = Ending(guard, None), True
-                after(attempt)
-        return True
+            if attempt := _current_attempt(self._backend):
+                self._underway.enter_context(self._during(attempt.code))
+                if loop_breaks.IS_NEEDED:
+                    self._underway.enter_context(loop_breaks.watching(self._note_break_in_loop))
 
-    handler = torch._dynamo.callback_handler
-    handler.start_callbacks = _Lasting(begin, handler.start_callbacks)
-    handler.end_callbacks = _Lasting(end, handler.end_callbacks)
-    logger.addFilter(logged)
+    def end(self, *_: object) -> None:
+        error = sys.exc_info()[1]  # Dynamo calls this from a `finally`.
+        with _contained():
+            self._underway.close()
+            if attempt := _current_attempt(self._backend):
+                attempt.breaks = _breaks_after(self._earlier_breaks)
+                attempt.failure = _failure_of(error) or self._break_in_loop
+                attempt.lost_a_checkpoint = self._lost_a_checkpoint
+                self._after(attempt)
+
+    def exceeds_recompile_limit(self, *args: object, **kwargs: object) -> tuple[bool, str]:
+        """Gives Dynamo's own answer."""
+        answer = _exceeds_limit(*args, **kwargs)
+        with _contained():
+            if answer[0] and (attempt := _current_attempt(self._backend)):
+                attempt.failure = Ending(_last_failed_guard(attempt.code), None)
+                attempt.is_at_limit = True
+                self._after(attempt)
+        return answer
+
+    def watching(self, trace_checkpoint: Callable[..., object]) -> Callable[..., object]:
+        """A graph break's record does not say whether it came from inside a checkpoint."""
+
+        def watched(*args: object, **kwargs: object) -> object:
+            try:
+                return trace_checkpoint(*args, **kwargs)
+            except _Unsupported:
+                self._lost_a_checkpoint = True
+                raise
+
+        return watched
+
+    def _note_break_in_loop(self, reason: str, stack: Sequence[traceback.FrameSummary]) -> None:
+        self._break_in_loop = ending_of(reason, stack)
 
 
-def _read_debug(logger: logging.Logger, until: contextlib.ExitStack, loops: list[Ending]) -> None:
-    def read(record: logging.LogRecord, shown: int = logger.getEffectiveLevel()) -> bool:
-        if (error := sys.exc_info()[1]) and (place := _LOOP.search(str(error))):
-            cause, here = error.__cause__, traceback.FrameSummary(place[1], int(place[2]), "")
-            reason = str(cause or "Data-dependent branching")
-            loops[:] = [ending_of(reason, getattr(cause, "real_stack", None) or [here])]
-        return record.levelno >= shown
+class _Lasting(list[Callable[..., None]]):
+    """Dynamo's callbacks, and one of ours that `torch.compiler.reset` does not drop."""
 
-    until.callback(logger.removeFilter, read)
-    until.callback(logger.setLevel, logger.level)
-    logger.addFilter(read)
-    logger.setLevel(logging.DEBUG)
+    def __init__(self, ours: Callable[..., None], others: Sequence[Callable[..., None]]) -> None:
+        # A backward may compile inside a compiled function. To trace `ours` then would deadlock.
+        super().__init__([torch.compiler.disable(ours), *others])
+
+    def clear(self) -> None:
+        del self[1:]
 
 
 @contextlib.contextmanager
@@ -110,83 +162,134 @@ def _contained() -> Iterator[None]:
         log.info("what Dynamo did with a frame could not be followed", exc_info=True)
 
 
-class _Lasting(list[Callable[..., None]]):
-    """Dynamo's callbacks, and one of ours that `torch.compiler.reset` does not drop."""
+@FRAMES.or_else(lambda: None)
+def _frame_for(backend: str) -> tuple[Any, list[FrameType]] | None:
+    """The frame that Dynamo is compiling for `backend`, and its callers from the innermost."""
+    entry = _CatchErrorsWrapper.__call__.__code__
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    for depth, frame in enumerate(stack):
+        if frame.f_code is entry:
+            wrapper, compiled = (frame.f_locals[name] for name in entry.co_varnames[:2])
+            return (compiled, stack[depth + 1 :]) if _may_fall_back(wrapper, backend) else None
+    return None  # The callbacks also run when a backward is compiled.
 
-    def __init__(self, ours: Callable[..., None], others: Sequence[Callable[..., None]]) -> None:
-        # A backward may compile inside a compiled function. To trace `ours` then would deadlock.
-        super().__init__([torch._dynamo.disable(ours), *others])
 
-    def clear(self) -> None:
-        del self[1:]
+def _may_fall_back(compiler: Any, backend: str) -> bool:
+    """Whether Dynamo's wrappers lead to `backend`, and a failure is no error: no `fullgraph`."""
+    catches_failures = False
+    while compiler is not None and not hasattr(compiler, "compiler_name"):
+        catches_failures |= isinstance(compiler, _ConvertFrame)
+        older_name = getattr(compiler, "_torchdynamo_orig_callable", None)
+        compiler = getattr(compiler, "_torchdynamo_orig_backend", older_name)
+    return catches_failures and getattr(compiler, "compiler_name", None) == backend
 
 
-def _current(backend: str) -> Attempt | None:
-    entry = convert_frame.CatchErrorsWrapper.__call__.__code__
-    outer = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    if (depth := next((n for n, own in enumerate(outer) if own.f_code is entry), None)) is None:
+def _current_attempt(backend: str) -> Attempt | None:
+    found = _frame_for(backend)
+    if found is None:
         return None
-    compiler, frame = (outer[depth].f_locals[name] for name in ("self", "frame"))
-    may_fall_back = False  # With `fullgraph` a failure is an error.
-    while not hasattr(compiler, "compiler_name") and compiler is not None:
-        may_fall_back |= isinstance(compiler, convert_frame.ConvertFrame)
-        names = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable"
-        compiler = next((getattr(compiler, n) for n in names if hasattr(compiler, n)), None)
-    if getattr(compiler, "compiler_name", None) != backend or not may_fall_back:
+    frame, callers = found
+    return Attempt(frame.f_code, _modules_around(frame, callers), _is_outermost(callers))
+
+
+def _modules_around(frame: Any, callers: list[FrameType]) -> list[torch.nn.Module]:
+    # Of the callers only torch's are read, since reading a frame's variables keeps them alive.
+    called = [caller.f_locals["self"] for caller in callers if _calls_a_module(caller)]
+    named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    owners = [value.__self__ for value in named if inspect.ismethod(value)]
+    candidates: list[Any] = [*called, *named, *owners]
+    return [value for value in candidates if issubclass(type(value), torch.nn.Module)]
+
+
+def _calls_a_module(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_call_impl"
+
+
+def _is_outermost(callers: list[FrameType]) -> bool:
+    """Whether only torch's code lies between the frame and `torch.compile`'s wrapper."""
+    for caller in callers:
+        file = caller.f_code.co_filename
+        if not file.startswith(TORCH_FOLDER):
+            return False
+        if "eval_frame" in file:
+            return True
+    return False
+
+
+@FRAMES.or_else(list)
+def _breaks_after(earlier: int) -> list[Ending]:
+    return [ending_of(found.reason, found.user_stack) for found in _graph_breaks[earlier:]]
+
+
+def _failure_of(error: BaseException | None) -> Ending | None:
+    if not isinstance(error, _Unsupported | _UserError):
         return None
-    outer, code = outer[depth + 1 :], frame.f_code
-    # Only torch's frames are read, since reading a frame's variables keeps them alive.
-    calls = [own.f_locals["self"] for own in outer if own.f_code.co_name == "_call_impl"]
-    named = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
-    named += [own.__self__ for own in named if inspect.ismethod(own)]
-    files = (own.f_code.co_filename for own in outer)
-    first = next((f for f in files if not f.startswith(TORCH_FOLDER) or "eval_frame" in f), "")
-    modules = [own for own in (*calls, *named) if issubclass(type(own), torch.nn.Module)]
-    return Attempt(code, modules, is_outermost=first.startswith(TORCH_FOLDER))
+    cause = error.__cause__ if isinstance(error.__cause__, _Unsupported) else error
+    return ending_of(str(cause), getattr(cause, "real_stack", None) or ())
 
 
+@FRAMES.or_else(str)
+def _last_failed_guard(code: CodeType) -> str:
+    """Of the latest compile of `code`, since the earlier ones may differ in more ways."""
+    failures = [found for text in _guard_failures[code] if (found := _FAILED_GUARD.match(text))]
+    latest = max(reversed(failures), key=lambda found: int(found["compile"]), default=None)
+    return latest["guard"].partition("  #")[0].strip() if latest else "unknown"
+
+
+@FRAMES.or_else(lambda: (0, 0.0))
 def cost_of_compiling() -> tuple[int, float]:
     """The graphs that Dynamo has made so far, and the seconds spent, backwards included."""
-    times = torch._dynamo.utils.compilation_time_metrics
-    spent = [*times.get("_compile.compile_inner", ()), *times.get("backward._backward_impl", ())]
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"], sum(spent)
+    forwards = _compile_times.get("_compile.compile_inner", ())
+    backwards = _compile_times.get("backward._backward_impl", ())
+    return _counters["stats"]["unique_graphs"], sum(forwards) + sum(backwards)
+
+
+def ending_of(reason: str, stack: Sequence[traceback.FrameSummary]) -> Ending:
+    """In a sentence or two, and at the innermost line outside torch."""
+    lines = [line.strip() for line in reason.strip().splitlines()]
+    explanations = [
+        line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation")
+    ]
+    summary = ": ".join([*lines[:1], *explanations[:1]])
+    if not stack:
+        return Ending(summary, None)
+    outside_torch = [frame for frame in stack if not frame.filename.startswith(TORCH_FOLDER)]
+    last = (outside_torch or stack)[-1]
+    return Ending(summary, f"{last.filename}:{last.lineno}: {last.line}")
+
+
+@FRAMES.or_else(lambda: None)
+def graph_break_of(module: GraphModule) -> Place | None:
+    """Why Dynamo ended this graph early, and where."""
+    ended = getattr(module, "compile_subgraph_reason", None)
+    if ended is None or not ended.graph_break:
+        return None
+    return ending_of(ended.reason, ended.user_stack).place
+
+
+@contextlib.contextmanager
+def watching_graph_breaks() -> Iterator[list[Place]]:
+    """Collects the breaks that Dynamo meets, those that leave no graph included."""
+    earlier = len(_graph_breaks)
+    counts_before = dict(_counters["graph_break"])
+    found: list[Place] = []
+    yield found
+    found += [ending.place for ending in _breaks_after(earlier)]
+    # A break that left no graph was only counted, so its line is not known.
+    placed = {reason for reason, _ in found}
+    for message, count in _counters["graph_break"].items():
+        reason = ending_of(message, ()).reason
+        if count > counts_before.get(message, 0) and reason not in placed:
+            found.append((reason, None))
 
 
 def is_disabled(function: object) -> bool:
     return bool(getattr(function, "_torchdynamo_disable", False))
 
 
-def ending_of(reason: str, stack: Sequence[traceback.FrameSummary]) -> Ending:
-    """In a sentence or two, and at the innermost line outside torch."""
-    lines = [line.strip() for line in reason.strip().splitlines()]
-    detail = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explan")]
-    own = [frame for frame in stack if not frame.filename.startswith(TORCH_FOLDER)]
-    line = next((f"{f.filename}:{f.lineno}: {f.line}" for f in (own or stack)[-1:]), None)
-    is_in_checkpoint = any(_CHECKPOINT_CALL.search(frame.line or "") for frame in stack)
-    return Ending(": ".join([*lines[:1], *detail[:1]]), line, is_in_checkpoint)
-
-
-def graph_break_of(module: GraphModule) -> Place | None:
-    """Why Dynamo ended this graph early, and where."""
-    own = getattr(module, "compile_subgraph_reason", None)
-    return ending_of(own.reason, own.user_stack)[:2] if own and own.graph_break else None
-
-
-@contextlib.contextmanager
-def watching_graph_breaks() -> Iterator[list[Place]]:
-    """Collects the breaks that Dynamo meets, those that leave no graph included."""
-    seen, found = torch._dynamo.utils.graph_break_reasons, list[Place]()
-    counted = torch._dynamo.utils.counters["graph_break"]
-    start, before = len(seen), dict(counted)
-    yield found
-    found += [ending_of(own.reason, own.user_stack)[:2] for own in seen[start:] if own.graph_break]
-    fresh = [ending_of(why, ()).reason for why, n in counted.items() if n > before.get(why, 0)]
-    found += [(reason, None) for reason in fresh if reason not in dict(found)]
-
-
 def is_compiled(function: object) -> bool:
     """Whether `function` came from `torch.compile`, or is a module compiled in place."""
     if isinstance(function, torch.nn.Module):
-        wrapped = isinstance(function, torch._dynamo.OptimizedModule)
-        return wrapped or function._compiled_call_impl is not None
+        in_place = getattr(function, "_compiled_call_impl", None) is not None
+        return in_place or isinstance(function, _OptimizedModule)
     return hasattr(function, "_torchdynamo_orig_callable")

@@ -5,22 +5,30 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._guards import TracingContext
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from . import aot_settings
+from . import FakeTensor, TracingContext, aot_settings, without_autocast
+from .features import COMPILING, MANY_TENSORS, REPEATED_LAYERS
 
-ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
-SET_GRAD = torch._C._set_grad_enabled
+enable_python_dispatcher = COMPILING.needs("torch._dispatch.python:enable_python_dispatcher")
+RestartAnalysis = COMPILING.needs("torch._dynamo.exc:RestartAnalysis")
+# Dynamo and AOTAutograd use this while they trace, but Dynamo does not while it calls a backend.
+without_saved_tensor_hooks = COMPILING.needs(
+    "torch._dynamo.utils:_disable_saved_tensors_hooks_during_tracing"
+)
+
+ENTER_AUTOCAST = REPEATED_LAYERS.needs("torch.amp:_enter_autocast")
+EXIT_AUTOCAST = REPEATED_LAYERS.needs("torch.amp:_exit_autocast")
+SET_GRAD = REPEATED_LAYERS.needs("torch._C:_set_grad_enabled")
 MODES = (ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD)
-CHECKPOINT = tag_activation_checkpoint
-LOG_USAGE = torch._C._log_api_usage_once
-RestartAnalysis = torch._dynamo.exc.RestartAnalysis
+CHECKPOINT = REPEATED_LAYERS.needs("torch._higher_order_ops.wrap:tag_activation_checkpoint")
+LOG_USAGE = REPEATED_LAYERS.needs("torch._C:_log_api_usage_once")
+_set_conj = REPEATED_LAYERS.needs("torch._C:_set_conj")
+_set_neg = REPEATED_LAYERS.needs("torch._C:_set_neg")
+
+_ConstantSource = MANY_TENSORS.needs("torch._dynamo.source:ConstantSource")
+_FakeTensorMode = MANY_TENSORS.needs("torch._subclasses.fake_tensor:FakeTensorMode")
 
 
 def is_fake(value: object) -> bool:
@@ -50,16 +58,17 @@ def fresh_fake(value: object) -> Any:
         return value
     mode = TracingContext.get().fake_mode
     assert mode
-    with mode, mode.shape_env.suppress_guards():  # type: ignore[union-attr]
+    with mode, mode.shape_env.suppress_guards():
         layout = value.shape, value.stride()
         extent = 1 + sum((size - 1) * step for size, step in zip(*layout))
-        if isinstance(offset := value.storage_offset(), int) and not offset:
+        offset = value.storage_offset()
+        if isinstance(offset, int) and offset == 0:
             fresh = torch.empty_strided(*layout, dtype=value.dtype, device=value.device)
         else:
             whole = torch.empty([offset + extent], dtype=value.dtype, device=value.device)
             fresh = whole.as_strided(*layout, offset).detach()
-    torch._C._set_conj(fresh, value.is_conj())
-    torch._C._set_neg(fresh, value.is_neg())
+    _set_conj(fresh, value.is_conj())
+    _set_neg(fresh, value.is_neg())
     return fresh.requires_grad_(value.requires_grad)
 
 
@@ -70,16 +79,18 @@ def compiling_pieces() -> Iterator[bool]:
     AOTAutograd would then fake each piece's first call, and count one backward for each bucket.
     """
     context = TracingContext.get()
-    is_for_ddp, context.fakify_first_call = context.fakify_first_call, False
+    is_for_ddp = context.fakify_first_call
+    settings = {"force_non_lazy_backward_lowering": True} if is_for_ddp else {}
+    context.fakify_first_call = False
     try:
-        with aot_settings(**({"force_non_lazy_backward_lowering": True} if is_for_ddp else {})):
+        with aot_settings(**settings):
             yield is_for_ddp
     finally:
         context.fakify_first_call = is_for_ddp
 
 
 def run_on_fakes(module: GraphModule, inputs: list[object]) -> tuple[object, ...]:
-    with TracingContext.get().fake_mode, enable_python_dispatcher():  # type: ignore[union-attr]
+    with TracingContext.get().fake_mode, enable_python_dispatcher():
         return torch.fx.Interpreter(module).run(*inputs)
 
 
@@ -89,19 +100,22 @@ def calling_on_fakes(like: torch.Tensor) -> Iterator[None]:
     assert isinstance(like, FakeTensor)
     mode = like.fake_mode
     unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
-    with mode, unguarded, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+    with mode, unguarded, enable_python_dispatcher(), torch.no_grad(), without_autocast():
         yield
 
 
 def stand_ins(typical: int = 1 << 24) -> Callable[[bool, torch.Tensor], torch.Tensor]:
     """Makes a fake vector, or else one number, like a model. Its length is no graph's symbol."""
-    mode = FakeTensorMode(shape_env=(env := ShapeEnv()))
-    symbol = env.create_symbol(typical, ConstantSource("length"), DimDynamic.DYNAMIC)
+    env = ShapeEnv()
+    mode = _FakeTensorMode(shape_env=env)
+    symbol = env.create_symbol(typical, _ConstantSource("length"), DimDynamic.DYNAMIC)
     length = env.create_symintnode(symbol, hint=typical)
 
     def like(is_flat: bool, model: torch.Tensor) -> torch.Tensor:
-        dtype, device = model.dtype, model.device
+        shape = [length] if is_flat else []
+        dtype = model.dtype
+        device = model.device
         with mode:
-            return torch.empty([length] * is_flat, dtype=dtype, device=device)
+            return torch.empty(shape, dtype=dtype, device=device)
 
     return like

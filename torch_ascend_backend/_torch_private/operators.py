@@ -2,44 +2,53 @@
 
 from collections.abc import Callable
 
-import torch._inductor.inductor_prims
-from torch._C import DispatchKey
-from torch._functorch import compile_utils
-from torch._ops import OpOverload
-from torch._prims import rng_prims
-from torch._subclasses import fake_impls, fake_tensor
+import torch
 
-fma = torch.ops.prims.fma  # Defined by the import of inductor_prims.
-_KEY = DispatchKey.AutogradPrivateUse1
+from . import OpOverload
+from .features import COMPILING, DECOMPOSITIONS, NPU_TRACING, RANDOM_DRAWS
+
+DECOMPOSITIONS.needs("torch._inductor.inductor_prims:")  # Defines the next operator.
+fma = DECOMPOSITIONS.needs("torch:ops.prims.fma")
+_is_known = COMPILING.needs("torch._C:_dispatch_has_kernel")
+_has_kernel_for = COMPILING.needs("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_random_operators = RANDOM_DRAWS.needs("torch._functorch.compile_utils:rand_ops")
+_run_with_rng_state = RANDOM_DRAWS.needs("torch._prims.rng_prims:run_with_rng_state")
+_DataDependent = NPU_TRACING.needs("torch._subclasses.fake_tensor:DataDependentOutputException")
+_KEY = NPU_TRACING.needs("torch._C:DispatchKey.AutogradPrivateUse1")
+NPU_TRACING.needs("torch._ops:OpOverload.py_impl")
+_META = NPU_TRACING.needs("torch._C:DispatchKey.Meta")
+_NPU = RANDOM_DRAWS.needs("torch._C:DispatchKey.PrivateUse1")
 
 
 def has_kernel(op: OpOverload, *keys: str) -> bool:
     name = op.name()
-    is_known = torch._C._dispatch_has_kernel(name)
-    return is_known and any(torch._C._dispatch_has_kernel_for_dispatch_key(name, k) for k in keys)
+    return _is_known(name) and any(_has_kernel_for(name, key) for key in keys)
 
 
 def never_merge(operator: OpOverload) -> None:
     """Keep the partitioner from taking two like calls for one. It goes by a list, not by tags."""
-    if operator.overloadpacket not in compile_utils.rand_ops:
-        compile_utils.rand_ops.append(operator.overloadpacket)
+    if not RANDOM_DRAWS.is_available:
+        RANDOM_DRAWS.refuse()
+    if operator.overloadpacket not in _random_operators:
+        _random_operators.append(operator.overloadpacket)
 
 
 def replace_fake_kernel(operator: OpOverload, kernel: Callable[..., object]) -> None:
     """Used only while tracing. `register_fake` refuses an operator that has one already."""
-    operator.py_kernels.pop(DispatchKey.Meta, None)
-    operator.py_impl(DispatchKey.Meta)(kernel)
+    operator.py_kernels.pop(_META, None)
+    operator.py_impl(_META)(kernel)
 
 
-def mend_traced_division() -> None:
-    """Older releases have a short cut for symbolic sizes, by which `int / int` is an integer."""
+def fix_traced_division() -> None:
+    """Before torch 2.13, a short cut for symbolic sizes makes an integer of `int / int`."""
     if torch.__version__ < "2.13":
+        fake_impls = torch._subclasses.fake_impls
         fake_impls.get_fast_op_impls().pop(torch.ops.aten.div.Tensor, None)
 
 
 def can_draw_again_on_npu() -> bool:
     """Whether torch_npu has taught checkpointing to save and restore its generator."""
-    return DispatchKey.PrivateUse1 in rng_prims.run_with_rng_state.py_kernels
+    return _NPU in _run_with_rng_state.py_kernels
 
 
 def while_tracing(op: OpOverload, kernel: Callable[..., object]) -> None:
@@ -55,7 +64,7 @@ def device_kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
 
 def end_graph_before(op: OpOverload) -> None:
     """Have Dynamo end its graph before this call."""
-    raise fake_tensor.DataDependentOutputException(op)
+    raise _DataDependent(op)
 
 
 def by_name(op: OpOverload, *args: object, **kwargs: object) -> dict[str, object]:

@@ -8,10 +8,16 @@ import functools
 import sys
 from collections.abc import Callable
 
-from .._torch_private import dynamo_hooks, operators
+from .._common.bugs import report_bug
+from .._libraries import (
+    hugging_face_flash_attention,
+    hugging_face_tracing,
+    npu_attention,
+    npu_operators,
+)
+from .._torch_private import dynamo_hooks, features, operators
 from ..fx_passes import lowering
-from ..kernels.notices import report_fault
-from . import hugging_face, npu_operators, optimizers
+from . import optimizers
 
 
 @functools.cache
@@ -20,11 +26,17 @@ def install() -> None:
 
     A library may be imported, or a hook added, long after `torch.compile` was called.
     """
-    operators.mend_traced_division()
-    optimizers.install()
+    if not features.COMPILING.is_available:
+        return
+    _once(operators.fix_traced_division)
+    if features.OPTIMIZER_STEPS.is_available:
+        _once(optimizers.install)
+    _once(hugging_face_tracing.log_once_while_tracing)
     _catch_up()
     for package in ("torch", "transformers"):
         dynamo_hooks.whenever_dynamo_meets(package, _catch_up)
+    for package in hugging_face_tracing.PACKAGES:
+        dynamo_hooks.whenever_dynamo_meets(package, hugging_face_tracing.substitute_what_is_met)
 
 
 def _catch_up() -> None:
@@ -32,14 +44,14 @@ def _catch_up() -> None:
     # torch_npu's own import meets Dynamo, and may do so before its operators exist.
     spec = getattr(sys.modules.get("torch_npu"), "__spec__", None)
     if spec is not None and not getattr(spec, "_initializing", False):
-        _once(npu_operators.install_attention)
-        _once(npu_operators.mend)
+        if features.NPU_TRACING.is_available:
+            _once(npu_attention.install)
+            _once(npu_operators.apply_fixes)
+        _once(hugging_face_flash_attention.install, len(sys.modules))
         _once(lowering.with_torch_npu)
         _once(dynamo_hooks.take_foreach_devices_as_constant)
-    _once(hugging_face.allow_kernels_context, len(sys.modules))
-    _once(hugging_face.install_collectors_while_tracing, len(sys.modules))
-    _once(hugging_face.substitute_hooks, dynamo_hooks.hooks_registered())
-    hugging_face.log_once_while_tracing()
+    _once(hugging_face_tracing.allow_kernels_context, len(sys.modules))
+    _once(hugging_face_tracing.install_collectors_while_tracing, len(sys.modules))
 
 
 @functools.cache
@@ -48,4 +60,4 @@ def _once(register: Callable[[], None], count: int = 0) -> None:
     try:
         register()
     except Exception as error:
-        report_fault(error, f"{register.__module__}.{register.__name__}", "less may be compiled")
+        report_bug(error, f"{register.__module__}.{register.__name__}", "less may be compiled")

@@ -10,27 +10,14 @@ from types import CodeType
 
 from torch import nn
 
+from .._common.notices import warn_once
+from .._common.progress import showing
 from .._runtime import recordings
-from .._torch_private import frames
-from ..kernels.notices import showing, warn_once
+from .._torch_private import dynamo_settings, frames
+from . import remedies
 
 _MUCH = 1 / 3
-_LIMIT_REMEDY = (
-    "keep that value the same from call to call, or pass it as a tensor; for sizes, compile with "
-    "dynamic=True; or raise torch._dynamo.config.recompile_limit"
-)
-# By words in Dynamo's reason, first match first.
-_REMEDIES = {
-    "side effect": "move the side effect out of the checkpointed function, or set "
-    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True to have it once",
-    "disable": "remove torch.compiler.disable, or put it on a smaller function",
-    "data-dependent": "replace the branch on a tensor's value with torch.where or torch.cond",
-    "item()": "keep the value in a tensor, or read it outside the compiled function",
-    "print": "print outside the compiled function",
-    "logg": "log outside the compiled function",
-    "dynamic shape": "use a mask with torch.where, so that no size depends on data",
-    "": "move that line out of the compiled function, or write it with torch's operators",
-}
+_FUNCTION_IN_A_REASON = re.compile(r"<function (?:\S*<locals>\.)?(\S+)")
 
 
 @dataclass(frozen=True)
@@ -64,67 +51,75 @@ def forget() -> None:
     _given_up.clear()
 
 
-def remedy_for(reason: str) -> str:
-    return next(remedy for words, remedy in _REMEDIES.items() if words in reason.lower())
-
-
 def is_much(uncompiled: Uncompiled) -> bool:
     return uncompiled in _findings and _findings[uncompiled].share >= _MUCH
 
 
 def known(met: Collection[object], reached: Iterable[object]) -> list[Uncompiled]:
     """Those just `met`, and those seen earlier in what is `reached`. The costliest come first."""
-    items = [item for item in reached if inspect.isfunction(item) or isinstance(item, nn.Module)]
-    keys = {id(key) for item in items for key in (item, _code_of(item))}
-    ordered = sorted(_findings.items(), key=lambda pair: -pair[1].share)
-    return [own for own, at in ordered if own in met or any(id(key) in keys for key in at.seen_in)]
+    identities = set()
+    for item in reached:
+        if inspect.isfunction(item) or isinstance(item, nn.Module):
+            identities |= {id(item), id(_code_of(item))}
+    relevant = [
+        uncompiled
+        for uncompiled, finding in _findings.items()
+        if uncompiled in met or any(id(place) in identities for place in finding.seen_in)
+    ]
+    return sorted(relevant, key=lambda uncompiled: -_findings[uncompiled].share)
 
 
 def _note(attempt: frames.Attempt) -> None:
-    code = attempt.code
-    endings = [*attempt.breaks, *filter(None, [attempt.failure])]
-    if not (found := {own: end for end in endings if (own := _left_by(end, attempt))}):
+    endings = [*attempt.breaks, attempt.failure] if attempt.failure else attempt.breaks
+    left = [uncompiled for ending in endings if (uncompiled := _left_by(ending, attempt))]
+    if not left:
         return
     if attempt.failure:
-        _given_up.add(code)
-    models = [getattr(own, "_orig_mod", own) for own in attempt.modules]
-    model = max(models, key=lambda own: sum(1 for _ in own.modules()), default=None)
-    is_lost = attempt.is_outermost and attempt.failure is not None
-    states = [is_lost] if model is None else _eager_modules(model, is_lost)
-    for own, ending in found.items():
-        finding = _findings.setdefault(own, _Finding())
-        is_whole = ending.is_in_checkpoint or attempt.is_at_limit  # What it calls is lost too.
-        finding.share = max(finding.share, 1.0 if is_whole else sum(states) / len(states))
+        _given_up.add(attempt.code)
+
+    model = max(map(_without_wrapper, attempt.modules), key=_module_count, default=None)
+    share = _eager_share(attempt, model)
+    for uncompiled in dict.fromkeys(left):
+        finding = _findings.setdefault(uncompiled, _Finding())
+        finding.share = max(finding.share, share)
         if model is not None:
             finding.seen_in.add(model)
-        if not _is_torchs(code) and (model is None or attempt.failure):
-            finding.seen_in.add(code)
+        if not _is_torchs(attempt.code) and (model is None or attempt.failure):
+            finding.seen_in.add(attempt.code)
         for recording in recordings.active:
-            recording.skipped.append(own)
+            recording.skipped.append(uncompiled)
         if finding.share >= _MUCH:
-            topic = "new calls run" if attempt.is_at_limit else "much of the model runs"
-            warn_once(
-                f"{topic} in eager: Dynamo does not compile {own.name}, at {own.line}. "
-                f"The cause: {own.reason.rstrip('.')}. To mend it, {own.remedy}.",
-                topic=topic,
-            )
+            _warn(uncompiled, "new calls run" if attempt.is_at_limit else "much of the model runs")
+
+
+def _warn(uncompiled: Uncompiled, topic: str) -> None:
+    warn_once(
+        f"{topic} in eager: Dynamo does not compile {uncompiled.name}, at {uncompiled.line}. "
+        f"The cause: {uncompiled.reason.rstrip('.')}. To fix it, {uncompiled.remedy}.",
+        topic=topic,
+    )
 
 
 def _left_by(ending: frames.Ending, attempt: frames.Attempt) -> Uncompiled | None:
     """What runs in eager after this. An ordinary graph break leaves only its own call."""
-    code, reason, remedy = attempt.code, ending.reason, remedy_for(ending.reason)
+    code = attempt.code
+    reason = ending.reason
     line = ending.line or f"{code.co_filename}:{code.co_firstlineno}"
+    remedy = remedies.for_a_break(reason, line)
     if reason.startswith("Observed exception"):  # The user's own, which is about to be raised.
         return None
     if attempt.is_at_limit:
         reason = f"it hit Dynamo's recompile limit, and the last guard to fail was `{reason}`"
-        return Uncompiled(_name(code), reason, line, _LIMIT_REMEDY)
-    if ending.is_in_checkpoint:
+        is_users = not remedies.is_a_librarys(line) and not dynamo_settings.is_sharing_graphs()
+        remedy = remedies.FOR_THE_LIMIT if is_users else remedies.for_a_library()
+        return Uncompiled(_name(code), reason, line, remedy)
+    if attempt.lost_a_checkpoint:
         return Uncompiled(f"the code that {_name(code)} checkpoints", reason, line, remedy)
     if ending is attempt.failure:
         return Uncompiled(_name(code), reason, line, remedy)
     if "disable" in reason:
-        name = "".join(re.findall(r"<function (?:\S*<locals>\.)?(\S+)", reason)[:1]) or "a function"
+        function = _FUNCTION_IN_A_REASON.search(reason)
+        name = function[1] if function else "a function"
         return Uncompiled(name, "it is wrapped in torch.compiler.disable", line, remedy)
     if reason == "step_unsupported":
         reason = "Dynamo cannot resume after a graph break that follows this line"
@@ -132,20 +127,36 @@ def _left_by(ending: frames.Ending, attempt: frames.Attempt) -> Uncompiled | Non
     return None
 
 
-def _is_torchs(code: CodeType) -> bool:
-    return code.co_filename.startswith(frames.TORCH_FOLDER)
+def _eager_share(attempt: frames.Attempt, model: nn.Module | None) -> float:
+    if attempt.lost_a_checkpoint or attempt.is_at_limit:  # What it calls is lost too.
+        return 1.0
+    is_lost = attempt.is_outermost and attempt.failure is not None
+    states = [is_lost] if model is None else _eager_modules(model, is_lost)
+    return sum(states) / len(states)
 
 
 def _eager_modules(module: nn.Module, caller_is_eager: bool) -> list[bool]:
     """For each module that does work, whether in eager. Dynamo starts only at a user's own code."""
-    module = getattr(module, "_orig_mod", module)
+    module = _without_wrapper(module)
     if frames.is_disabled(module.forward):
-        return [True for _ in module.modules()]
+        return [True] * _module_count(module)
     code = _code_of(module)
     is_builtin = code is None or _is_torchs(code)
     is_eager = caller_is_eager if is_builtin else code in _given_up
     inner = [state for child in module.children() for state in _eager_modules(child, is_eager)]
     return inner if inner and is_builtin else [is_eager, *inner]
+
+
+def _without_wrapper(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def _module_count(module: nn.Module) -> int:
+    return sum(1 for _ in module.modules())
+
+
+def _is_torchs(code: CodeType) -> bool:
+    return code.co_filename.startswith(frames.TORCH_FOLDER)
 
 
 def _code_of(item: object) -> CodeType | None:

@@ -1,4 +1,4 @@
-"""`ascend-backend doctor`: what is installed, whether it fits together, and how to mend it.
+"""`ascend-backend doctor`: what is installed, whether it fits together, and how to fix it.
 
 Anything that imports torch runs in a process of its own, since that import may fail or crash.
 """
@@ -24,6 +24,7 @@ _run = partial(subprocess.run, capture_output=True, text=True, errors="replace")
 _OLDEST_TORCH = "2.7.1"
 _TOOLKIT_ROOTS = ("/usr/local/Ascend", "~/Ascend")
 _MISSING_CANN = re.compile(r"lib(hccl|ascendcl|acl_\w+|ge_runner|graph|ascend_hal)\.so")
+_BESIDE_CUDA = re.compile("Duplicated key .* device-specific|Two accelerators cannot")
 
 _DEVICE_PROBE = """
 import torch
@@ -59,7 +60,9 @@ class _Finding(NamedTuple):
     remedy: str = ""
 
 
-_ok, _note, _fault = (partial(_Finding, state) for state in ("ok", "note", "FAULT"))
+_ok = partial(_Finding, "ok")
+_note = partial(_Finding, "note")
+_fault = partial(_Finding, "FAULT")
 
 
 def report() -> int:
@@ -70,19 +73,18 @@ def report() -> int:
         print(f"{finding.state:<6}{finding.subject:<14}{finding.detail}", flush=True)
         if finding.remedy:
             print(f"{'':<20}-> {finding.remedy}")
-    print(f"\n{faults} to mend." if faults else "\nNothing to mend.")
+    print(f"\n{faults} to fix." if faults else "\nNothing to fix.")
     return 1 if faults else 0
 
 
 def _examine() -> Iterator[_Finding]:
     yield _ok("Python", f"{platform.python_version()} on {platform.machine()}")
-    torch, torch_npu = stacks.installed("torch"), stacks.installed("torch-npu")
+    torch = stacks.installed("torch")
+    torch_npu = stacks.installed("torch-npu")
     yield _torch(torch)
+
     device = _probe(_DEVICE_PROBE) if torch else {}
-    # Where torch_npu is missing or does not load, an installation's folder has its version.
-    home = os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))
-    on_disk = [None, *re.findall(r"\d+\.\d+\.\w+", home)][-1]
-    cann = None if session.is_simulated() else device.get("cann") or on_disk
+    cann = _cann_version(device)
     stack = stacks.stack_in_use(cann, torch_npu)
     yield _torch_npu(torch_npu, torch, stack)
     if "error" in device:
@@ -90,22 +92,34 @@ def _examine() -> Iterator[_Finding]:
     elif torch_npu:
         yield _cann(cann)
         yield _chip(device, stacks.find_stack(cann))
+
     on_npu = "soc" in device and find_chip(device["soc"]) is not None
-    yield _triton(needed=on_npu, stack=stack)
+    on_hardware = on_npu and not session.is_simulated()
+    yield _triton(needed=on_hardware, stack=stack)
     if session.is_simulated():
         yield _note("stack", installation.describe())
     elif on_npu and stacks.installed("triton-ascend"):
         yield _stack(cann, torch_npu, stack)
+
     yield _compiler("C compiler", os.environ.get("CC") or "cc", "gcc", needed=True)
-    # triton-ascend builds its launcher with $CC when that is set.
-    cxx = os.environ.get("CC") or ("clang++" if _banner("clang++") else "g++")
-    yield _compiler("C++ compiler", cxx, "g++", needed=on_npu)
+    yield _compiler("C++ compiler", stacks.launcher_compiler(torch), "g++", needed=on_hardware)
     if torch:
         yield _kernel("cpu", autoload="error" not in device)
     if on_npu:
         yield _kernel("npu", autoload=True)
     if "soc" not in device:
         yield _simulator(has_torch=bool(torch))
+
+
+def _cann_version(device: _Answer) -> str | None:
+    if session.is_simulated():
+        return None
+    if device.get("cann"):
+        return device["cann"]
+    # Where torch_npu is missing or does not load, an installation's folder has its version.
+    home = os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))
+    versions = re.findall(r"\d+\.\d+\.\w+", home)
+    return versions[-1] if versions else None
 
 
 def _probe(code: str, autoload: bool = True) -> _Answer:
@@ -127,22 +141,32 @@ def _torch(version: str | None) -> _Finding:
     if version and stacks.release(version) >= stacks.release(_OLDEST_TORCH):
         return _ok("torch", version)
     detail = f"{version} is too old" if version else "not installed"
-    return _fault("torch", detail, f"pip install 'torch>={_OLDEST_TORCH}'")
+    return _fault("torch", detail, stacks.TORCH_INSTALL_COMMAND)
 
 
 def _torch_npu(version: str | None, torch: str | None, stack: stacks.Stack | None) -> _Finding:
-    fitting = stack and stack.torch_npu_for(torch or "")
-    wanted = fitting or f"{stacks.dotted(torch)}.*"
-    remedy = f"pip install 'torch-npu=={wanted}'" if torch else ""
+    remedy = _torch_npu_remedy(torch, stack) if torch else ""
     if version is None:
         remedy = remedy and f"on a machine with an NPU and CANN: {remedy}"
         return _note("torch_npu", "not installed, so only the CPU is used", remedy)
-    if torch and stacks.release(version) != stacks.release(torch):
+    if torch and not stacks.fits(version, torch):
         return _fault("torch_npu", f"{version} does not fit torch {torch}", remedy)
     return _ok("torch_npu", version)
 
 
+def _torch_npu_remedy(torch: str, stack: stacks.Stack | None) -> str:
+    if stack is None:
+        return f"pip install 'torch-npu=={stacks.first_torch_npu_for(torch)}.*'"
+    if fitting := stack.torch_npu_for(torch):
+        return f"pip install 'torch-npu=={fitting}'"
+    newest = stack.torch_npu[-1]  # This CANN has none for this torch, so torch must change too.
+    return f"pip install 'torch=={stacks.dotted(newest)}' 'torch-npu=={newest}'"
+
+
 def _failed_import(probe: _Answer, has_torch_npu: bool) -> _Finding:
+    if _BESIDE_CUDA.search(probe["log"]):
+        remedy = "install the CPU build of this torch, as PyTorch's installation page describes"
+        return _fault("import torch", "torch_npu cannot load beside a CUDA build of torch", remedy)
     if missing := _MISSING_CANN.search(probe["log"]):
         detail = f"torch_npu cannot load {missing[0]}, so `import torch` fails"
         return _fault("CANN", detail, _cann_remedy())
@@ -173,7 +197,9 @@ def _chip(device: _Answer, stack: stacks.Stack | None) -> _Finding:
     if "soc" not in device:
         remedy = "run `npu-smi info`; check ASCEND_RT_VISIBLE_DEVICES and access to /dev/davinci*"
         return _fault("chip", "torch_npu sees no NPU", remedy)
-    found = f"{device['count']} x {device['soc']}{' (simulated)' * session.is_simulated()}"
+    found = f"{device['count']} x {device['soc']}"
+    if session.is_simulated():
+        found += " (simulated)"
     if chip := find_chip(device["soc"]):
         if lack := stacks.lacking_compiler(stack, chip):
             return _fault("chip", f"{found} gets no fused kernels", lack)
@@ -183,7 +209,8 @@ def _chip(device: _Answer, stack: stacks.Stack | None) -> _Finding:
 
 
 def _triton(needed: bool, stack: stacks.Stack | None) -> _Finding:
-    ascend, upstream = stacks.installed("triton-ascend"), stacks.installed("triton")
+    ascend = stacks.installed("triton-ascend")
+    upstream = stacks.installed("triton")
     install = stacks.triton_install_command(stack)
     reinstall = f"pip uninstall triton triton-ascend && {install}"
     if not ascend:
@@ -207,8 +234,8 @@ def _stack(cann: str | None, torch_npu: str | None, stack: stacks.Stack | None) 
     triton = stacks.installed("triton-ascend")
     if (mismatch := stacks.mismatch(cann, torch_npu, triton)) is None:
         return _ok("stack", "CANN, torch_npu and triton-ascend are a matched set")
-    is_mendable = stack and stack.triton not in (None, triton)
-    remedy = stacks.triton_install_command(stack) if is_mendable else ""
+    is_fixable = stack and stack.triton != triton
+    remedy = stacks.triton_install_command(stack) if is_fixable else ""
     return _note("stack", mismatch, remedy)
 
 
@@ -231,7 +258,8 @@ def _compiler(subject: str, command: str, package: str, needed: bool) -> _Findin
     remedy = "unset CC, or point it at a compiler" if os.environ.get("CC") else install
     if needed:
         return _fault(subject, f"`{command}` does not run", remedy)
-    return _note(subject, f"`{command}` does not run; only an NPU needs it")
+    needed_by = "only an NPU, or the simulator on a CUDA build of torch, needs it"
+    return _note(subject, f"`{command}` does not run; {needed_by}")
 
 
 def _kernel(device: str, autoload: bool) -> _Finding:
@@ -242,12 +270,14 @@ def _kernel(device: str, autoload: bool) -> _Finding:
         return _fault(subject, 'torch.compile does not know "ascend"', remedy)
     if not answer.get("kernels"):
         detail = answer.get("error", "the test function ran, but with no generated kernel")
-        return _fault(subject, detail, "mend the faults above; if none, report this")
+        return _fault(subject, detail, "fix the faults above; if none, report this")
     where = " (simulated)" if device == "npu" and session.is_simulated() else ""
     return _ok(subject, f"builds, runs and agrees with eager{where}")
 
 
 def _simulator(has_torch: bool) -> _Finding:
+    if sys.platform != "linux":
+        return _note("simulator", installation.NEEDS_LINUX)
     if has_torch and installation.is_set_up():
         return _ok("simulator", f"set up in {installation.folder()}")
     remedy = "to run NPU scripts with no NPU: ascend-backend simulate --setup"

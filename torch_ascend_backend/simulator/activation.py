@@ -1,16 +1,26 @@
 """Turns a freshly imported torch_npu into the simulator."""
 
+import contextlib
 import ctypes
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 
-from ..kernels.environment import variable_set
+from .._common.environment import variable_set
+from . import gpu_builds, installation
 
 
 def load_torch_npu(execute: Callable[[], None], init_file: str) -> None:
     """`execute` runs torch_npu's `__init__.py`."""
-    # An operator's launches must happen on its own thread, before it returns.
-    with variable_set("TASK_QUEUE_ENABLE", "0"):
+    gpu_builds.hide_gpus()
+    with contextlib.ExitStack() as while_loading:
+        # An operator's launches must happen on its own thread, before it returns.
+        while_loading.enter_context(variable_set("TASK_QUEUE_ENABLE", "0"))
+        if built := installation.gpu_build_library():
+            # The keys are there only once torch is, and a script may import torch_npu first.
+            with variable_set("TORCH_DEVICE_BACKEND_AUTOLOAD", "0"):
+                importlib.import_module("torch")
+            while_loading.enter_context(gpu_builds.allocator_keys_set_aside(built))
         execute()
         # The setting is read once, on first use. Use it now, and the script cannot change it.
         library = ctypes.CDLL(str(Path(init_file).parent / "lib" / "libtorch_npu.so"))

@@ -18,16 +18,19 @@ from .errors import SimulatorError
 Kernel = Callable[..., object]
 
 # Before 2.9, Python cannot get at a kernel. This files it again under a key that no tensor has.
-_SPARE_KEY = "TESTING_ONLY_GenericWrapper"
-_SET_ASIDE = f"""
+# An operator such as `copy_` is replaced on the NPU and on the CPU, so each needs a key.
+_SPARE_FOR_NPU = "TESTING_ONLY_GenericWrapper"
+_SPARE_FOR_CPU = "TESTING_ONLY_GenericMode"
+_SET_ASIDE = """
 #include <ATen/core/dispatch/Dispatcher.h>
-extern "C" void set_aside(const char *name, const char *overload, const char *key) {{
+extern "C" void set_aside(const char *name, const char *overload, const char *key,
+                          const char *spare) {
     auto &dispatcher = c10::Dispatcher::singleton();
     auto op = dispatcher.findSchemaOrThrow(name, overload);
     auto kernel = op.operatorDef_->op.lookup(c10::DispatchKeySet(c10::parseDispatchKey(key)));
-    new auto(dispatcher.registerImpl(op.operator_name(), c10::DispatchKey::{_SPARE_KEY},
+    new auto(dispatcher.registerImpl(op.operator_name(), c10::parseDispatchKey(spare),
                                      kernel, std::nullopt, nullptr, "the simulator"));
-}}
+}
 """
 
 
@@ -35,9 +38,10 @@ def kernel_of(op: OpOverload, key: str) -> Kernel:
     """Today's kernel, whatever replaces it. It takes the dispatch keys, then the arguments."""
     if hasattr(torch.library, "get_kernel"):
         return torch.library.get_kernel(op, key).call_boxed
-    names = op._schema.name, op._schema.overload_name, key
+    spare_name = _SPARE_FOR_CPU if key == "CPU" else _SPARE_FOR_NPU
+    names = op._schema.name, op._schema.overload_name, key, spare_name
     _helper().set_aside(*(name.encode() for name in names))
-    spare = torch._C._parse_dispatch_key(_SPARE_KEY)
+    spare = torch._C._parse_dispatch_key(spare_name)
     return lambda keys, /, *args, **kwargs: op.redispatch(keys.add(spare), *args, **kwargs)
 
 
@@ -54,10 +58,16 @@ def _helper() -> ctypes.CDLL:
     folder = installation.folder() / f"dispatch-{digest}"
 
     def build(into: Path) -> None:
-        command = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++17", "-shared", "-fPIC"]
-        command += ["-w", "-fno-access-control", f"-I{home / 'include'}", "-x", "c++", "-"]
-        command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-        command += [f"-L{home / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(into / "helper.so")]
+        command = [
+            *shlex.split(os.environ.get("CXX") or "c++"),
+            *("-std=c++17", "-shared", "-fPIC", "-w"),
+            "-fno-access-control",  # The table of kernels is private.
+            f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+            f"-I{home / 'include'}",
+            *("-x", "c++", "-"),
+            *(f"-L{home / 'lib'}", "-ltorch_cpu", "-lc10"),
+            *("-o", str(into / "helper.so")),
+        ]
         try:
             subprocess.run(command, input=_SET_ASIDE, text=True, check=True)
         except (OSError, subprocess.CalledProcessError) as error:

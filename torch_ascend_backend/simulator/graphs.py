@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import timeline
 from .memory import footprint, plain_cpu
+from .step_model import Cost, Work, cost_of, cost_of_replay
 
 REPLAY_LAUNCH = "aclmdlRIExecuteAsync"
 Tensors = Iterable[Tensor]
@@ -19,8 +20,7 @@ Tensors = Iterable[Tensor]
 @dataclass
 class _Recording:
     steps: list[Callable[[], object]] = field(default_factory=list)
-    bytes_read: int = 0
-    bytes_written: int = 0
+    cost: Cost = field(default_factory=Cost)
     # The generator's seed and offset when the current replay began.
     random_state: tuple[int, int] = (0, 0)
 
@@ -42,13 +42,19 @@ def submit(step: Callable[[], object]) -> None:
             step()
 
 
-def account(names: list[str], reads: Tensors, writes: Tensors, ours: bool = False) -> None:
-    """Count launches. Captured ones only add their bytes to the replay's."""
+def note_launches(names: list[str]) -> None:
+    """List launches in the order that they are made. A captured one is no launch yet."""
+    if not capturing():
+        timeline.note_launches(names)
+
+
+def charge(work: Work, launches: int, reads: Tensors, writes: Tensors) -> None:
+    """Count the cost of an operator whose launches have been noted, now or at each replay."""
+    cost = cost_of(work, launches, footprint(reads), footprint(writes))
     if recording := capturing():
-        recording.bytes_read += footprint(reads)
-        recording.bytes_written += footprint(writes)
+        recording.cost += cost
     else:
-        timeline.account(names, footprint(reads), footprint(writes), ours)
+        timeline.charge(cost, launches, is_generated=work.kind == "generated")
 
 
 def launch_generated(name: str, reads: Tensors, writes: Tensors, run: Callable[[], object]) -> None:
@@ -58,7 +64,8 @@ def launch_generated(name: str, reads: Tensors, writes: Tensors, run: Callable[[
     replay, so it must not hold the device tensors themselves.
     """
     submit(run)
-    account([name], reads, writes, ours=True)
+    note_launches([name])
+    charge(Work("generated"), 1, reads, writes)
 
 
 def next_seed(generator: torch.Generator | None, device: torch.device) -> Callable[[], int]:
@@ -69,8 +76,12 @@ def next_seed(generator: torch.Generator | None, device: torch.device) -> Callab
     """
     seed, offset = _state(generator or _default_generator(device.index))
     if recording := capturing():
-        return lambda: hash((recording.random_state[0], recording.random_state[1] + offset)) % 2**63
-    return lambda: hash((seed, offset)) % 2**63
+        return lambda: _mixed(*recording.random_state, offset)
+    return lambda: _mixed(seed, 0, offset)
+
+
+def _mixed(seed: int, start: int, offset: int) -> int:
+    return hash((seed, start + offset)) % 2**63
 
 
 def _state(generator: torch.Generator) -> tuple[int, int]:
@@ -118,4 +129,5 @@ def _replay(graph: Any, original: Callable[..., None]) -> None:
     with plain_cpu():
         for step in recording.steps:
             step()
-    timeline.account([REPLAY_LAUNCH], recording.bytes_read, recording.bytes_written, False)
+    timeline.note_launches([REPLAY_LAUNCH])
+    timeline.charge(cost_of_replay(recording.cost), launches=1)

@@ -16,9 +16,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from .._common.cache import cache_root
 from ..kernels.ascend import stacks
-from ..kernels.cache import cache_root
-from . import stand_in
+from . import gpu_builds, stand_in
 from .errors import SimulatorError
 
 # Those whose compiler is published by itself.
@@ -26,8 +26,14 @@ CANN_RELEASES = tuple(stack.cann for stack in stacks.STACKS if stack.compiler)
 DEFAULT_CANN = CANN_RELEASES[-1]
 # Stands in for a stack's own triton-ascend, since not every index has the later ones.
 _COMMON_TRITON = "3.2.0"
+_COMMON_TRITON_HAS_WHEEL = sys.version_info < (3, 12)
 # What the wheels import. Triton's interpreter breaks on numpy 2.4.
 _SUPPORT_WHEELS = ("numpy<2.4", "pybind11", "pyyaml", "setuptools")
+NEEDS_LINUX = "the simulator needs Linux, as Huawei's wheels do: use a Linux container or machine"
+_WITHOUT_TRITON = (
+    "--check, --interpret and --final-ir need triton-ascend, which could not be installed for "
+    f"Python {sys.version_info.major}.{sys.version_info.minor}: use Python 3.10 or 3.11 for them"
+)
 WORKER = Path(__file__).parent / "compiler" / "huawei_compiler_worker.py"
 
 
@@ -49,15 +55,19 @@ def stack(cann: str | None = None) -> stacks.Stack:
 
 def _torch_npu_version(cann: str | None) -> str:
     """torch_npu must fit torch, so it is another stack's if this one has none that does."""
-    if (torch := stacks.installed("torch")) is None:
-        raise SimulatorError("torch is not installed: run `pip install torch`")
-    fitting = (own.torch_npu_for(torch) for own in (stack(cann), *stacks.STACKS))
-    return next(filter(None, fitting), stacks.dotted(torch))
+    torch = stacks.installed("torch")
+    if torch is None:
+        raise SimulatorError(f"torch is not installed: run `{stacks.TORCH_INSTALL_COMMAND}`")
+    for candidate in (stack(cann), *stacks.STACKS):
+        if fitting := candidate.torch_npu_for(torch):
+            return fitting
+    return stacks.first_torch_npu_for(torch)  # It may be newer than the table.
 
 
 def _triton_version(cann: str | None) -> str:
-    own = stack(cann).triton
-    return own if own and (folder() / f"triton-ascend-{own}").is_dir() else _COMMON_TRITON
+    matched = stack(cann).triton
+    is_installed = (folder() / f"triton-ascend-{matched}").is_dir()
+    return matched if matched and is_installed else _COMMON_TRITON
 
 
 def torch_npu_site(cann: str | None = None) -> Path:
@@ -78,41 +88,84 @@ def support_site() -> Path:
 
 def describe(cann: str | None = None) -> str:
     """The parts that are used, and which of them are not that stack's own."""
-    own, triton, torch_npu = stack(cann), _triton_version(cann), _torch_npu_version(cann)
+    wanted = stack(cann)
+    triton = _triton_version(cann)
+    torch_npu = _torch_npu_version(cann)
+    if not _can_have_compiler(cann):
+        return f"torch_npu {torch_npu}, with kernels run as C: this Python has no triton-ascend."
+
     mixed = []
-    if triton != own.triton:
-        mixed.append(f"its triton-ascend {own.triton} could not be installed")
-    if torch_npu not in own.torch_npu:
+    if triton != wanted.triton:
+        mixed.append(f"its triton-ascend {wanted.triton} could not be installed")
+    if torch_npu not in wanted.torch_npu:
         mixed.append(f"it has no torch_npu for torch {stacks.dotted(torch_npu)}")
-    parts = f"compiler {own.compiler}, triton-ascend {triton}, torch_npu {torch_npu}"
+    parts = f"compiler {wanted.compiler}, triton-ascend {triton}, torch_npu {torch_npu}"
     verdict = f"Mixed, because {' and '.join(mixed)}." if mixed else "A matched set."
-    return f"CANN {own.cann}: {parts}. {verdict}"
+    return f"CANN {wanted.cann}: {parts}. {verdict}"
+
+
+def _can_have_compiler(cann: str | None) -> bool:
+    return _COMMON_TRITON_HAS_WHEEL or triton_site(cann).is_dir()
+
+
+def has_compiler(cann: str | None = None) -> bool:
+    """Whether triton-ascend and Huawei's compiler are there. Counts and values need neither."""
+    return triton_site(cann).is_dir() and compiler_site(cann).is_dir()
 
 
 def is_set_up(cann: str | None = None) -> bool:
-    sites = torch_npu_site(cann), triton_site(cann), compiler_site(cann), support_site()
-    return all(site.is_dir() for site in sites)
+    if sys.platform != "linux":
+        return False
+    has_torch_npu = torch_npu_site(cann).is_dir() and support_site().is_dir()
+    return has_torch_npu and (has_compiler(cann) or not _can_have_compiler(cann))
 
 
 def require_set_up(cann: str | None = None) -> None:
+    _require_linux()
     if not is_set_up(cann):
         flag = "" if stack(cann).cann == DEFAULT_CANN else f" --cann {stack(cann).cann}"
         remedy = f"run `ascend-backend simulate --setup{flag}`"
         raise SimulatorError(f"the simulator is not set up: {remedy}")
 
 
+def require_compiler(cann: str | None = None) -> None:
+    require_set_up(cann)
+    if not has_compiler(cann):
+        raise SimulatorError(_WITHOUT_TRITON)
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise SimulatorError(NEEDS_LINUX)
+
+
 def set_up(cann: str | None = None) -> Path:
     """Fetch and build whatever is missing, and return the folder."""
-    own = stack(cann)
-    make_once(torch_npu_site(cann), partial(_pip, [f"torch-npu=={_torch_npu_version(cann)}"]))
-    make_once(compiler_site(cann), partial(_pip, [f"ascendnpu-ir=={own.compiler}"]))
+    _require_linux()
+    make_once(torch_npu_site(cann), partial(_install_torch_npu, _torch_npu_version(cann)))
     make_once(support_site(), partial(_pip, _SUPPORT_WHEELS))
-    if own.triton and own.triton != _COMMON_TRITON:
-        with contextlib.suppress(SimulatorError):
-            make_once(folder() / f"triton-ascend-{own.triton}", partial(_try_triton, own.triton))
-    make_once(triton_site(cann), partial(_pip, (f"triton-ascend=={_COMMON_TRITON}",)))
     libraries(cann)
+    gpu_build_library()
+
+    matched = stack(cann).triton
+    if matched and matched != _COMMON_TRITON:
+        with contextlib.suppress(SimulatorError):
+            make_once(folder() / f"triton-ascend-{matched}", partial(_try_triton, matched))
+    if _can_have_compiler(cann):
+        make_once(triton_site(cann), partial(_pip, [f"triton-ascend=={_COMMON_TRITON}"]))
+        make_once(compiler_site(cann), partial(_pip, [f"ascendnpu-ir=={stack(cann).compiler}"]))
     return folder()
+
+
+def _install_torch_npu(version: str, target: Path) -> None:
+    try:
+        # Compiled now, or Python 3.12 prints pages of warnings about its docstrings at import.
+        _pip([f"torch-npu=={version}"], target, to_bytecode=True)
+    except SimulatorError as error:
+        if stacks.stack_of_torch_npu(version):
+            raise
+        remedy = f"If this torch has no torch_npu yet, run `{stacks.TORCH_INSTALL_COMMAND}`."
+        raise SimulatorError(f"{error} {remedy}") from None
 
 
 def _try_triton(version: str, target: Path) -> None:
@@ -130,7 +183,8 @@ def worker_command(triton: Path) -> list[str]:
 
 def worker_environment() -> dict[str, str]:
     """Triton's switches, its interpreter above all, would change what is compiled."""
-    return {k: v for k, v in os.environ.items() if not k.startswith(("TRITON_", "MLIR_"))}
+    switches = ("TRITON_", "MLIR_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(switches)}
 
 
 def libraries(cann: str | None = None) -> Path:
@@ -140,7 +194,17 @@ def libraries(cann: str | None = None) -> Path:
     return built
 
 
+def gpu_build_library() -> Path | None:
+    """The folder of the library that a CUDA build of torch needs, if this torch does."""
+    if not gpu_builds.needs_library():
+        return None
+    built = folder() / f"gpu-build-{gpu_builds.fingerprint()}"
+    make_once(built, gpu_builds.build)
+    return built
+
+
 def make_once(part: Path, make: Callable[[Path], None]) -> None:
+    """Have `make` fill a folder that then becomes `part`, unless another process has done so."""
     if part.is_dir():
         return
     part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -159,12 +223,15 @@ def make_once(part: Path, make: Callable[[Path], None]) -> None:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _pip(requirements: Sequence[str], target: Path, output: int | None = None) -> None:
+def _pip(
+    requirements: Sequence[str], target: Path, output: int | None = None, to_bytecode: bool = False
+) -> None:
     if importlib.util.find_spec("pip") is None:
         raise SimulatorError(f"setup needs pip: run `{sys.executable} -m ensurepip`")
     print(f"Installing {' '.join(requirements)}", file=sys.stderr, flush=True)
     # `--no-deps` keeps a second torch out. `--no-user` overrides a `user = true` in pip.conf.
-    options = ["--quiet", "--no-deps", "--no-user", "--no-compile", "--only-binary=:all:"]
+    options = ["--quiet", "--no-deps", "--no-user", "--only-binary=:all:"]
+    options.append("--compile" if to_bytecode else "--no-compile")
     command = [sys.executable, "-m", "pip", "install", *options, "--target", str(target)]
     if subprocess.run([*command, *requirements], stdout=output, stderr=output).returncode:
         raise SimulatorError(

@@ -15,19 +15,23 @@ _defined = functools.cache(define)
 
 
 def run(program: Program, arguments: Sequence[object]) -> None:
-    _mend_interpreter()
-    # The interpreter copies each tensor onto itself afterwards. It needs only the address.
-    tensors = {n: x.detach() for n, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
-    firsts = {n: x.as_strided((min(1, x.numel()),), (1,)) for n, x in tensors.items()}
-    pointers = [firsts.get(n, x) for n, x in enumerate(arguments)]
+    _fix_interpreter()
+    pointers = map(_as_pointer, arguments)
     # Lanes past the end hold anything, and the interpreter's loops use a deprecated conversion.
     with numpy.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         _defined(program.source, program.name)[(program.grid,)](*pointers, **program.constants)
 
 
+def _as_pointer(argument: object) -> object:
+    """The interpreter copies each tensor onto itself afterwards. It needs only the address."""
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    return argument.detach().as_strided((min(1, argument.numel()),), (1,))
+
+
 @functools.cache
-def _mend_interpreter() -> None:
+def _fix_interpreter() -> None:
     from triton.runtime import interpreter
 
     interpreter._convert_float = _convert_float

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-_CPU, _storage_at = torch.device("cpu"), torch._C._construct_storage_from_data_pointer
+_CPU = torch.device("cpu")
+_storage_at = torch._C._construct_storage_from_data_pointer
 
 
 @contextmanager
@@ -54,6 +55,14 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def footprint(tensors: Iterable[Tensor]) -> int:
     """Bytes of device memory touched, counting a repeated or broadcast operand once."""
-    distinct = {(t.data_ptr(), t.shape, t.stride()): t for t in tensors if is_on_device(t)}.values()
-    extents = ((n for n, step in zip(t.shape, t.stride()) if step or not n) for t in distinct)
-    return sum(t.itemsize * math.prod(own) for t, own in zip(distinct, extents))
+    distinct = {
+        (tensor.data_ptr(), tensor.shape, tensor.stride()): tensor
+        for tensor in tensors
+        if is_on_device(tensor)
+    }
+    return sum(map(_bytes_touched, distinct.values()))
+
+
+def _bytes_touched(tensor: Tensor) -> int:
+    axes = zip(tensor.shape, tensor.stride())
+    return tensor.itemsize * math.prod(size if stride else min(size, 1) for size, stride in axes)

@@ -19,9 +19,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from . import dispatch, graphs, session
+from .arithmetic import work_of
 from .memory import host_view, is_on_device, plain_cpu, tensors_in
 from .no_values import values
-from .references.evaluation import Evaluation
+from .references.evaluation import Evaluation, Given, Seed
 
 # These launch nothing. Were one to, the stand-in runtime would refuse the launch.
 _METADATA_ONLY = """
@@ -30,8 +31,11 @@ _METADATA_ONLY = """
     _local_scalar_dense is_pinned _pin_memory is_set_to record_stream get_npu_format
     get_storage_size _has_compatible_shallow_copy_type _fused_sdp_choice
 """
-_OVERWRITE_SELF = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_"}
-_OVERWRITE_SELF |= {"_foreach_copy_", "_foreach_zero_"}
+# These write `self` without reading it.
+_OVERWRITE_SELF = {
+    *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
+    *("normal_", "uniform_", "random_", "bernoulli_"),
+}
 # These have no gradient, and launch straight from their autograd kernel.
 _LAUNCH_EARLY = ("one_hot", "argsort")
 _INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
@@ -48,7 +52,7 @@ class _Call:
     discarded: bool
     is_unset: bool  # Whether one of its operands has no values, under `--no-values`.
     needs_reference: bool = False
-    launched: bool = False
+    launches: int = 0
     # Operands that inner operators changed, each with its values from before.
     backups: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
@@ -56,16 +60,20 @@ class _Call:
         log = _runtime.sim_take_launches().decode().split()
         self.needs_reference |= bool(log)
         if names := [name for name in log if name != _SKIPPED_COPY]:
-            self.launched = True
-            graphs.account(names, (), ())
+            self.launches += len(names)
+            graphs.note_launches(names)
 
     def back_up(self, about_to_change: list[Tensor]) -> None:
         """Keep what the reference will need, should this call turn out to need one."""
         changing = {_address(tensor) for tensor in about_to_change}
-        for tensor in [t for t in self.updated_in_place if _address(t) in changing]:
-            self.updated_in_place = [t for t in self.updated_in_place if t is not tensor]
+        waiting = self.updated_in_place
+        self.updated_in_place = [tensor for tensor in waiting if _address(tensor) not in changing]
+        for tensor in waiting:
+            if _address(tensor) not in changing:
+                continue
+            view = host_view(tensor)
             with plain_cpu():
-                saved = torch.empty_like(view := host_view(tensor))
+                saved = torch.empty_like(view)
             graphs.submit(partial(saved.copy_, view))
             self.backups.append((view, saved))
 
@@ -89,6 +97,33 @@ def _any_unset(tensors: list[Tensor]) -> bool:
     return _skips_values and any(map(values.is_unset, tensors))
 
 
+def _begin_call(read: list[Tensor], written: list[Tensor]) -> _Call:
+    """Also tells the operators that enclose this one, if any do."""
+    discarded = False
+    if _thread.calls:
+        caller = _thread.calls[-1]
+        caller.collect_launches()
+        discarded = caller.discarded or caller.needs_reference
+    if written and not discarded:
+        for enclosing in _thread.calls:
+            enclosing.back_up(written)
+
+    addresses_read = {_address(tensor) for tensor in read} if written else set()
+    updated = [
+        tensor
+        for tensor in written
+        if _address(tensor) in addresses_read and not _any_unset([tensor])
+    ]
+    return _Call(updated, discarded, _any_unset(read + written))
+
+
+def _seed_for(given: Given) -> Seed:
+    on_device = filter(is_on_device, tensors_in(list(given.values())))
+    devices = (tensor.device for tensor in on_device)
+    device = next(devices, given.get("device") or torch.device("npu"))
+    return graphs.next_seed(given.get("generator"), device)
+
+
 class _Operator:
     def __init__(self, op: OpOverload, key: str) -> None:
         self.op = op
@@ -99,50 +134,48 @@ class _Operator:
         return Evaluation(self.op)
 
     def run(self, keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-        evaluation, calls = self.evaluation, _thread.calls
+        evaluation = self.evaluation
         given = dict(zip(evaluation.names, args)) | kwargs
-        written = tensors_in([given.get(name) for name in evaluation.written])
-        unread = evaluation.outs | ({"self"} if self.op._opname in _OVERWRITE_SELF else set())
-        read = tensors_in([value for name, value in given.items() if name not in unread])
+        read, written = self._operands(given)
+        call = _begin_call(read, written)
+        seed = _seed_for(given) if evaluation.is_random and not call.discarded else None
 
-        if calls:
-            calls[-1].collect_launches()
-        discarded = bool(calls) and (calls[-1].discarded or calls[-1].needs_reference)
-        if written and not discarded:
-            for enclosing in calls:
-                enclosing.back_up(written)
-        seed = None
-        if evaluation.is_random and not discarded:
-            devices = (t.device for t in tensors_in([*given.values()]) if is_on_device(t))
-            device = next(devices, given.get("device") or torch.device("npu"))
-            seed = graphs.next_seed(given.get("generator"), device)
-
-        addresses_read = {_address(tensor) for tensor in read} if written else set()
-        updated = [t for t in written if _address(t) in addresses_read and not _any_unset([t])]
-        call = _Call(updated, discarded, _any_unset(read + written))
         with self._steered_by_data(given):
             outputs = self._rehearse(call, keys, _as_tensors(args, evaluation.tensors), kwargs)
-        if call.needs_reference and not discarded:
+        if call.needs_reference and not call.discarded:
             for view, saved in reversed(call.backups):
                 graphs.submit(partial(view.copy_, saved))
             is_unset = call.is_unset or _any_unset(tensors_in(outputs))
             fill = values.fill_plausibly if is_unset else Evaluation.fill
             outputs = fill(evaluation, given, outputs, seed)
-            _runtime.sim_take_launches()  # resizing an output may have asked for a copy
-        if call.launched:
-            graphs.account([], read, written + tensors_in(outputs))
+            _runtime.sim_take_launches()  # Resizing an output may have asked for a copy.
+
+        if call.launches:
+            work = work_of(self.op._opname, given, outputs)
+            graphs.charge(work, call.launches, read, written + tensors_in(outputs))
         return outputs
 
+    def _operands(self, given: Given) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors that it reads, and those that it writes."""
+        unread = self.evaluation.outs
+        if self.op._opname in _OVERWRITE_SELF:
+            unread = unread | {"self"}
+        read = tensors_in([value for name, value in given.items() if name not in unread])
+        written = tensors_in([given.get(name) for name in self.evaluation.written])
+        return read, written
+
     @contextmanager
-    def _steered_by_data(self, given: dict[str, Any]) -> Iterator[None]:
+    def _steered_by_data(self, given: Given) -> Iterator[None]:
         """Prepare answers for the operators that ask what their own launches found."""
-        masks = [t for t in tensors_in(given.get("indices")) if t.dtype in _MASK_TYPES]
-        masks = masks if self.op._opname in _INDEXING else []
+        indices = given.get("indices") if self.op._opname in _INDEXING else None
+        masks = [index for index in tensors_in(indices) if index.dtype in _MASK_TYPES]
         if not (masks or self.evaluation.is_sized_by_data):
             yield
             return
+        extents = []
         with plain_cpu():
-            extents = [n for t in masks for n in (t.dim(), int(host_view(t).count_nonzero()))]
+            for mask in masks:
+                extents += [mask.dim(), int(host_view(mask).count_nonzero())]
         shapes = (ctypes.c_int64 * len(extents))(*extents)
         _runtime.sim_expect_masks(shapes, ctypes.c_size_t(len(masks)))
         _runtime.sim_read_zeros(not masks)

@@ -1,17 +1,15 @@
-"""Starts a script under the simulator, and tells the script's process how it was started."""
+"""The environment that simulates a command, and how its processes read their settings from it."""
 
 import os
-import signal
-import subprocess
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 
+from .._common.children import prepended
 from ..kernels.ascend.chips import find_chip
 from . import installation
 from .errors import SimulatorError
 
 DEFAULT_SOC = "Ascend910B2"
+DEFAULT_DEVICES = 2
 
 # How the command reaches its child, `stand_in.c` and `sitecustomize.py`. Not settings for users.
 _PREFIX = "_TORCH_ASCEND_SIMULATED_"
@@ -53,51 +51,59 @@ def check_folder() -> Path | None:
 
 
 def environment(
-    soc_name: str = DEFAULT_SOC, mode: str = "", cann: str | None = None, check_in: str = ""
+    soc_name: str = DEFAULT_SOC,
+    mode: str = "",
+    cann: str | None = None,
+    check_in: str = "",
+    devices: int = DEFAULT_DEVICES,
 ) -> dict[str, str]:
     """The environment in which any Python process is simulated."""
     installation.require_set_up(cann)
-    chip, stack = find_chip(soc_name), installation.stack(cann)
+    if check_in or mode in ("interpret", "final-ir"):
+        installation.require_compiler(cann)
+    installation.gpu_build_library()  # If it cannot be built, that is said here and only once.
+    chip = find_chip(soc_name)
+    stack = installation.stack(cann)
     if chip and chip.is_950 and not stack.compiles_for(chip):
         raise SimulatorError(f"CANN {stack.cann} does not support the 950")
     if chip and chip.is_950 and mode == "final-ir":
         raise SimulatorError("--final-ir can run the IR of the 910B and the 910_93, not the 950's")
-    model = soc_name.removeprefix("Ascend")
-    gibibytes = next((size for size, own in _GIBIBYTES.items() if model in own.split()), 64)
-    settings = {"SOC": soc_name, "CORES": chip.cores if chip else 48, "MEMORY": gibibytes << 30}
-    settings |= {"MODE": mode, "CANN": stack.cann, "CHECK": check_in}
-    settings |= {"FOLDER": installation.folder(), "SUPPORT": installation.support_site()}
-    sites = installation.torch_npu_site(cann), installation.triton_site(cann)
-    packages = [Path(__file__).with_name("startup"), *sites]
-    if interpret := mode == "interpret":
-        packages.append(installation.support_site())  # its numpy must win over the user's
-    toolkit = installation.libraries(cann)
-    return {
-        # A real CANN's variables would lead torch_npu to real libraries.
-        **{name: value for name, value in os.environ.items() if name != "ASCEND_CUSTOM_OPP_PATH"},
-        **dict.fromkeys(("ASCEND_HOME_PATH", "ASCEND_OPP_PATH"), str(toolkit)),
-        **{_PREFIX + name: str(value) for name, value in settings.items()},
-        "PYTHONPATH": _prepended("PYTHONPATH", packages),
-        "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", [toolkit]),
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
-        **({"TRITON_INTERPRET": "1"} if interpret else {}),
+
+    settings = {
+        "SOC": soc_name,
+        "DEVICES": devices,
+        "CORES": chip.cores if chip else 48,
+        "MEMORY": _memory_bytes(soc_name),
+        "MODE": mode,
+        "CANN": stack.cann,
+        "CHECK": check_in,
+        "FOLDER": installation.folder(),
+        "SUPPORT": installation.support_site(),
     }
+    simulated = dict(os.environ)
+    simulated |= {_PREFIX + name: str(value) for name, value in settings.items()}
+
+    packages = [
+        Path(__file__).with_name("startup"),
+        installation.torch_npu_site(cann),
+        installation.triton_site(cann),
+    ]
+    if mode == "interpret":
+        packages.append(installation.support_site())  # Its numpy must win over the user's.
+        simulated["TRITON_INTERPRET"] = "1"
+    simulated["PYTHONPATH"] = prepended(packages, os.environ.get("PYTHONPATH", ""))
+    simulated["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "1"
+
+    # A real CANN's variables would lead torch_npu to real libraries.
+    toolkit = installation.libraries(cann)
+    simulated.pop("ASCEND_CUSTOM_OPP_PATH", None)
+    simulated["ASCEND_HOME_PATH"] = str(toolkit)
+    simulated["ASCEND_OPP_PATH"] = str(toolkit)
+    simulated["LD_LIBRARY_PATH"] = prepended([toolkit], os.environ.get("LD_LIBRARY_PATH", ""))
+    return simulated
 
 
-def _prepended(variable: str, folders: Sequence[Path]) -> str:
-    entries = [*map(str, folders), *os.environ.get(variable, "").split(os.pathsep)]
-    return os.pathsep.join(dict.fromkeys(filter(None, entries)))
-
-
-def run(python_arguments: Sequence[str], simulated: dict[str, str]) -> int:
-    """Run Python to its end, and give its exit status as a shell would."""
-    child = subprocess.Popen([sys.executable, *python_arguments], env=simulated)
-    # The terminal sends Ctrl-C to the child as well, which decides what it means.
-    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    terminate = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-    try:
-        status = child.wait()
-    finally:
-        signal.signal(signal.SIGINT, interrupt)
-        signal.signal(signal.SIGTERM, terminate)
-    return status if status >= 0 else 128 - status
+def _memory_bytes(soc_name: str) -> int:
+    model = soc_name.removeprefix("Ascend")
+    sizes = (size for size, models in _GIBIBYTES.items() if model in models.split())
+    return next(sizes, 64) << 30

@@ -10,18 +10,21 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { OK = 0, NO_DEVICE = 107001, NO_CONTEXT = 107002, CAPTURING = 107027 };
+enum { OK = 0, NO_DEVICE = 107001, NO_CONTEXT = 107002, UNJOINED = 107025, CAPTURING = 107027 };
 enum { UNSUPPORTED = 200006, FEATURE_MISSING = 207000, OUT_OF_MEMORY = 207001 };
-enum { DEVICE_COUNT = 2, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, LOG_BYTES = 1 << 18 };
+enum { MOST_DEVICES = 16, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, LOG_BYTES = 1 << 18 };
 enum { HEADER_BYTES = 4096 };
 
 typedef struct { int id; _Atomic size_t used; } Context;
 typedef struct { Context *owner; size_t size; } Header;
-typedef struct { intptr_t capture; } Stream;
-typedef struct { double recorded_us; intptr_t capture; } Event;
+/* `waits` counts the captured events that a stream has waited for. */
+typedef struct { intptr_t capture; long waits; int is_forked; } Stream;
+typedef struct { double recorded_us; intptr_t capture; Stream *stream; long waits; } Event;
 
-static Context contexts[DEVICE_COUNT] = {{0}, {1}};
+static Context contexts[MOST_DEVICES];
 static intptr_t captures_begun, open_capture;
+static Stream *capture_origin;
+static int forked_streams;
 static _Thread_local Context *context;
 static _Thread_local char message[512];
 static _Thread_local char launch_log[LOG_BYTES];
@@ -81,6 +84,12 @@ int sim_unsupported(const char *name) {
     return fail(UNSUPPORTED, "The simulator does not implement %s.", name);
 }
 
+/* ---- Called by the stand-in for HCCL ---- */
+
+int sim_fail(int code, const char *text) { return fail(code, "%s", text); }
+_Bool sim_is_rehearsing(void) { return rehearsing; }
+_Bool sim_is_captured(const void *stream) { return is_captured(stream); }
+
 /* ---- Devices ---- */
 
 const char *aclGetRecentErrMsg(void) {
@@ -103,12 +112,30 @@ int aclsysGetVersionStr(const char *package, char *version) {
 /* The structure that this fills begins with the text. */
 int aclsysGetCANNVersion(int package, char *version) { return aclsysGetVersionStr("", version); }
 
-int aclrtGetDeviceCount(uint32_t *count) { *count = DEVICE_COUNT; return OK; }
+/* ASCEND_RT_VISIBLE_DEVICES lists devices in rising order, and counts up to its first mistake. */
+static int visible_devices(void) {
+    const char *given = getenv("_TORCH_ASCEND_SIMULATED_DEVICES");
+    int installed = given ? atoi(given) : 1;
+    if (installed > MOST_DEVICES) installed = MOST_DEVICES; /* The rest are on other machines. */
+    char *list = getenv("ASCEND_RT_VISIBLE_DEVICES");
+    if (!list) return installed;
+    int count = 0;
+    for (long previous = -1; *list >= '0' && *list <= '9'; list += *list == ',') {
+        long id = strtol(list, &list, 10);
+        if (id <= previous || id >= installed) break;
+        previous = id;
+        count++;
+    }
+    return count;
+}
+
+int aclrtGetDeviceCount(uint32_t *count) { *count = visible_devices(); return OK; }
 
 int aclrtSetDevice(int id) {
-    if (id < 0 || id >= DEVICE_COUNT)
-        return fail(NO_DEVICE, "The simulator has %s.", "devices 0 and 1 only");
+    if (id < 0 || id >= visible_devices())
+        return fail(NO_DEVICE, "%s", "No such device: see --devices and ASCEND_RT_VISIBLE_DEVICES.");
     context = &contexts[id];
+    context->id = id;
     return OK;
 }
 
@@ -222,13 +249,25 @@ int aclrtDestroyEvent(Event *event) { free(event); return OK; }
 int aclrtQueryEventStatus(Event *event, int *status) { *status = 1; /* complete */ return OK; }
 
 int aclrtRecordEvent(Event *event, Stream *on) {
-    *event = (Event){sim_clock_us, is_captured(on) ? open_capture : 0};
+    *event = (Event){sim_clock_us, is_captured(on) ? open_capture : 0, on, on ? on->waits : 0};
     return OK;
 }
 
-/* A stream joins a capture by waiting for one of its events. */
+static void set_forked(Stream *stream, int is_forked) {
+    if (stream == capture_origin) return;
+    forked_streams += is_forked - stream->is_forked;
+    stream->is_forked = is_forked;
+}
+
+/* A stream forks from a capture by waiting for one of its events. It must be joined before the
+ * capture ends: another stream must wait for an event that it recorded after its own last wait. */
 int aclrtStreamWaitEvent(Stream *stream, Event *event) {
-    if (stream && event->capture && event->capture == open_capture) stream->capture = open_capture;
+    if (!stream || !event->capture || event->capture != open_capture) return OK;
+    if (!is_captured(stream)) stream->is_forked = 0;
+    stream->capture = open_capture;
+    if (event->waits == event->stream->waits) set_forked(event->stream, 0);
+    stream->waits++;
+    set_forked(stream, 1);
     return OK;
 }
 
@@ -242,6 +281,8 @@ int aclrtEventElapsedTime(float *milliseconds, Event *start, Event *end) {
 int aclmdlRICaptureBegin(Stream *stream) {
     if (open_capture) return sim_unsupported("two captures at once");
     stream->capture = open_capture = ++captures_begun;
+    capture_origin = stream;
+    forked_streams = 0;
     return OK;
 }
 
@@ -254,7 +295,7 @@ int aclmdlRICaptureGetInfo(Stream *stream, int *active, intptr_t *graph) {
 int aclmdlRICaptureEnd(Stream *stream, intptr_t *graph) {
     *graph = open_capture;
     open_capture = 0;
-    return OK;
+    return forked_streams ? fail(UNJOINED, "%s", "A stream of the capture was not joined.") : OK;
 }
 
 int aclmdlRIGetId(intptr_t graph, uint32_t *id) { *id = (uint32_t)graph; return OK; }

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from .errors import SimulatorError
 
-_SOURCE = Path(__file__).with_name("stand_in.c")
+_SOURCES = [Path(__file__).with_name("stand_in.c"), *sorted(Path(__file__).parent.glob("hccl/*.c"))]
+_HEADER = Path(__file__).parent / "hccl" / "hccl.h"
 
 # torch_npu links or opens these too. Each only forwards to libascendcl, which has every symbol.
-_FORWARDERS = "hccl acl_op_compiler ge_runner graph acl_tdt_channel opapi nnopbase"
+_FORWARDERS = "hccl hcomm acl_op_compiler ge_runner graph acl_tdt_channel opapi nnopbase"
 
 # With synchronous launches over host memory, these have nothing to do.
 _SUCCEED = """
@@ -30,19 +31,23 @@ _OPAQUE_HANDLES = "aclCreateTensorDesc aclCreateDataBuffer aclopCreateAttr"
 
 def fingerprint() -> str:
     """Changes whenever the libraries must be built again."""
-    return hashlib.sha256(_SOURCE.read_bytes() + Path(__file__).read_bytes()).hexdigest()[:12]
+    contents = b"".join(path.read_bytes() for path in [*_SOURCES, _HEADER, Path(__file__)])
+    return hashlib.sha256(contents).hexdigest()[:12]
 
 
 def build(torch_npu: Path, into: Path) -> None:
     """Build the libraries for the torch_npu package at `torch_npu`."""
     for name in ("runtime", "compiler"):
         (into / name).mkdir()  # torch_npu looks for these in a toolkit
-    written = _SOURCE.read_text()
+    written = "\n".join(source.read_text() for source in _SOURCES)
     defined = set(re.findall(r"^\w[\w *]*?(\w+)\(", written, re.MULTILINE))
     generated = [text for name, text in _placeholders(torch_npu).items() if name not in defined]
     # `-x c`, because triton-ascend's users point CC at a C++ compiler.
     cc = [*shlex.split(os.environ.get("CC") or "cc"), "-shared", "-fPIC", "-w", "-x", "c", "-"]
-    _run([*cc, "-o", str(into / "libascendcl.so")], "\n".join([written, *generated]))
+    _run(
+        [*cc, *map(str, _SOURCES), "-pthread", "-o", str(into / "libascendcl.so")],
+        "\n".join(["int sim_launch(const char *), sim_unsupported(const char *);", *generated]),
+    )
     forward = [f"-L{into}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lascendcl"]
     for name in _FORWARDERS.split():
         _run([*cc, "-o", str(into / f"lib{name}.so"), *forward])

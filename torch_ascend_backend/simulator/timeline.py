@@ -5,31 +5,68 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from . import session
 from .errors import SimulatorError
+from .step_model import Cost
 
 
 class Launches(list[str]):
-    """One name per launch, and the bytes of the operands that those launches read and wrote."""
+    """One name per launch, and what those launches add up to."""
 
-    bytes_read = bytes_written = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.cost = Cost()
+        self._sent_before = _bytes_sent()
+        self._sent_by_end: int | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        return self.cost.bytes_read
+
+    @property
+    def bytes_written(self) -> int:
+        return self.cost.bytes_written
+
+    @property
+    def flops(self) -> int:
+        """The floating-point operations of matrix products, convolutions and attention."""
+        return self.cost.flops
+
+    @property
+    def seconds(self) -> float:
+        """The modelled time, which is no measurement. NaN on a chip with no published rates."""
+        return self.cost.seconds()
+
+    @property
+    def collective_bytes(self) -> int:
+        """What this rank sent to the others."""
+        sent = _bytes_sent() if self._sent_by_end is None else self._sent_by_end
+        return sent - self._sent_before
 
 
 _lock = threading.Lock()
 _records: dict[int, Launches] = {}
-# A launch takes its fixed cost plus bytes over bandwidth. A model, not a measurement.
+# The clock that events read exists to exercise code that chooses by timing, and tests set its
+# constants. A launch takes its fixed cost plus bytes over bandwidth.
 model = {"launch_us": 10.0, "generated_launch_us": 10.0, "bytes_per_us": 1e6}
-clock_us: ctypes.c_double | None = None  # The runtime's, which events read. Set by activation.
+clock_us: ctypes.c_double | None = None  # The runtime's. Set by activation.
+
+
+def _bytes_sent() -> int:
+    if clock_us is None:
+        return 0
+    return ctypes.c_uint64.in_dll(ctypes.CDLL("libascendcl.so"), "sim_collective_bytes").value
 
 
 @contextmanager
 def record_launches() -> Iterator[Launches]:
     """Collect the name of each launch, on any thread: CANN's, generated, or a graph replay.
 
-    The list also has `bytes_read` and `bytes_written`.
+    The list also has `bytes_read`, `bytes_written`, `flops`, `seconds` and `collective_bytes`.
     """
     import torch  # noqa: F401  (loads torch_npu, and with it the simulator)
 
-    if clock_us is None:
+    if not session.is_simulated():
         raise SimulatorError("record_launches works only under `ascend-backend simulate`")
     launches = Launches()
     with _lock:
@@ -37,17 +74,22 @@ def record_launches() -> Iterator[Launches]:
     try:
         yield launches
     finally:
+        launches._sent_by_end = _bytes_sent()
         with _lock:
             del _records[id(launches)]
 
 
-def account(names: Sequence[str], bytes_read: int, bytes_written: int, generated: bool) -> None:
-    """Note launches that between them moved these bytes, and advance the clock."""
+def note_launches(names: Sequence[str]) -> None:
+    with _lock:
+        for record in _records.values():
+            record.extend(names)
+
+
+def charge(cost: Cost, launches: int, is_generated: bool = False) -> None:
+    """Add the cost of that many launches to the open records, and advance the clock."""
     assert clock_us is not None
     with _lock:
-        clock_us.value += len(names) * model["generated_launch_us" if generated else "launch_us"]
-        clock_us.value += (bytes_read + bytes_written) / model["bytes_per_us"]
-        for launches in _records.values():
-            launches.extend(names)
-            launches.bytes_read += bytes_read
-            launches.bytes_written += bytes_written
+        clock_us.value += launches * model["generated_launch_us" if is_generated else "launch_us"]
+        clock_us.value += (cost.bytes_read + cost.bytes_written) / model["bytes_per_us"]
+        for record in _records.values():
+            record.cost += cost

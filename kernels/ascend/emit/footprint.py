@@ -1,21 +1,31 @@
 """Estimates the on-chip buffer that Huawei's compiler needs for a tiled nest.
 
-Transfers are counted in blocks of their own, twice over. The compiler can squeeze a larger tile in
-by lending those blocks out, but then one tile's transfers must wait for another's arithmetic.
+The estimate has three parts:
+
+- *transfers*: a block for each load and store, twice over, so that one tile can move while another
+  is computed. The compiler can squeeze a larger tile in by lending those blocks out, but then one
+  tile's transfers must wait for another's arithmetic;
+- *lasting* blocks: partial results, and what the compiler fills once before the loops;
+- *temporaries*: the most values that are alive at once, with the scratch of the running operator.
+
+`tests/npu/kernels/test_compiler_sweep.py` checks it against the compiler.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from typing import NamedTuple
 
 from ... import ir
-from ...ir import Access, Accumulate, Apply, Axis, Load, Nest, Reduce, Store, Sweep, Value
-from .forms import Peak, Piece, Step, in_order, operands_of
+from ...ir import Access, Accumulate, Apply, Axis, Load, Reduce, ReductionLoop, Store, Value
+from ...ir.sizes import round_up
+from .forms import Peak, RowPiece, Statement, in_order, operands_of
 from .tile import Dims, Tiling, movable_values, reads_zeros
 
-_ALIGNMENT = 32  # Bytes, to which the last dimension of every block is padded.
+ALIGNMENT = 32  # Bytes, to which the last dimension of every block is padded.
 _RESERVE = 1024  # Bytes, for single numbers.
 # Float32 blocks that an operator needs while it runs, besides its operands and its result.
+# One that is not listed needs one.
 _SCRATCH_BLOCKS = {
     **dict.fromkeys(("sin", "cos"), 12),
     **dict.fromkeys(("tanh", "log1p", "round"), 5),
@@ -23,137 +33,194 @@ _SCRATCH_BLOCKS = {
     **dict.fromkeys(("round_float16", "round_bfloat16"), 0.5),
     **dict.fromkeys(("add", "sub", "mul", "div", "neg", "abs", "exp", "log", "sqrt"), 0),
 }
-_WOVEN_BYTES = {Load: 20, Store: 40}  # For each element of each strand.
+_INTERLEAVED_BYTES = {Load: 20, Store: 40}  # For each element of each strand.
+
+
+class _Timed(NamedTuple):
+    """A statement in the order of running, with its loop if that takes more than one turn."""
+
+    statement: Statement
+    loop: ReductionLoop | None
 
 
 class Footprint:
-    def __init__(self, nest: Nest) -> None:
+    """What does not depend on the tiling is worked out once, since many tilings are tried."""
+
+    def __init__(self, nest: ir.LoopNest) -> None:
         self._nest = nest
         self._accesses = nest.accesses()
         # Padding spreads from the narrowest type to all that is computed with it.
         narrowest = min(ir.ITEM_BYTES[access.buffer.dtype] for access in self._accesses)
-        self._shortest_row = _ALIGNMENT // min(4, narrowest)
+        self._shortest_row = ALIGNMENT // min(4, narrowest)
         self._movable = movable_values(nest)
-        self._steps = {s: in_order(nest, s.values, [*s.writes, *s.reductions]) for s in nest.sweeps}
-        self._body: list[Step | Sweep] = [*nest.body, *nest.writes]
-        if not nest.sweeps:
+        self._statements_of = {
+            loop: in_order(nest, loop.values, [*loop.writes, *loop.reductions])
+            for loop in nest.reduction_loops
+        }
+        self._body: list[Statement | ReductionLoop]
+        if nest.reduction_loops:
+            self._body = [*nest.body, *nest.writes]
+        else:
             self._body = [*in_order(nest, nest.all_values(), nest.writes)]
 
     def bytes(self, tiling: Tiling) -> int:
-        nest = self._nest
-        early = [value for value in self._movable if tiling.is_early(value, nest)]
-        looped = [sweep for sweep in nest.sweeps if not tiling.holds(sweep)]
-        # Loops and pieces come one after another, so each can have the same blocks.
-        transfers: Counter[object] = Counter()
-        for access in self._accesses:
-            turns: list[object] = [sweep for sweep in looped if access in self._steps[sweep]]
-            turns = turns or [axis for axis in access.at.axes if isinstance(axis, Piece)]
-            is_loaded_once = access in early and all(map(tiling.spans, access.at.axes))
-            if not is_loaded_once and (turns or not isinstance(access, Accumulate)):
-                for turn in turns or [None]:
-                    transfers[turn] += self._transfer(access, tiling)
-        moving = transfers.pop(None, 0) + max(transfers.values(), default=0)
-        needed = moving + self._lasting(tiling) + self._temporaries(tiling, early)
-        # A strided lane has each element padded on its own, and so has all that it meets.
-        strided = [access for access in self._accesses if self._is_strided(access, tiling)]
-        in_lanes = (x for x in strided if tiling.memory_dims(x.at)[-1] in self._lanes(tiling))
-        items = [ir.ITEM_BYTES[access.buffer.dtype] for access in in_lanes]
-        return math.ceil(needed * (_ALIGNMENT // min(4, *items) if items else 1)) + _RESERVE
+        early = [value for value in self._movable if tiling.is_early(value, self._nest)]
+        needed = self._transfers(tiling, early) + self._lasting(tiling)
+        needed_in_all = needed + self._temporaries(tiling, early)
+        return math.ceil(needed_in_all * self._padding_factor(tiling)) + _RESERVE
 
-    def _lasting(self, tiling: Tiling) -> int:
-        """Partial results, and the blocks that the compiler fills once, before the loops."""
-        nest = self._nest
-        blocks: dict[object, Collection[Axis]] = {}
-        for step in (*nest.all_values(), *nest.all_writes()):
-            if isinstance(step, ir.Index):
-                blocks[step] = step.axes
-            elif isinstance(step, Apply) and _spreads_a_number(step):
-                blocks[step.axes, tuple(x for x in step.operands if not x.axes)] = step.axes
-            elif isinstance(step, Accumulate):
-                blocks[step] = step.at.axes or nest.axes
-                blocks[step, "at first"] = () if step.at.axes else nest.axes
-            if isinstance(step, Reduce | Accumulate):
-                over = step.over if isinstance(step, Reduce) else nest.axes
-                for axis in filter(tiling.has_tail, over):
-                    if not reads_zeros(step, axis):
-                        blocks[axis] = blocks[axis, "limit"] = [axis]
-        return sum(self._block(tiling, axes) for axes in blocks.values())
+    def _padding_factor(self, tiling: Tiling) -> int:
+        """A strided lane has each element padded on its own, and so has all that it meets."""
+        items = [
+            ir.ITEM_BYTES[access.buffer.dtype]
+            for access in self._accesses
+            if self._is_strided(access, tiling) and self._runs_along_lanes(access, tiling)
+        ]
+        return ALIGNMENT // min(4, *items) if items else 1
 
     def _is_strided(self, access: Access, tiling: Tiling) -> bool:
         dims = tiling.memory_dims(access.at)
         is_dense = not dims or access.at.stride(dims[-1]) == 1
         return not is_dense and not tiling.strands(access, self._accesses)
 
-    def _lanes(self, tiling: Tiling) -> list[Axis]:
+    def _runs_along_lanes(self, access: Access, tiling: Tiling) -> bool:
+        """Whether its last dimension is the last of a whole tile."""
         nest = self._nest
-        scopes = [nest.axes + sweep.axes for sweep in nest.sweeps] or [nest.axes]
-        return [lane for scope in scopes for lane in tiling.dims(scope)[-1:]]
+        last = tiling.memory_dims(access.at)[-1]
+        scopes = [nest.axes + loop.axes for loop in nest.reduction_loops] or [nest.axes]
+        return any(tiling.dims(scope)[-1:] == (last,) for scope in scopes)
+
+    # Transfers
+
+    def _transfers(self, tiling: Tiling, early: list[Value]) -> int:
+        """Loops and pieces come one after another, so each can have the same blocks."""
+        real_loops = tiling.real_loops(self._nest)
+        throughout = 0
+        by_turn: Counter[ReductionLoop | Axis] = Counter()
+        for access in self._accesses:
+            if access in early and all(map(tiling.spans, access.at.axes)):
+                continue  # It is loaded once, and counted among the temporaries.
+            turns: list[ReductionLoop | Axis] = [
+                loop for loop in real_loops if access in self._statements_of[loop]
+            ]
+            if not turns:
+                turns = [axis for axis in access.at.axes if isinstance(axis, RowPiece)]
+            for turn in turns:
+                by_turn[turn] += self._transfer(access, tiling)
+            if not turns and not isinstance(access, Accumulate):
+                throughout += self._transfer(access, tiling)
+        return throughout + max(by_turn.values(), default=0)
 
     def _transfer(self, access: Access, tiling: Tiling) -> int:
-        dims, item = tiling.memory_dims(access.at), ir.ITEM_BYTES[access.buffer.dtype]
-        size = self._bytes(tiling, dims, item)
+        dims = tiling.memory_dims(access.at)
+        item_bytes = ir.ITEM_BYTES[access.buffer.dtype]
+        size = self._bytes(tiling, dims, item_bytes)
         if tiling.strands(access, self._accesses):
-            return size + tiling.cells(dims) * _WOVEN_BYTES[type(access)]
-        if self._is_strided(access, tiling) and dims[-1] not in self._lanes(tiling):
-            size = tiling.cells(dims) * _ALIGNMENT * 4
-        if dims != tiling.dims(dims):
-            size += self._bytes(tiling, dims[::-1], max(4, item))
-        if isinstance(access, Accumulate) and all(map(tiling.spans, access.at.axes)):
-            return 0
-        return size * (4 if isinstance(access, Accumulate) else 2)
+            return size + tiling.elements(dims) * _INTERLEAVED_BYTES[type(access)]
+        if self._is_strided(access, tiling) and not self._runs_along_lanes(access, tiling):
+            size = tiling.elements(dims) * ALIGNMENT * 4
+        if dims != tiling.dims(dims):  # It is transposed into a second block.
+            size += self._bytes(tiling, dims[::-1], max(4, item_bytes))
+        if not isinstance(access, Accumulate):
+            return 2 * size
+        if all(map(tiling.spans, access.at.axes)):
+            return 0  # It stays in the buffer, and is counted as lasting.
+        return 4 * size  # It is both loaded and stored.
+
+    # Lasting blocks
+
+    def _lasting(self, tiling: Tiling) -> int:
+        """Partial results, and the blocks that the compiler fills once, before the loops."""
+        nest = self._nest
+        blocks: dict[object, Collection[Axis]] = {}  # Equal keys share one block.
+        for statement in (*nest.all_values(), *nest.all_writes()):
+            if isinstance(statement, ir.Index):
+                blocks[statement] = statement.axes
+            elif isinstance(statement, Apply) and _spreads_a_number(statement):
+                numbers = tuple(operand for operand in statement.operands if not operand.axes)
+                blocks[statement.axes, numbers] = statement.axes
+            elif isinstance(statement, Accumulate):
+                blocks[statement] = statement.at.axes or nest.axes
+                blocks[statement, "at first"] = () if statement.at.axes else nest.axes
+
+            if isinstance(statement, Reduce | Accumulate):
+                over = statement.over if isinstance(statement, Reduce) else nest.axes
+                for axis in over:
+                    if _needs_mask(statement, axis, tiling):
+                        blocks[axis, "positions"] = [axis]
+                        blocks[axis, "limit"] = [axis]
+        return sum(self._block(tiling, axes) for axes in blocks.values())
+
+    # Temporaries
 
     def _temporaries(self, tiling: Tiling, early: list[Value]) -> float:
         """The most that is alive at once. What is computed early and used later never dies."""
-        steps: list[tuple[Step, Sweep | None]] = []  # Each with its loop.
-        seen: set[Step] = set(early)
-        for item in self._body:
-            own = self._steps[item] if isinstance(item, Sweep) else [item]
-            loop = item if isinstance(item, Sweep) and not tiling.holds(item) else None
-            steps += [(step, loop) for step in own if step not in seen]
-            seen.update(() if loop else own)
-        ends = {loop: position for position, (_, loop) in enumerate(steps)}
-        dying: dict[tuple[Value, Sweep | None], int] = {}
-        for position, (step, loop) in enumerate(steps):
-            for operand in operands_of(step):
-                is_local = loop is None or operand in loop.values
-                dying[operand, loop if is_local else None] = position if is_local else ends[loop]
-        used = {value for value, _ in dying}
+        timeline = self._timeline(tiling, early)
+        freed_at = _deaths(timeline)
+        used = {value for values in freed_at.values() for value in values}
         kept = sum(self._size(tiling, value) for value in early if value in used)
-        freed, live, peak = defaultdict(list), dict[Step, int](), 0.0
-        for (value, _), position in dying.items():
-            freed[position].append(value)
-        for position, (step, _) in enumerate(steps):
-            dead = sum(live.pop(value, 0) for value in freed[position])
-            # A float32 load is used where it lands.
-            is_in_place = isinstance(step, Load) and step.buffer.dtype == "float32"
-            if isinstance(step, Value) and not is_in_place:
-                live[step] = 0 if isinstance(step, Peak) else self._size(tiling, step)
-            scratch = self._scratch(tiling, step)
-            # Plain arithmetic writes over an operand that is no longer needed.
-            peak = max(peak, sum(live.values()) + (scratch and scratch + dead))
-        loops = (x for x in ends if x and not any(isinstance(value, Peak) for value in x.values))
-        running = (sum(self._block(tiling, r.axes | r.over) for r in x.reductions) for x in loops)
-        return kept + peak + 2 * max(running, default=0)
 
-    def _scratch(self, tiling: Tiling, step: Step) -> float:
-        operands = operands_of(step)
-        axes = frozenset[Axis]().union(*(operand.axes for operand in operands))
-        if isinstance(step, Apply):
-            blocks = _SCRATCH_BLOCKS.get(step.op, 1)
-            if step.dtype != "float32" or step.op == "where":  # Broadcasts are made in full.
+        live: dict[Value, int] = {}
+        most = 0.0
+        for position, (statement, _) in enumerate(timeline):
+            just_freed = sum(live.pop(value, 0) for value in freed_at[position])
+            if isinstance(statement, Value) and _takes_a_block(statement):
+                live[statement] = self._size(tiling, statement)
+            in_use: float = sum(live.values())
+            # Plain arithmetic writes over an operand that is no longer needed. Nothing else can.
+            scratch = self._scratch(tiling, statement)
+            if scratch:
+                in_use += scratch + just_freed
+            most = max(most, in_use)
+        return kept + most + 2 * self._running_results(tiling, timeline)
+
+    def _timeline(self, tiling: Tiling, early: list[Value]) -> list[_Timed]:
+        timeline = []
+        available: set[Statement] = set(early)  # What a real loop computes is lost when it ends.
+        for step in self._body:
+            statements = self._statements_of[step] if isinstance(step, ReductionLoop) else [step]
+            loop = step if isinstance(step, ReductionLoop) and not tiling.holds(step) else None
+            timeline += [_Timed(each, loop) for each in statements if each not in available]
+            if loop is None:
+                available.update(statements)
+        return timeline
+
+    def _running_results(self, tiling: Tiling, timeline: list[_Timed]) -> int:
+        """A real loop keeps a whole block for each reduction, unless it has a running peak."""
+        most = 0
+        for loop in {loop for _, loop in timeline if loop}:
+            if not any(isinstance(value, Peak) for value in loop.values):
+                blocks = [self._block(tiling, total.axes | total.over) for total in loop.reductions]
+                most = max(most, sum(blocks))
+        return most
+
+    def _scratch(self, tiling: Tiling, statement: Statement) -> float:
+        """The bytes that a statement needs only while it runs."""
+        operands = operands_of(statement)
+        axes = ir.axes_of(operands)
+        blocks: float = 0
+        if isinstance(statement, Apply):
+            blocks = _SCRATCH_BLOCKS.get(statement.op, 1)
+            if statement.dtype != "float32" or statement.op == "where":
                 rank = len(tiling.dims(axes))
-                blocks += sum(0 < len(tiling.dims(x.axes)) < rank for x in operands)
-        elif isinstance(step, Reduce | Accumulate | Peak):
-            over = getattr(step, "over", self._nest.axes) if not isinstance(step, Peak) else axes
-            is_masked = any(tiling.has_tail(i) and not reads_zeros(step, i) for i in over)
-            axes |= frozenset(over if not isinstance(step, Accumulate) else step.at.axes)
-            folds = tiling.dims(over)
-            blocks = (0.5 if folds == tiling.dims(axes)[-1:] else bool(folds)) + 2 * is_masked
-        else:
-            axes |= step.at.axes if isinstance(step, Load | Store) else frozenset()
-            blocks = isinstance(step, Load | Store) and step.buffer.dtype in ("bool", "int64")
-        items = [ir.ITEM_BYTES[x.dtype] for x in (*operands, step) if isinstance(x, Value)]
-        return blocks * self._block(tiling, axes, max(4, *items))
+                # These have no form that broadcasts, so each smaller operand is made in full.
+                blocks += sum(0 < len(tiling.dims(operand.axes)) < rank for operand in operands)
+        elif isinstance(statement, Reduce):
+            axes |= statement.over
+            blocks = _blocks_to_reduce(statement, axes, statement.over, tiling)
+        elif isinstance(statement, Accumulate):
+            axes |= statement.at.axes
+            blocks = _blocks_to_reduce(statement, axes, self._nest.axes, tiling)
+        elif isinstance(statement, Peak):
+            blocks = _blocks_to_reduce(statement, axes, axes, tiling)
+        elif isinstance(statement, Load | Store) and statement.buffer.dtype in ("bool", "int64"):
+            axes |= statement.at.axes
+            blocks = 1
+        values = [value for value in (*operands, statement) if isinstance(value, Value)]
+        item_bytes = max(4, *(ir.ITEM_BYTES[value.dtype] for value in values))
+        return blocks * self._block(tiling, axes, item_bytes)
+
+    # The bytes of one block
 
     def _size(self, tiling: Tiling, value: Value) -> int:
         return self._block(tiling, value.axes, max(2, ir.ITEM_BYTES[value.dtype]))
@@ -162,13 +229,55 @@ class Footprint:
         return self._bytes(tiling, tiling.dims(axes), item_bytes)
 
     def _bytes(self, tiling: Tiling, dims: Dims, item_bytes: int) -> int:
-        row = -(-tiling.cells(dims[-1:]) // self._shortest_row) * self._shortest_row
-        return tiling.cells(dims[:-1]) * row * item_bytes
+        row = round_up(tiling.elements(dims[-1:]), self._shortest_row)
+        return tiling.elements(dims[:-1]) * row * item_bytes
+
+
+def _deaths(timeline: list[_Timed]) -> dict[int, list[Value]]:
+    """For each position, the values that are used there for the last time."""
+    end_of = {loop: position for position, (_, loop) in enumerate(timeline)}
+    last_use: dict[tuple[Value, ReductionLoop | None], int] = {}  # Each loop has its own copy.
+    for position, (statement, loop) in enumerate(timeline):
+        for operand in operands_of(statement):
+            if loop is None or operand in loop.values:
+                last_use[operand, loop] = position
+            else:  # It comes from outside, so every turn needs it.
+                last_use[operand, None] = end_of[loop]
+    freed_at = defaultdict(list)
+    for (value, _), position in last_use.items():
+        freed_at[position].append(value)
+    return freed_at
+
+
+def _takes_a_block(value: Value) -> bool:
+    """A float32 load is used where it lands, and a peak is one number for each row."""
+    if isinstance(value, Load):
+        return value.buffer.dtype != "float32"
+    return not isinstance(value, Peak)
+
+
+def _needs_mask(total: Statement, axis: Axis, tiling: Tiling) -> bool:
+    return tiling.has_tail(axis) and not reads_zeros(total, axis)
+
+
+def _blocks_to_reduce(
+    total: Statement, axes: Collection[Axis], over: Collection[Axis], tiling: Tiling
+) -> float:
+    """The scratch for reducing a block of `axes` along `over`, and for masking its tail first."""
+    folded = tiling.dims(over)
+    blocks: float = 0
+    if folded == tiling.dims(axes)[-1:]:
+        blocks = 0.5
+    elif folded:
+        blocks = 1
+    if any(_needs_mask(total, axis, tiling) for axis in over):
+        blocks += 2
+    return blocks
 
 
 def _spreads_a_number(value: Apply) -> bool:
     """Whether the instruction has no form that takes a single number there."""
-    is_number = [not x.axes for x in value.operands]
+    is_number = [not operand.axes for operand in value.operands]
     if value.op == "div":
         return is_number[0]
     return value.op == "rsqrt" or (value.dtype == "bool" and any(is_number))

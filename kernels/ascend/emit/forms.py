@@ -1,18 +1,26 @@
-"""What a nest may hold, besides the kernel IR, once it is rewritten for a chip; and how to."""
+"""What a nest may hold, besides the kernel IR, once it is rewritten for a chip; and how to.
+
+A rewrite never changes a value, since the same kernel is planned again for other sizes. It makes
+new values, moves the writes onto them, and has `renested` work out the loops afresh.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from ...ir import Apply, Axis, Constant, Load, Nest, Reduce, Size, Store, Sweep, Value, Write
+from ... import ir
+from ...ir import Axis, LoopNest, Reduce, Size, Store, Value, Write
 from ...ir.ops import FLOAT32_MAX
-from ...schedule.nests import nest_of, reachable
+from ...ir.walk import reachable
+from ...schedule.nests import nest_of
 
-Step = Value | Write
+Statement = Value | Write
+# Two or four strided accesses, such as `x[0::2]` and `x[1::2]`, can move as one dense run.
+STRAND_COUNTS = (2, 4)
 
 
-class Piece(Axis):
-    """A stretch of a row, with sweeps of its own. The pieces take turns with the same buffers."""
+class RowPiece(Axis):
+    """A stretch of a row, with loops of its own. The pieces take turns with the same buffers."""
 
 
 class Part(Axis):
@@ -20,7 +28,7 @@ class Part(Axis):
 
 
 @dataclass(eq=False)
-class SharedSweep(Sweep):
+class SharedLoop(ir.ReductionLoop):
     """Its blocks along `dealt` go to each `part` in turn."""
 
     part: Part
@@ -42,28 +50,29 @@ class Rescaled(Reduce):
 
 
 @dataclass(eq=False)
-class Picked(Load):
-    """One cell, further on by `step` times its operand."""
+class Picked(ir.Load):
+    """One element, further on by `step` times its operand."""
 
     step: Size
 
 
 @dataclass(eq=False)
 class Patch(Store):
-    """Overwrites one cell that a sweep has stored, further on by `step` times `position`."""
+    """Overwrites one element that a loop has stored, further on by `step` times `position`."""
 
     position: Value
     step: Size
 
 
 def constant(number: float, dtype: str) -> Value:
-    return Constant(dtype, frozenset(), (), number)
+    return ir.Constant(dtype, frozenset(), (), number)
 
 
 def applied(op: str, first: Value, *rest: Value | float) -> Value:
     """An operator whose result has the type of its first operand."""
-    values = [first, *(x if isinstance(x, Value) else constant(x, first.dtype) for x in rest)]
-    return Apply(first.dtype, first.axes.union(*(x.axes for x in values)), tuple(values), op)
+    others = [x if isinstance(x, Value) else constant(x, first.dtype) for x in rest]
+    operands = (first, *others)
+    return ir.Apply(first.dtype, ir.axes_of(operands), operands, op)
 
 
 def bounded(peak: Value) -> Value:
@@ -71,56 +80,89 @@ def bounded(peak: Value) -> Value:
     return applied("minimum", applied("maximum", peak, -FLOAT32_MAX), FLOAT32_MAX)
 
 
+def values_written_by(nest: LoopNest) -> list[Value]:
+    """All that the nest's writes depend on, operands first."""
+    return reachable(write.value for write in nest.all_writes())
+
+
 def with_operands(value: Value, operands: Sequence[Value]) -> Value:
+    """`value` itself if these are its operands already, and else a copy on them."""
     if tuple(operands) == value.operands:
         return value
-    axes = frozenset[Axis]().union(*(operand.axes for operand in operands))
+    axes = ir.axes_of(operands)
     if isinstance(value, Reduce):
         axes -= value.over
-    elif isinstance(value, Load):
+    elif isinstance(value, ir.Load):
         axes |= value.at.axes
     return dataclasses.replace(value, axes=axes, operands=tuple(operands))
+
+
+def on_new_operands(value: Value, new: dict[Value, Value]) -> Value:
+    return with_operands(value, [new[operand] for operand in value.operands])
 
 
 def rewritten(roots: Iterable[Value], rule: Callable[[Value], Value | None]) -> dict[Value, Value]:
     """A copy of each value under `roots`: what `rule` gives for it, or it on its new operands."""
     new: dict[Value, Value] = {}
     for value in reachable(roots):
-        new[value] = rule(value) or with_operands(value, [new[x] for x in value.operands])
-        # These name a maximum that is no operand of theirs.
-        if isinstance(copy := new[value], Peak | Rescaled) and copy is not value:
-            link = "total" if isinstance(copy, Peak) else "peak"
-            setattr(copy, link, new.get(getattr(copy, link), getattr(copy, link)))
+        copy = rule(value) or on_new_operands(value, new)
+        new[value] = copy
+        # These two name a maximum that is no operand of theirs.
+        if copy is not value and isinstance(copy, Peak):
+            copy.total = new.get(copy.total, copy.total)  # type: ignore[assignment]
+        elif copy is not value and isinstance(copy, Rescaled):
+            copy.peak = new.get(copy.peak, copy.peak)  # type: ignore[assignment]
     return new
 
 
-def moved(write: Write, new: dict[Value, Value]) -> Write:
-    if isinstance(write, Patch):
-        write = dataclasses.replace(write, position=new[write.position])
-    return dataclasses.replace(write, value=new[write.value])
+def moved(writes: Iterable[Write], new: dict[Value, Value]) -> list[Write]:
+    """The same writes, of the `new` values."""
+    copies = []
+    for write in writes:
+        if isinstance(write, Patch):
+            write = dataclasses.replace(write, position=new[write.position])
+        copies.append(dataclasses.replace(write, value=new[write.value]))
+    return copies
 
 
-def renested(like: Nest, rows: Sequence[Axis], writes: list[Write], lane: Axis | None) -> Nest:
-    """The nest over `rows` that makes `writes`, with its sweeps' axes ordered as in `like`."""
-    nest = nest_of(frozenset(rows), writes, {load.buffer for load in like.loads()})
-    orders = {frozenset(sweep.axes): sweep.axes for sweep in like.sweeps}
-    for sweep in nest.sweeps:
-        sweep.axes = orders.get(frozenset(sweep.axes), sweep.axes)
+def renested(
+    like: LoopNest, rows: Sequence[Axis], writes: list[Write], lane: Axis | None
+) -> LoopNest:
+    """The nest over `rows` that makes `writes`, with its loops' axes ordered as in `like`."""
+    loaded = {load.buffer for load in like.loads()}
+    nest = nest_of(frozenset(rows), writes, loaded)
+    orders = {frozenset(loop.axes): loop.axes for loop in like.reduction_loops}
+    for loop in nest.reduction_loops:
+        loop.axes = orders.get(frozenset(loop.axes), loop.axes)
     return dataclasses.replace(nest, axes=tuple(rows), lane=lane, workers=like.workers)
 
 
-def in_order(nest: Nest, values: Sequence[Value], ends: Sequence[Write | Reduce]) -> list[Step]:
-    """Each write and reduction as early as it can be, so that its operand's block is free again."""
+def in_order(
+    nest: LoopNest, values: Sequence[Value], ends: Sequence[Write | Reduce]
+) -> list[Statement]:
+    """`values`, with each of `ends` as early as it can be, so that its operand's block is freed."""
     loaded = {load.buffer for load in nest.loads()}
-    after: dict[Value, list[Step]] = {value: [] for value in values}
-    last: list[Step] = []
+    after: dict[Value, list[Statement]] = {value: [] for value in values}
+    last: list[Statement] = []
     for end in ends:
-        # An update waits for the old value's loads, and a strand for its fellows.
-        is_strand = isinstance(end, Store) and any(step in (2, 4) for _, step in end.at.terms)
-        waits = is_strand or (isinstance(end, Store) and end.buffer in loaded)
-        (last if waits else after.get(operands_of(end)[0], last)).append(end)
-    return [step for value in values for step in (value, *after[value])] + last
+        operand = operands_of(end)[0]
+        if operand in after and not _must_wait(end, loaded):
+            after[operand].append(end)
+        else:
+            last.append(end)
+
+    ordered: list[Statement] = []
+    for value in values:
+        ordered += [value, *after[value]]
+    return ordered + last
 
 
-def operands_of(step: Step) -> tuple[Value, ...]:
-    return step.operands if isinstance(step, Value) else (step.value,)
+def _must_wait(end: Write | Reduce, loaded: set[ir.Buffer]) -> bool:
+    """An update waits for the old value's loads, and a strand for the other strands."""
+    if not isinstance(end, Store):
+        return False
+    return end.buffer in loaded or any(stride in STRAND_COUNTS for _, stride in end.at.terms)
+
+
+def operands_of(statement: Statement) -> tuple[Value, ...]:
+    return statement.operands if isinstance(statement, Value) else (statement.value,)

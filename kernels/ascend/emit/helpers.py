@@ -65,14 +65,21 @@ def log1p(x):
     return tl.where(tl.abs(x) < 0.25, series, tl.log(1.0 + x))
 """
 
+
+def _name_of(definition: str) -> str:
+    return definition.removeprefix("def ").partition("(")[0]
+
+
 # Each comes after those that it calls.
-_HELPERS = {text[len("def ") : text.index("(")]: text for text in _TEXT.strip().split("\n\n")}
+_HELPERS = {_name_of(definition): definition for definition in _TEXT.strip().split("\n\n")}
 
 
 def helpers_for(code: str) -> list[str]:
     """The definitions that `code` needs, directly or not."""
     needed: list[str] = []
     for name, definition in reversed(_HELPERS.items()):
-        if re.search(rf"(?<![.\w]){name}[()]", "\n".join([code, *needed])):
+        # It is called, or passed as the last argument. `tl.maximum` is not our `maximum`.
+        use = rf"(?<![.\w]){name}[()]"
+        if re.search(use, "\n".join([code, *needed])):
             needed.insert(0, f"@triton.jit\n{definition}")
     return needed

@@ -7,20 +7,23 @@ import math
 from collections.abc import Iterable, Mapping
 
 from ... import ir
-from ...ir import Accumulate, Apply, Axis, Load, Nest, Reduce, Size, Value
+from ...ir import Accumulate, Apply, Axis, Load, LoopNest, Reduce, Size, Value
 from ...ir.ops import OPS
 
-Sizes = Mapping[str, int]
+Sizes = Mapping[str, int]  # The value of each of a kernel's size arguments, at one launch.
 
 INT32_LIMIT = 2**31 - 1
 LARGEST_OFFSET = 2**31 - 2**24  # Positions run a block past the end, and must still fit.
 # Rounding keeps order, and is exact up to here. So a number below this limit compares with any
 # integer in float32 just as it does in int64.
 _FLOAT32_LIMIT = 2**24
+# The operators that every chip does on whole vectors of int64.
 _VECTOR_INT64_OPS = ("cast", "where", "and", "or", "xor", "eq", "ne")
+_BOUND_OF_TYPE = {"bool": 1, "int32": INT32_LIMIT}
 
 
 def number(size: Size, sizes: Sizes) -> int:
+    """A finished kernel's size, which is an int or one symbol, at a launch."""
     return size if isinstance(size, int) else sizes[str(size)]
 
 
@@ -29,11 +32,14 @@ def points(axes: Iterable[Axis], sizes: Sizes) -> int:
 
 
 def _furthest(at: ir.Affine, sizes: Sizes) -> int:
-    steps = (abs(number(step, sizes)) * points([axis], sizes) for axis, step in at.terms)
-    return abs(number(at.offset, sizes)) + sum(steps)
+    """A bound on the magnitude of an index."""
+    furthest = abs(number(at.offset, sizes))
+    for axis, stride in at.terms:
+        furthest += abs(number(stride, sizes)) * number(axis.size, sizes)
+    return furthest
 
 
-def reach(nest: Nest, sizes: Sizes) -> int:
+def reach(nest: LoopNest, sizes: Sizes) -> int:
     """The largest offset of any access."""
     return max((_furthest(access.at, sizes) for access in nest.accesses()), default=0)
 
@@ -44,15 +50,16 @@ class Integers:
     def __init__(self, kernel: ir.Kernel, sizes: Sizes) -> None:
         self._sizes = sizes
         self._bounds: dict[Value, float] = {}
-        self._partials: dict[ir.Buffer, float] = {}
+        self._partial_bounds: dict[ir.Buffer, float] = {}  # Of the sums in each buffer of partials.
         for nest in kernel.nests():
             for value in nest.all_values():
                 if value.dtype == "int64":
                     self._bounds[value] = self._derive(value)
             for write in nest.accumulates():
                 if write.op == "sum":
-                    total = self._sum(write.value, nest.axes)
-                    self._partials[write.buffer] = max(total, self._partials.get(write.buffer, 0))
+                    so_far = self._partial_bounds.get(write.buffer, 0)
+                    bound = self._sum(write.value, nest.axes)
+                    self._partial_bounds[write.buffer] = max(bound, so_far)
 
     def held_type(self, value: Value) -> str:
         """The type of the Triton variable that holds `value`."""
@@ -62,43 +69,53 @@ class Integers:
     def compared_type(self, comparison: Apply) -> str:
         """The cheapest type in which the comparison is exact."""
         types = {self.held_type(operand) for operand in comparison.operands}
-        if types == {"bool"} and comparison.op not in ("eq", "ne"):
+        is_ordering = comparison.op not in ("eq", "ne")
+        if types == {"bool"} and is_ordering:
             return "float32"  # Ordering bools crashes Huawei's compiler.
-        is_small = min(map(self._bound, comparison.operands)) < _FLOAT32_LIMIT
-        if "int64" not in types:
-            # The oldest compiler orders int32 one element at a time.
-            is_order = types == {"int32"} and comparison.op not in ("eq", "ne")
-            return "float32" if is_order and is_small and comparison.axes else types.pop()
-        return "float32" if is_small and comparison.axes else "int64"
+        has_small_operand = min(map(self._bound, comparison.operands)) < _FLOAT32_LIMIT
+        suits_floats = has_small_operand and bool(comparison.axes)
+        if "int64" in types:
+            return "float32" if suits_floats else "int64"
+        if types == {"int32"} and is_ordering and suits_floats:
+            return "float32"  # The oldest compiler orders int32 one element at a time.
+        return types.pop()
 
     def accumulated_type(self, write: Accumulate) -> str:
-        if write.value.dtype == "int64" and write.op != "sum":
+        """The type in which a worker keeps its partial result."""
+        if write.value.dtype != "int64":
+            return write.value.dtype
+        if write.op != "sum":
             return "int64"  # An idle worker must leave the identity of that type.
-        is_narrow = self._partials.get(write.buffer, math.inf) <= INT32_LIMIT
-        return "int32" if write.value.dtype == "int64" and is_narrow else write.value.dtype
+        is_narrow = self._partial_bounds.get(write.buffer, math.inf) <= INT32_LIMIT
+        return "int32" if is_narrow else "int64"
 
     def needs_int64_arithmetic(self, value: Value) -> bool:
+        """Whether computing the value would be a scalar loop over lanes, below 950."""
         if isinstance(value, Apply):
             dtype = self.compared_type(value) if OPS[value.op].gives_bool else self.held_type(value)
             return dtype == "int64" and bool(value.axes) and value.op not in _VECTOR_INT64_OPS
-        is_index = isinstance(value, ir.Index) and bool(value.axes)
-        return (is_index or isinstance(value, Reduce)) and self.held_type(value) == "int64"
+        if isinstance(value, Reduce) or (isinstance(value, ir.Index) and value.axes):
+            return self.held_type(value) == "int64"
+        return False
 
     def _bound(self, value: Value) -> float:
         if value.dtype == "int32" and isinstance(value, ir.Constant | ir.Index):
             return min(self._derive(value), INT32_LIMIT)
-        return self._bounds.get(value, {"bool": 1, "int32": INT32_LIMIT}.get(value.dtype, math.inf))
+        if value in self._bounds:
+            return self._bounds[value]
+        return _BOUND_OF_TYPE.get(value.dtype, math.inf)
 
     def _sum(self, value: Value, axes: Iterable[Axis]) -> float:
         return self._bound(value) * max(1, points(axes, self._sizes))
 
     def _derive(self, value: Value) -> float:
+        """A bound on the value, from those on its operands."""
         if isinstance(value, ir.Constant):
             return abs(value.number)
         if isinstance(value, ir.Index):
             return _furthest(value.at, self._sizes)
         if isinstance(value, Load):
-            return self._partials.get(value.buffer, math.inf)
+            return self._partial_bounds.get(value.buffer, math.inf)
         if isinstance(value, Reduce):
             if value.op == "sum":
                 return self._sum(value.operands[0], value.over)

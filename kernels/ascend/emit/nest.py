@@ -1,169 +1,231 @@
-"""Spells one nest in Triton: its loops, and its reductions."""
+"""Spells one nest in Triton: its loops, and its reductions.
+
+One program runs on each core, and loops over its share of the tiles:
+
+    i1 = tl.arange(0, BLOCK1)                     # An axis that one block spans.
+    v0 = tl.load(in1 + i1)                        # What is the same in every tile.
+    for tile in range(tl.program_id(0), 512, tl.num_programs(0)):
+        start0 = tile * BLOCK0
+        i0 = start0 + tl.arange(0, BLOCK0)
+        ...                                       # The nest's body.
+
+A reduction loop that the tile holds is no loop here, only a `tl.sum` or the like.
+"""
 
 import contextlib
-import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from ...ir import Accumulate, Axis, Nest, Reduce, Store, Sweep, Write
+from ...ir import Accumulate, Axis, LoopNest, Reduce, ReductionLoop, Size, Store, Value, Write
 from ...ir.ops import FLOAT32_MAX, OPS, REDUCTIONS, identity
 from ...ir.printer import Code
-from .forms import Peak, Rescaled, SharedSweep, Step, in_order
+from .forms import Peak, Rescaled, SharedLoop, Statement, in_order
 from .integers import Integers
-from .tile import TYPES, Dims, Term, Tile, movable_values, product, reads_zeros
+from .tile import Dims, movable_values, reads_zeros
+from .tile_text import TYPES, Term, Tile, product
 from .values import ValueEmitter, literal, typed_constant
 
 
 class NestEmitter(ValueEmitter):
-    def __init__(self, nest: Nest, tile: Tile, integers: Integers, code: Code) -> None:
+    def __init__(self, nest: LoopNest, tile: Tile, integers: Integers, code: Code) -> None:
         super().__init__(nest, tile, integers, code)
         self._partials: dict[Accumulate, Term] = {}  # Those that stay in the buffer.
-        self._running: dict[Reduce, Term] = {}  # Those of the sweep that is being looped over.
+        self._running: dict[Reduce, Term] = {}  # Those of the loop that is being written.
 
     def emit(self) -> None:
-        nest, tile = self._nest, self._tile
-        for axis in filter(self._tiling.spans, tile.numbers):
-            self._code.add(*tile.lanes(axis))
+        nest = self._nest
+        for axis in filter(self._tiling.spans, self._tiling.blocks):
+            self._code.add(*self._tile.lanes(axis))
         self._start_partials()
-        with self._tile_loops():
+
+        body: Sequence[Statement | ReductionLoop]
+        if nest.reduction_loops:
             body = [*nest.body, *nest.writes]
-            for step in body if nest.sweeps else in_order(nest, nest.all_values(), nest.writes):
-                if isinstance(step, Sweep):
-                    self._sweep(step)
-                else:
-                    self._step(step, nest.writes)
-        for write, partial in self._partials.items():
-            self._store(_own_row(write), write.at, self._fold(write.op, partial, nest.axes))
-
-    def _step(self, step: Step, writes: Sequence[Write]) -> None:
-        if isinstance(step, Accumulate):
-            self._accumulate(step)
-        elif isinstance(step, Store):
-            self._write(step, writes)
-        elif isinstance(step, Peak):
-            self._raise_peak(step)
-        elif isinstance(step, Reduce):
-            self._reduce(step)
         else:
-            self._compute(step)
+            body = in_order(nest, nest.all_values(), nest.writes)
+        with self._tile_loops():
+            for step in body:
+                if isinstance(step, ReductionLoop):
+                    self._reduction_loop(step)
+                else:
+                    self._statement(step, nest.writes)
 
-    # Loops
+        for write, partial in self._partials.items():
+            self._store(_worker_row(write), write.at, self._fold(write.op, partial, nest.axes))
+
+    def _statement(self, statement: Statement, neighbours: Sequence[Write]) -> None:
+        if isinstance(statement, Accumulate):
+            self._accumulate(statement)
+        elif isinstance(statement, Store):
+            self._write(statement, neighbours)
+        elif isinstance(statement, Peak):
+            self._raise_peak(statement)
+        elif isinstance(statement, Reduce):
+            self._reduce(statement)
+        else:
+            self._compute(statement)
+
+    # Loops over tiles
 
     @contextlib.contextmanager
     def _tile_loops(self) -> Iterator[None]:
         """Each program takes its share of the tiles. Only their number is ever divided."""
-        nest, tile, tiling, code = self._nest, self._tile, self._tiling, self._code
+        nest = self._nest
+        tiling = self._tiling
         early = [value for value in movable_values(nest) if tiling.is_early(value, nest)]
         for value in early:
             if all(map(tiling.spans, value.axes)):
                 self._compute(value)
-        cut = [axis for axis in nest.axes if not tiling.spans(axis)]
-        # An empty nest still runs if it accumulates, and must then visit no tile.
-        spanned = [axis.size for axis in nest.axes if axis not in cut and nest.workers]
-        any_point = [f"tl.minimum({size}, 1)" for size in spanned if not isinstance(size, int)]
-        total = product([*map(tile.count, cut), *any_point, *(n for n in spanned if n == 0)])
-        if not tiling.inner:
-            with code.under(f"for tile in range(tl.program_id(0), {total}, tl.num_programs(0)):"):
-                self._locate("tile", cut)
+
+        if tiling.inner:
+            with self._grouped_tile_loops(early):
                 yield
             return
-        inner = [axis for axis in cut if axis in tiling.inner]
-        run, first, last = code.name("run"), code.name("first"), code.name("last")
-        share, extra = (f"{total} {sign} tl.num_programs(0)" for sign in ("//", "%"))
+        header = f"for tile in range(tl.program_id(0), {self._tile_count()}, tl.num_programs(0)):"
+        with self._code.under(header):
+            self._locate("tile", tiling.cut(nest.axes))
+            yield
+
+    @contextlib.contextmanager
+    def _grouped_tile_loops(self, early: list[Value]) -> Iterator[None]:
+        """Each program takes a run of tiles, and computes `early` once for each group of them."""
+        code = self._code
+        cut = self._tiling.cut(self._nest.axes)
+        inner = [axis for axis in cut if axis in self._tiling.inner]
+        outer = [axis for axis in cut if axis not in inner]
+
+        group_size = code.name("run")
+        first = code.name("first")
+        last = code.name("last")
+        share = f"{self._tile_count()} // tl.num_programs(0)"
+        extra = f"{self._tile_count()} % tl.num_programs(0)"  # So many programs take one more.
         code.add(
-            f"{run} = tl.maximum({product([*map(tile.count, inner)])}, 1)",
+            f"{group_size} = tl.maximum({product([self._tile.count(axis) for axis in inner])}, 1)",
             f"{first} = {share} * tl.program_id(0) + tl.minimum(tl.program_id(0), {extra})",
             f"{last} = {first} + {share} + (tl.program_id(0) < {extra}).to(tl.int32)",
         )
-        with code.under(f"for group in range({first} // {run}, tl.cdiv({last}, {run})):"):
-            self._locate("group", [axis for axis in cut if axis not in inner])
+        groups = f"range({first} // {group_size}, tl.cdiv({last}, {group_size}))"
+        with code.under(f"for group in {groups}:"):
+            self._locate("group", outer)
             for value in early:
                 self._compute(value)
-            low, high = (f"{end} - {run} * group" for end in (first, last))
-            with code.under(f"for tile in range(tl.maximum({low}, 0), tl.minimum({high}, {run})):"):
+            low = f"tl.maximum({first} - {group_size} * group, 0)"
+            high = f"tl.minimum({last} - {group_size} * group, {group_size})"
+            with code.under(f"for tile in range({low}, {high}):"):
                 self._locate("tile", inner)
                 yield
 
-    def _locate(self, number: str, axes: Sequence[Axis]) -> None:
+    def _tile_count(self) -> str:
+        nest = self._nest
+        factors: list[Size] = [self._tile.count(axis) for axis in self._tiling.cut(nest.axes)]
+        if nest.workers:
+            # An empty nest still runs if it accumulates, and must then visit no tile.
+            for axis in filter(self._tiling.spans, nest.axes):
+                is_static = isinstance(axis.size, int)
+                factors.append(min(axis.size, 1) if is_static else f"tl.minimum({axis.size}, 1)")
+        return product(factors)
+
+    def _locate(self, counter: str, axes: Sequence[Axis]) -> None:
+        """Define the positions along `axes`, from a `counter` that counts the last fastest."""
         tile = self._tile
         for depth, axis in enumerate(axes):
-            step = number
-            if inner := [tile.count(own) for own in axes[depth + 1 :]]:
-                step += f" // ({below})" if "*" in (below := product(inner)) else f" // {below}"
+            number = counter
+            if depth + 1 < len(axes):
+                below = product([tile.count(inner) for inner in axes[depth + 1 :]])
+                number += f" // ({below})" if "*" in below else f" // {below}"
             if depth:
-                step += f" % {tile.count(axis)}"
-            step = Term(step, "int32").cast(tile.position(axis).dtype).text
+                number += f" % {tile.count(axis)}"
+            position = tile.position(axis)
+            number = Term(number, "int32").cast(position.dtype).text
             if self._tiling.blocks[axis] == 1:
-                self._code.add(f"{tile.position(axis).text} = {step}")
+                self._code.add(f"{position.text} = {number}")
             else:
-                start = f"{tile.start(axis)} = {step} * {tile.block(axis)}"
-                self._code.add(start, *tile.lanes(axis))
+                self._code.add(f"{tile.start(axis)} = {number} * {tile.block(axis)}")
+                self._code.add(*tile.lanes(axis))
 
-    def _sweep_loops(self, sweep: Sweep, peeled: Axis | None = None) -> Iterator[None]:
-        """Yields inside the loops: once more for the tail of `peeled`, which alone is masked."""
-        tile, outside = self._tile, dict(self._terms)
-        dealt = sweep.dealt if isinstance(sweep, SharedSweep) else None
-        for is_tail in (False, True) if peeled else (False,):
-            tile.whole = {peeled} if peeled and not is_tail else set()
-            with contextlib.ExitStack() as loops:
-                for axis in itertools.filterfalse(self._tiling.spans, sweep.axes):
-                    is_scalar = self._tiling.blocks[axis] == 1
-                    low, high, step = "0", tile.size(axis), "1" if is_scalar else tile.block(axis)
-                    if axis is peeled:
-                        whole = f"{high} // {step} * {step}"
-                        low, high = (whole, high) if is_tail else (low, whole)
-                    if axis is dealt and isinstance(sweep, SharedSweep):
-                        part = tile.position(sweep.part).text
-                        turn = f"({sweep.part.size - 1} - {part})" if is_tail else part
-                        low = f"{low} + {turn} * {step}".removeprefix("0 + ")
-                        step = f"{sweep.part.size} * {step}"
-                    name = tile.position(axis).text if is_scalar else tile.start(axis)
-                    header = f"for {name} in range({low}, {high}, {step}):"
-                    loops.enter_context(self._code.under(header))
-                    self._code.add(*([] if is_scalar else tile.lanes(axis)))
-                yield
-            if not self._tiling.holds(sweep):
-                self._terms = dict(outside)
+    # Reduction loops
 
-    def _sweep(self, sweep: Sweep) -> None:
-        # A loop keeps a running result for each lane, which also blocks a long sum. A running
+    def _reduction_loop(self, loop: ReductionLoop) -> None:
+        tiling = self._tiling
+        peaks = [value.total for value in loop.values if isinstance(value, Peak)]
+        # A real loop keeps a running result for each lane, which also blocks a long sum. A running
         # peak is of whole blocks, so then every result is.
-        by_block = any(isinstance(value, Peak) for value in sweep.values)
-        is_looped = not self._tiling.holds(sweep)
         self._running = {}
-        for total in sweep.reductions if is_looped or by_block else ():
-            dims = self._tiling.dims(total.axes if by_block else total.axes | total.over)
-            self._running[total] = self._neutral(total.op, self._integers.held_type(total), dims)
-        ragged = [axis for total in sweep.reductions for axis in self._ragged(total, total.over)]
-        peeled = next((axis for axis in ragged if not self._tiling.spans(axis)), None)
-        peaks = [value.total for value in sweep.values if isinstance(value, Peak)]
-        ends = [*sweep.writes, *(total for total in sweep.reductions if total not in peaks)]
-        for _ in self._sweep_loops(sweep, peeled):
-            for step in in_order(self._nest, sweep.values, ends):
-                self._step(step, sweep.writes)
+        if peaks or not tiling.holds(loop):
+            for total in loop.reductions:
+                dims = tiling.dims(total.axes if peaks else total.axes | total.over)
+                dtype = self._integers.held_type(total)
+                self._running[total] = self._neutral(total.op, dtype, dims)
+
+        ragged = [axis for total in loop.reductions for axis in self._ragged(total, total.over)]
+        peeled = next(iter(tiling.cut(ragged)), None)
+        ends = [*loop.writes, *(total for total in loop.reductions if total not in peaks)]
+        for _ in self._loop_bodies(loop, peeled):
+            for statement in in_order(self._nest, loop.values, ends):
+                self._statement(statement, loop.writes)
         for total, lanes in self._running.items():
             self._terms[total] = self._fold(total.op, lanes, total.over)
+
+    def _loop_bodies(self, loop: ReductionLoop, peeled: Axis | None = None) -> Iterator[None]:
+        """Yields inside the loops: once more for the tail of `peeled`, which alone is masked."""
+        outside = dict(self._terms)
+        for is_tail in (False, True) if peeled else (False,):
+            self._tile.unmasked = {peeled} if peeled and not is_tail else set()
+            with contextlib.ExitStack() as scopes:
+                for axis in self._tiling.cut(loop.axes):
+                    header = self._loop_header(loop, axis, axis is peeled, is_tail)
+                    scopes.enter_context(self._code.under(header))
+                    if self._tiling.blocks[axis] > 1:
+                        self._code.add(*self._tile.lanes(axis))
+                yield
+            if not self._tiling.holds(loop):
+                self._terms = dict(outside)  # What the loop defined is out of scope.
+
+    def _loop_header(self, loop: ReductionLoop, axis: Axis, is_peeled: bool, is_tail: bool) -> str:
+        tile = self._tile
+        is_scalar = self._tiling.blocks[axis] == 1
+        counter = tile.position(axis).text if is_scalar else tile.start(axis)
+        step = "1" if is_scalar else tile.block(axis)
+        low = "0"
+        high = tile.size(axis)
+        if is_peeled:
+            whole_blocks = f"{high} // {step} * {step}"
+            if is_tail:
+                low = whole_blocks
+            else:
+                high = whole_blocks
+        if isinstance(loop, SharedLoop) and axis is loop.dealt:
+            part = tile.position(loop.part).text
+            # The tail goes to the last part, which has had the fewest blocks.
+            turn = f"({loop.part.size - 1} - {part})" if is_tail else part
+            low = f"{low} + {turn} * {step}".removeprefix("0 + ")
+            step = f"{loop.part.size} * {step}"
+        return f"for {counter} in range({low}, {high}, {step}):"
 
     # Reductions
 
     def _neutral(self, op: str, dtype: str, dims: Dims) -> Term:
+        """A new variable that holds the reduction's identity."""
         text = f"tl.full({self._tile.shape(dims)}, {literal(identity(op, dtype))}, {TYPES[dtype]})"
         return self._define(text, dtype, dims, "total")
 
     def _reduce(self, total: Reduce) -> None:
         term = self._term(total.operands[0], self._integers.held_type(total))
         term = self._padded(total, term, total.over)
-        if (running := self._running.get(total)) is None:
+        running = self._running.get(total)
+        if running is None:
             self._terms[total] = self._fold(total.op, term, total.over)
         else:
             folded = [axis for axis in total.over if axis not in running.dims]
             self._combine(total.op, running, self._fold(total.op, term, folded))
 
     def _raise_peak(self, peak: Peak) -> None:
+        """Take this block into the running maximum, and scale the sums so far to the new one."""
         running = self._running[peak.total]
-        text = f"minimum(maximum({running.text}, {-FLOAT32_MAX}), {FLOAT32_MAX})"
-        old = self._define(text, peak.dtype, running.dims, "peak")
+        bounded = f"minimum(maximum({running.text}, {-FLOAT32_MAX}), {FLOAT32_MAX})"
+        old = self._define(bounded, peak.dtype, running.dims, "peak")
         self._reduce(peak.total)
-        new = self._terms[peak] = self._define(text, peak.dtype, running.dims, "peak")
+        new = self._define(bounded, peak.dtype, running.dims, "peak")
+        self._terms[peak] = new
         factor = Term(f"tl.exp({old.text} - {new.text})", peak.dtype, running.dims)
         for total, term in self._running.items():
             if isinstance(total, Rescaled) and total.peak is peak.total:
@@ -178,11 +240,12 @@ class NestEmitter(ValueEmitter):
         """`term` along all of `over`, with the reduction's identity past their ends."""
         dims = self._tiling.dims(over.union(term.dims))
         text = self._spread(term, dims)
-        if mask := self._tile.choice(self._ragged(total, over), dims):
+        mask = self._tile.select_mask(self._ragged(total, over), dims)
+        if mask:
             neutral = identity(total.op, term.dtype)
             filler = typed_constant(neutral, "int64") if term.dtype == "int64" else literal(neutral)
-            self._code.add(f"{(kept := self._code.name('kept'))} = {mask}")
-            text = f"tl.where({kept}, {text}, {filler})"
+            kept = self._define(mask, "bool", dims, "kept")
+            text = f"tl.where({kept.text}, {text}, {filler})"
         return Term(text, term.dtype, dims)
 
     def _combine(self, op: str, running: Term, term: Term) -> None:
@@ -190,48 +253,60 @@ class NestEmitter(ValueEmitter):
         self._code.add(f"{running.text} = {template.format(running.text, term.text)}")
 
     def _fold(self, op: str, term: Term, over: Collection[Axis]) -> Term:
-        """Outer dimensions go first: they fold by plain vector operations."""
-        text, dims = term.text, list(term.dims)
+        """Reduce a block along `over`. Outer dimensions go first: they are plain vector work."""
+        text = term.text
+        dims = list(term.dims)
         for axis in term.dims:
             if axis in over:
                 text = REDUCTIONS[op].triton.format(text, dims.index(axis))
                 dims.remove(axis)
-        return term if text == term.text else self._define(text, term.dtype, tuple(dims))
+        if text == term.text:
+            return term
+        return self._define(text, term.dtype, tuple(dims))
+
+    # Partial results
 
     def _start_partials(self) -> None:
+        """Set each to its identity: in the buffer if it fits there, and else in memory."""
         nest = self._nest
-        for write in (write for write in nest.accumulates() if write in nest.writes):
-            self._partials[write] = self._partial(write, nest.axes)
-        for sweep in nest.sweeps:
-            writes = [write for write in sweep.writes if isinstance(write, Accumulate)]
-            if self._tiling.holds(sweep):
-                self._partials |= {write: self._partial(write, sweep.axes) for write in writes}
+        for write in nest.writes:
+            if isinstance(write, Accumulate):
+                self._partials[write] = self._new_partial(write, nest.axes)
+        for loop in nest.reduction_loops:
+            writes = [write for write in loop.writes if isinstance(write, Accumulate)]
+            if self._tiling.holds(loop):
+                for write in writes:
+                    self._partials[write] = self._new_partial(write, loop.axes)
             elif writes:
-                for _ in self._sweep_loops(sweep):
+                for _ in self._loop_bodies(loop):
                     for write in writes:
-                        self._store(_own_row(write), write.at, self._partial(write, sweep.axes))
+                        start = self._new_partial(write, loop.axes)
+                        self._store(_worker_row(write), write.at, start)
 
-    def _partial(self, write: Accumulate, axes: Dims) -> Term:
+    def _new_partial(self, write: Accumulate, axes: Dims) -> Term:
         dtype = self._integers.accumulated_type(write)
         return self._neutral(write.op, dtype, self._tiling.dims(axes))
 
     def _accumulate(self, write: Accumulate) -> None:
-        own, dtype = frozenset(self._nest.axes), self._integers.accumulated_type(write)
+        rows = frozenset(self._nest.axes)
+        dtype = self._integers.accumulated_type(write)
         term = self._term(write.value, dtype)
         dims = self._tiling.dims(write.at.axes.union(term.dims))
-        term = self._padded(write, Term(self._spread(term, dims), dtype, dims), own)
-        if write not in self._nest.writes:
-            term = self._fold(write.op, term, own)
+        term = self._padded(write, Term(self._spread(term, dims), dtype, dims), rows)
+        if write not in self._nest.writes:  # A single number is folded only after the last tile.
+            term = self._fold(write.op, term, rows)
         if write in self._partials:
             self._combine(write.op, self._partials[write], term)
             return
         # Too long for the buffer, so it lives in this worker's own row of the output.
-        text = self._load(_own_row(write), write.buffer.dtype, write.at, dtype)
+        text = self._load(_worker_row(write), write.buffer.dtype, write.at, dtype)
         partial = self._define(text, dtype, term.dims, "total")
         self._combine(write.op, partial, term)
-        self._store(_own_row(write), write.at, partial)
+        self._store(_worker_row(write), write.at, partial)
 
 
-def _own_row(write: Accumulate) -> str:
-    step = "" if write.worker_stride == 1 else f" * {write.worker_stride}"
-    return f"{write.buffer.name} + tl.program_id(0){step}"
+def _worker_row(write: Accumulate) -> str:
+    """The pointer to this program's partial results."""
+    if write.worker_stride == 1:
+        return f"{write.buffer.name} + tl.program_id(0)"
+    return f"{write.buffer.name} + tl.program_id(0) * {write.worker_stride}"

@@ -1,4 +1,9 @@
-"""Decides, from a launch's sizes, the form and the tiles of each of a kernel's nests."""
+"""Decides, from a launch's sizes, the form and the tiles of each of a kernel's nests.
+
+A nest is first tiled as it is. If its rows then fit in the on-chip buffer, each is loaded once and
+nothing more is needed. If a row would be read again, the rewrites of `long_rows` are tried. Last,
+rows that are too few to occupy the cores are shared between them.
+"""
 
 import functools
 import itertools
@@ -6,105 +11,149 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...ir import Accumulate, Kernel, Load, Nest, Spare
+from ...ir import Accumulate, Axis, Kernel, Load, LoopNest, Spare
+from ...ir.sizes import ceil_div, round_up
 from ..chips import Chip
 from .integers import Sizes
-from .long_rows import in_one_pass, in_parts, in_pieces, with_picks
+from .long_rows import in_one_pass, in_pieces
+from .picks import with_picks
+from .shared_rows import in_parts
 from .tile import Tiling
-from .tiling import Style, choose_tiling, lane_of, round_up, rounded_sizes
+from .tiling import ALIGNED_LENGTH, Style, choose_tiling, lane_of, rounded_sizes
 
-_PIECES = (2, 3, 4, 6, 8)
+_PIECE_COUNTS = (2, 3, 4, 6, 8)
 _MOST_ACCESSES = 48  # Beyond this, Huawei's compiler takes many times as long.
 _SQUEEZE = 1.1  # By lending out the blocks of transfers, the compiler fits this much more.
 _PICKED_ROW = 4096  # From this length on, one row is enough to fill a tile.
 _ROWS_A_CORE = 8  # That keep cores about equally busy.
 _BLOCKS_A_PART = 2  # Fewer do not pay for the launches that sharing a row takes.
+_BUSY_ENOUGH = 0.9  # Of the cores.
 
-Launch = list[tuple[Nest, Tiling]]
+TiledNest = tuple[LoopNest, Tiling]
+Launch = list[TiledNest]
 
 
 class _Setting(NamedTuple):
+    """All that a plan depends on besides its nests, in a form that can be a key."""
+
     sizes: tuple[tuple[str, int], ...]  # Rounded up.
     chip: Chip
     style: Style
 
-    def tiling(self, nest: Nest) -> Tiling:
+    def tiling(self, nest: LoopNest) -> Tiling:
         return choose_tiling(nest, dict(self.sizes), self.chip, self.style)
 
 
-def plan(kernel: Kernel, nests: list[Nest], sizes: Sizes, chip: Chip, style: Style) -> list[Launch]:
+def plan(
+    kernel: Kernel, nests: list[LoopNest], sizes: Sizes, chip: Chip, style: Style
+) -> list[Launch]:
     """The launches of one stage."""
-    style = Style.RIVAL if kernel.is_rival and style is Style.FULL else style
     spares = tuple(buffer for buffer in kernel.buffers if isinstance(buffer, Spare))
-    spares = () if kernel.is_rival else spares
+    if kernel.is_tuning_candidate:
+        spares = ()  # So that no row is shared.
+        if style is Style.FULL:
+            style = Style.LOOPED
     rounded = tuple(rounded_sizes(nests, sizes).items())
     return _plan(tuple(nests), spares, _Setting(rounded, chip, style))
 
 
 @functools.lru_cache(maxsize=2048)  # Each new length of batch asks again.
-def _plan(nests: tuple[Nest, ...], spares: tuple[Spare, ...], setting: _Setting) -> list[Launch]:
-    planned, taken = [], 0
+def _plan(
+    nests: tuple[LoopNest, ...], spares: tuple[Spare, ...], setting: _Setting
+) -> list[Launch]:
+    spare_by_type = {spare.dtype: spare for spare in spares}
+    spare_used = 0
+    passes_by_nest: list[list[TiledNest]] = []
     for original in nests:
         nest, tiling = _best_form(original, setting)
-        own = [(nest, tiling)]
-        if spares and (count := _parts(nest, tiling, setting.chip)) > 1:
-            by_type = {spare.dtype: spare for spare in spares}
-            if shared := in_parts(nest, tiling, count, by_type, taken):
-                own, taken = [(launch, setting.tiling(launch)) for launch in shared[0]], shared[1]
-        planned.append(own)
-    return [list(filter(None, launch)) for launch in itertools.zip_longest(*planned)]
+        count = _cores_for_a_row(nest, tiling, setting.chip) if spares else 1
+        shared = in_parts(nest, tiling, count, spare_by_type, spare_used) if count > 1 else None
+        if shared is None:
+            passes_by_nest.append([(nest, tiling)])
+        else:
+            passes_by_nest.append([(launch, setting.tiling(launch)) for launch in shared.launches])
+            spare_used = shared.spare_used
+    # The nests are independent, so their first passes are one launch, their second another.
+    return [list(filter(None, passes)) for passes in itertools.zip_longest(*passes_by_nest)]
 
 
-def _best_form(nest: Nest, setting: _Setting) -> tuple[Nest, Tiling]:
-    tiling, row = setting.tiling(nest), lane_of(nest)
-    if row and isinstance(row.size, int) and row.size >= _PICKED_ROW:
-        rows = tiling.points(nest.axes) // row.size
-        is_plain = not nest.sweeps and not nest.workers
-        if row not in nest.axes or (is_plain and rows >= _ROWS_A_CORE * setting.chip.cores):
-            picking = with_picks(nest, row)
-            nest, tiling = picking, tiling if picking is nest else setting.tiling(picking)
+def _best_form(nest: LoopNest, setting: _Setting) -> TiledNest:
+    tiling = setting.tiling(nest)
+    row = lane_of(nest)
+    if row and _suits_picks(nest, tiling, row, setting.chip):
+        picking = with_picks(nest, row)
+        if picking is not nest:
+            nest = picking
+            tiling = setting.tiling(nest)
     if not _reads_again(nest, tiling):
         return nest, tiling
-    merged = in_one_pass(nest)
-    tiling = tiling if merged is nest else setting.tiling(merged)
-    if setting.style is Style.FULL and _reads_again(merged, tiling):
-        roomier = replace(setting.chip, buffer_bytes=int(_SQUEEZE * setting.chip.buffer_bytes))
-        if all(map((whole := setting._replace(chip=roomier).tiling(nest)).holds, nest.sweeps)):
-            return nest, whole
-        for unrolled in _unrolled(nest, setting.chip):
-            if all(map((own := setting.tiling(unrolled)).holds, unrolled.sweeps)):
-                return unrolled, own
-    return merged, tiling
+
+    online = in_one_pass(nest)
+    if online is not nest:
+        tiling = setting.tiling(online)
+    if setting.style is Style.FULL and _reads_again(online, tiling):
+        for form, form_tiling in _forms_that_may_hold_rows(nest, setting):
+            if all(map(form_tiling.holds, form.reduction_loops)):
+                return form, form_tiling
+    return online, tiling
 
 
-def _reads_again(nest: Nest, tiling: Tiling) -> bool:
-    looped = [sweep for sweep in nest.sweeps if not tiling.holds(sweep)]
-    loads = [value for sweep in looped for value in sweep.values if isinstance(value, Load)]
-    accumulates = any(isinstance(w, Accumulate) for sweep in looped for w in sweep.writes)
-    return accumulates or len(set(loads)) < len(loads)
+def _suits_picks(nest: LoopNest, tiling: Tiling, row: Axis, chip: Chip) -> bool:
+    """With picks a tile is one row, and no row is split between cores."""
+    if not isinstance(row.size, int) or row.size < _PICKED_ROW:
+        return False
+    if row not in nest.axes:
+        return True
+    rows = tiling.points(nest.axes) // row.size
+    is_pointwise = not nest.reduction_loops and not nest.workers
+    return is_pointwise and rows >= _ROWS_A_CORE * chip.cores
 
 
-def _unrolled(nest: Nest, chip: Chip) -> Iterator[Nest]:
+def _reads_again(nest: LoopNest, tiling: Tiling) -> bool:
+    """Whether a row is loaded by two loops, or a partial result goes through memory."""
+    loads = []
+    for loop in tiling.real_loops(nest):
+        if any(isinstance(write, Accumulate) for write in loop.writes):
+            return True
+        loads += [value for value in loop.values if isinstance(value, Load)]
+    return len(set(loads)) < len(loads)
+
+
+def _forms_that_may_hold_rows(nest: LoopNest, setting: _Setting) -> Iterator[TiledNest]:
+    """The nest squeezed into the buffer, and then unrolled into more and more pieces."""
+    chip = setting.chip
+    roomier = replace(chip, buffer_bytes=int(_SQUEEZE * chip.buffer_bytes))
+    yield nest, setting._replace(chip=roomier).tiling(nest)
+
     row = nest.lane
-    is_short = row and isinstance(row.size, int) and 4 * row.size < chip.buffer_bytes
-    if row and is_short and all(sweep.axes == (row,) for sweep in nest.sweeps):
-        for count in _PIECES:
-            unrolled = in_pieces(nest, row, round_up(-(-row.size // count), 128))
-            if len(unrolled.accesses()) > _MOST_ACCESSES:
-                return
-            yield unrolled
+    if row is None or not isinstance(row.size, int) or 4 * row.size >= chip.buffer_bytes:
+        return  # Not even one row of float32 would fit.
+    if any(loop.axes != (row,) for loop in nest.reduction_loops):
+        return
+    for count in _PIECE_COUNTS:
+        unrolled = in_pieces(nest, row, round_up(ceil_div(row.size, count), ALIGNED_LENGTH))
+        if len(unrolled.accesses()) > _MOST_ACCESSES:
+            return
+        yield unrolled, setting.tiling(unrolled)
 
 
-def _parts(nest: Nest, tiling: Tiling, chip: Chip) -> int:
+def _cores_for_a_row(nest: LoopNest, tiling: Tiling, chip: Chip) -> int:
     """How many programs should share each tile of rows."""
+    if nest.workers or not nest.reduction_loops:
+        return 1
     tiles = tiling.count(nest.axes)
     is_static = all(isinstance(axis.size, int) for axis in nest.axes)
-    if nest.workers or tiles >= chip.cores * (1 if is_static else 1.5) or not nest.sweeps:
+    # A symbolic count of rows has been rounded up, so the real one may be well below it.
+    if tiles >= chip.cores * (1 if is_static else 1.5):
         return 1
-    blocks = max(tiling.count([axis]) for sweep in nest.sweeps for axis in sweep.axes)
+    blocks = max(tiling.count([axis]) for loop in nest.reduction_loops for axis in loop.axes)
     if blocks < 2 * _BLOCKS_A_PART:
         return 1
-    counts = range(1, min(chip.cores, _BLOCKS_A_PART * blocks) + 1)
-    # The fewest parts that keep nine cores in ten busy. The most suit any number of rows.
-    busy = (n for n in counts if n * tiles >= 0.9 * round_up(n * tiles, chip.cores))
-    return next(busy, counts[-1]) if is_static else counts[-1]
+
+    most = min(chip.cores, _BLOCKS_A_PART * blocks)
+    if is_static:
+        for count in range(1, most + 1):
+            programs = count * tiles
+            if programs >= _BUSY_ENOUGH * round_up(programs, chip.cores):
+                return count
+    return most  # This suits any number of rows.

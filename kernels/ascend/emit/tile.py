@@ -1,26 +1,28 @@
-"""The shape of a nest's tile, and how its positions, masks and addresses are spelled in Triton."""
+"""The shape of a nest's tile, and what follows from it.
 
-from __future__ import annotations
+A *block* is the stretch of one axis that a core takes at a time, and a *tile* is one block of every
+axis. With rows `i0 < 1000` and columns `i1 < 500`, blocks of 8 and 512 make a tile of [8, 512].
+That block of `i1` *spans* its axis, so a reduction along it needs no loop: the tile *holds* the
+row. It also has a *tail*, the 12 lanes past the end, which must be masked.
+"""
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ... import ir
-from ...ir import Apply, Axis, Load, Nest, Reduce, Size, Sweep, Value
-from .forms import Peak, Step, operands_of
+from ...ir import Apply, Axis, Load, LoopNest, Reduce, ReductionLoop, Value
+from ...ir.sizes import ceil_div
+from .forms import STRAND_COUNTS, Peak, Statement, operands_of
 
 Dims = tuple[Axis, ...]
 A = TypeVar("A", bound=ir.Access)
 
-TYPES = {name: f"tl.{'int1' if name == 'bool' else name}" for name in ir.ITEM_BYTES}
-# Huawei's compiler takes any constant last stride of 2 for half of an interleaved pair: it then
-# reads past the end, or aborts. It cannot see that this is 2.
-_OPAQUE_TWO = "tl.minimum(2 * tl.num_programs(0), 2)"
+# These give 0 when all their operands are 0.
 _KEEP_ZERO = ("add", "sub", "mul", "neg", "abs", "cast", "round_float16", "round_bfloat16")
-LONGEST_AXIS = 2**28  # Along a longer one, positions are 64 bits wide.
+_MOST_DEPTH = 12  # Of the operators that are looked through to prove a value 0.
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,11 @@ class Tiling:
 
     blocks: dict[Axis, int]  # In the order of the tile's dimensions.
     extents: dict[Axis, int]  # Sizes; a symbolic one is rounded up, so that few variants exist.
-    inner: frozenset[Axis] = frozenset()  # A loop of its own, outside which the rest is loaded.
+    # The tiles along these get an inner loop, outside which all that lacks them is loaded.
+    inner: frozenset[Axis] = frozenset()
 
     def dims(self, axes: Collection[Axis]) -> Dims:
+        """The dimensions of a value that varies along `axes`."""
         return tuple(axis for axis, block in self.blocks.items() if block > 1 and axis in axes)
 
     def memory_dims(self, at: ir.Affine) -> Dims:
@@ -40,211 +44,105 @@ class Tiling:
         is_transposed = len(dims) == 2 and at.stride(dims[0]) == 1 and at.stride(dims[1]) != 1
         return dims[::-1] if is_transposed else dims
 
-    def cells(self, axes: Iterable[Axis]) -> int:
+    def elements(self, axes: Iterable[Axis]) -> int:
+        """Of one tile along these axes."""
         return math.prod(self.blocks[axis] for axis in axes)
 
     def points(self, axes: Iterable[Axis]) -> int:
+        """Of the whole of these axes."""
         return math.prod(self.extents[axis] for axis in axes)
 
     def count(self, axes: Iterable[Axis]) -> int:
         """How many tiles cover these axes."""
-        return math.prod(-(-self.extents[axis] // self.blocks[axis]) for axis in axes)
+        return math.prod(ceil_div(self.extents[axis], self.blocks[axis]) for axis in axes)
 
     def spans(self, axis: Axis) -> bool:
+        """Whether one block covers the axis. A scalar position never does."""
         return self.blocks[axis] >= max(2, self.extents[axis])
 
-    def holds(self, sweep: Sweep) -> bool:
-        """Whether the sweep needs no loop, so that its values stay in the buffer for later ones."""
-        return all(map(self.spans, sweep.axes))
+    def cut(self, axes: Iterable[Axis]) -> list[Axis]:
+        """Those of `axes` that take a loop over their blocks."""
+        return [axis for axis in axes if not self.spans(axis)]
 
-    def is_early(self, value: Value, nest: Nest) -> bool:
-        """Whether the value is the same in all the tiles of the innermost loop over tiles."""
-        cut = {axis for axis in nest.axes if not self.spans(axis)}
-        outer = cut - self.inner if self.inner else ()
-        return bool(cut) and all(self.spans(axis) or axis in outer for axis in value.axes)
+    def holds(self, loop: ReductionLoop) -> bool:
+        """Whether it takes one turn only, so that its values stay in the buffer for later loops."""
+        return all(map(self.spans, loop.axes))
+
+    def real_loops(self, nest: LoopNest) -> list[ReductionLoop]:
+        """The reduction loops that are not held, and so are loops in the Triton text too."""
+        return [loop for loop in nest.reduction_loops if not self.holds(loop)]
 
     def has_tail(self, axis: Axis) -> bool:
+        """Whether the last block may reach past the end of the axis."""
         block = self.blocks[axis]
-        is_even = isinstance(axis.size, int) and axis.size and axis.size % block == 0
+        is_even = isinstance(axis.size, int) and axis.size != 0 and axis.size % block == 0
         return block > 1 and not is_even
+
+    def is_early(self, value: Value, nest: LoopNest) -> bool:
+        """Whether the value is the same in all the tiles of the innermost loop over tiles."""
+        cut = set(self.cut(nest.axes))
+        if not cut:
+            return False
+        outer = cut - self.inner if self.inner else set()
+        return all(self.spans(axis) or axis in outer for axis in value.axes)
 
     def strands(self, access: A, others: Iterable[ir.Access]) -> list[A]:
         """The two or four accesses, in order, that fill a dense run between them; or none."""
         dims = self.memory_dims(access.at)
-        width, offset = access.at.stride(dims[-1]) if dims else 1, access.at.offset
-        if width not in (2, 4) or not isinstance(offset, int) or access.buffer.dtype == "int64":
+        width = access.at.stride(dims[-1]) if dims else 1
+        offset = access.at.offset
+        if (
+            width not in STRAND_COUNTS
+            or not isinstance(offset, int)
+            or access.buffer.dtype == "int64"
+        ):
             return []
-        alike = (x for x in others if isinstance(x, type(access)) and x.buffer is access.buffer)
-        by_offset = {x.at.offset: x for x in alike if set(x.at.terms) == set(access.at.terms)}
-        first = offset - (offset - min(n for n in by_offset if isinstance(n, int))) % width
+
+        by_offset = {}
+        for other in others:
+            is_alike = isinstance(other, type(access)) and other.buffer is access.buffer
+            if is_alike and set(other.at.terms) == set(access.at.terms):
+                by_offset[other.at.offset] = other
+        lowest = min(start for start in by_offset if isinstance(start, int))
+        first = offset - (offset - lowest) % width
         run = range(first, first + width)
-        return [by_offset[n] for n in run] if all(n in by_offset for n in run) else []
+        if not all(start in by_offset for start in run):
+            return []
+        return [by_offset[start] for start in run]  # type: ignore[misc]
 
 
-def movable_values(nest: Nest) -> list[Value]:
+def movable_values(nest: LoopNest) -> list[Value]:
     """Those that can be computed at any time: they need no reduction, and nothing updated."""
     written = {write.buffer for write in nest.all_writes()}
-    found: dict[Value, None] = {}
+    movable: dict[Value, None] = {}  # An ordered set.
     for value in nest.all_values():
-        is_updated = isinstance(value, Load) and value.buffer in written
-        is_bound = is_updated or isinstance(value, Reduce | Peak)
-        if not is_bound and all(operand in found for operand in value.operands):
-            found[value] = None
-    return list(found)
+        if isinstance(value, Reduce | Peak):
+            continue
+        if isinstance(value, Load) and value.buffer in written:
+            continue
+        if all(operand in movable for operand in value.operands):
+            movable[value] = None
+    return list(movable)
 
 
-def reads_zeros(total: Step, axis: Axis) -> bool:
+def reads_zeros(total: Statement, axis: Axis) -> bool:
     """Whether this is a sum that needs no mask, since loads give 0 past the end of `axis`."""
-    return getattr(total, "op", None) == "sum" and _is_zero_outside(operands_of(total)[0], axis, 12)
+    if getattr(total, "op", None) != "sum":
+        return False
+    return _is_zero_outside(operands_of(total)[0], axis, _MOST_DEPTH)
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_zero_outside(value: Value, axis: Axis, depth: int) -> bool:
     if isinstance(value, Load):
         return axis in value.at.axes
-    if not isinstance(value, Apply) or value.op not in _KEEP_ZERO or not depth:
+    if not isinstance(value, Apply) or value.op not in _KEEP_ZERO or depth == 0:
         return False
-    scales = [x for x in value.operands if isinstance(x, ir.Constant) and math.isfinite(x.number)]
-    rest = [x for x in value.operands if value.op != "mul" or x not in scales]
-    return bool(rest) and all(_is_zero_outside(x, axis, depth - 1) for x in rest)
+    operands = list(value.operands)
+    if value.op == "mul":  # Only a finite factor leaves a 0 as it is.
+        operands = [operand for operand in operands if not _is_finite_constant(operand)]
+    return bool(operands) and all(_is_zero_outside(x, axis, depth - 1) for x in operands)
 
 
-class Term(NamedTuple):
-    """An expression that needs no brackets. It has only the dimensions along which it varies."""
-
-    text: str
-    dtype: str
-    dims: Dims = ()
-
-    def to(self, dtype: str) -> Term:
-        return Term(self.text + f".to({TYPES[dtype]})" * (dtype != self.dtype), dtype, self.dims)
-
-    def cast(self, dtype: str) -> Term:
-        """As `to`, for a loop's counter too, which Triton's interpreter keeps as a plain int."""
-        text = self.text if dtype == self.dtype else f"tl.cast({self.text}, {TYPES[dtype]})"
-        return Term(text, dtype, self.dims)
-
-    def within(self, dims: Dims) -> str:
-        """The text, lined up to broadcast against a block of `dims`."""
-        if not self.dims or self.dims == dims:
-            return self.text
-        if len(self.dims) == len(dims):
-            return f"tl.trans({self.text})"
-        return f"{self.text}[{', '.join(':' if dim in self.dims else 'None' for dim in dims)}]"
-
-
-class Tile:
-    """Axis number `n` has the position `i{n}`, the block `BLOCK{n}` and the mask `inside{n}`."""
-
-    def __init__(self, tiling: Tiling, first_number: int, is_wide: bool = False) -> None:
-        self.tiling = tiling
-        self.offset_type = "int64" if is_wide else "int32"
-        self.whole: set[Axis] = set()  # Axes whose block is known here to be all inside.
-        self.numbers = {axis: first_number + n for n, axis in enumerate(tiling.blocks)}
-
-    def constants(self) -> dict[str, int]:
-        return {self.block(axis): size for axis, size in self.tiling.blocks.items() if size > 1}
-
-    def block(self, axis: Axis) -> str:
-        return f"BLOCK{self.numbers[axis]}"
-
-    def position(self, axis: Axis) -> Term:
-        dtype = "int64" if self.is_long(axis) else "int32"
-        return Term(f"i{self.numbers[axis]}", dtype, self.tiling.dims([axis]))
-
-    def is_long(self, axis: Axis) -> bool:
-        return self.tiling.extents[axis] > LONGEST_AXIS
-
-    def size(self, axis: Axis) -> str:
-        return f"tl.cast({axis.size}, tl.int64)" if self.is_long(axis) else str(axis.size)
-
-    def has_tail(self, axis: Axis) -> bool:
-        return axis not in self.whole and self.tiling.has_tail(axis)
-
-    def start(self, axis: Axis) -> str | None:
-        """The position of the block's first lane, or None if that is always 0."""
-        return None if self.tiling.spans(axis) else f"start{self.numbers[axis]}"
-
-    def shape(self, dims: Dims) -> str:
-        return f"({', '.join(map(self.block, dims))}{',' * (len(dims) == 1)})"
-
-    def count(self, axis: Axis) -> Size:
-        """How many blocks cover the axis."""
-        if isinstance(axis.size, int):
-            return self.tiling.count([axis])
-        if self.tiling.blocks[axis] == 1:
-            return axis.size
-        count = f"tl.cdiv({self.size(axis)}, {self.block(axis)})"
-        return f"{count}.to(tl.int32)" if self.is_long(axis) else count
-
-    def lanes(self, axis: Axis) -> list[str]:
-        """Statements that define a blocked axis's positions and mask, once its start is known."""
-        position = self.position(axis).text
-        lines = [f"{position} = " + _sum(self.start(axis), f"tl.arange(0, {self.block(axis)})")]
-        if self.has_tail(axis):
-            lines.append(f"inside{self.numbers[axis]} = {position} < {self.size(axis)}")
-        return lines
-
-    def mask(self, axes: Collection[Axis], dims: Dims) -> str:
-        """Which lanes are within the sizes of `axes`. Empty if all are."""
-        ragged = [axis for axis in dims if axis in axes and self.has_tail(axis)]
-        masks = [Term(f"inside{self.numbers[axis]}", "bool", (axis,)) for axis in ragged]
-        return " & ".join(mask.within(dims) for mask in masks)
-
-    def choice(self, axes: Iterable[Axis], dims: Dims) -> str:
-        """As `mask`, to choose values by. Older compilers compare integers one lane at a time."""
-        masks = []
-        for axis in axes:
-            left = " - ".join(filter(None, [self.size(axis), self.start(axis)]))
-            text = f"(tl.arange(0, {self.block(axis)}).to(tl.float32) < ({left}) * 1.0)"
-            masks.append(Term(text, "bool", (axis,)).within(dims))
-        return " & ".join(masks)
-
-    def affine(self, at: ir.Affine, dims: Dims, dtype: str = "int32") -> str:
-        """Scalar terms come first, so that they move the pointer and not each lane."""
-        parts = [_integer(at.offset)] if at.offset != 0 else []
-        scalars = [axis for axis, _ in at.terms if axis not in dims]
-        for axis in (*scalars, *(axis for axis in dims if axis in at.axes)):
-            position, step = self.position(axis).cast(dtype).within(dims), at.stride(axis)
-            parts.append(position if step == 1 else f"{position} * {_integer(step)}")
-        return " + ".join(parts)
-
-    def place(self, base: str, at: ir.Affine, dims: Dims) -> tuple[str, str]:
-        """The pointers of an access, and its mask if it needs one."""
-        if dims and at.stride(dims[-1]) == 2:
-            terms = [(axis, _OPAQUE_TWO if axis is dims[-1] else step) for axis, step in at.terms]
-            at = ir.Affine(at.offset, tuple(terms))
-        return _sum(base, self.affine(at, dims, self.offset_type)), self.mask(dims, dims)
-
-    def run(self, axis: Axis, width: int) -> str:
-        """The positions of the `width` interleaved strands of a block, as one dense run."""
-        start = self.start(axis)
-        return _sum(start and f"{start} * {width}", f"tl.arange(0, {self.block(axis)} * {width})")
-
-    def place_run(self, base: str, at: ir.Affine, dims: Dims, run: Term) -> tuple[str, str]:
-        """As `place`, for the dense run whose first strand is `at`."""
-        lane = dims[-1]
-        rest = ir.Affine(at.offset, tuple(term for term in at.terms if term[0] is not lane))
-        masks = [self.mask(dims[:-1], dims)]
-        if self.has_tail(lane):
-            size = self.size(lane) if self.is_long(lane) else lane.size
-            inside = f"({run.text} < {product([size, at.stride(lane)])})"
-            masks.append(Term(inside, "bool", (lane,)).within(dims))
-        pointers = _sum(base, self.affine(rest, dims, self.offset_type), run.within(dims))
-        return pointers, " & ".join(filter(None, masks))
-
-
-def _integer(size: Size) -> str:
-    """Triton takes a bare number just above 2^31 as unsigned."""
-    is_large = isinstance(size, int) and abs(size) >= 2**31
-    return f"tl.full((), {size}, tl.int64)" if is_large else str(size)
-
-
-def _sum(*parts: str | None) -> str:
-    return " + ".join(filter(None, parts))
-
-
-def product(factors: Sequence[Size]) -> str:
-    constant = math.prod(factor for factor in factors if isinstance(factor, int))
-    symbolic = [str(factor) for factor in factors if not isinstance(factor, int)]
-    return " * ".join(symbolic if symbolic and constant == 1 else [*symbolic, str(constant)])
+def _is_finite_constant(value: Value) -> bool:
+    return isinstance(value, ir.Constant) and math.isfinite(value.number)

@@ -3,24 +3,32 @@
 import dataclasses
 import math
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...ir import ITEM_BYTES, Accumulate, Buffer, Kernel, Load, Nest
+from ...ir import Kernel, LoopNest
 from ...ir.printer import Code
+from ...ir.sizes import ceil_div
 from ...target import BuildError
 from ..chips import Chip
-from .forms import Patch, Picked
 from .helpers import helpers_for
 from .integers import LARGEST_OFFSET, Integers, Sizes, number, points, reach
 from .nest import NestEmitter
-from .plan import plan
-from .tile import Tile
+from .plan import Launch, plan
+from .tile import Tiling
+from .tile_text import Tile
 from .tiling import Style
+from .traffic import operand_bytes
 
-_POINTERS = {"bool": "*i1", "int32": "*i32", "int64": "*i64", "float32": "*fp32"}
-_POINTERS |= {"float16": "*fp16", "bfloat16": "*bf16"}
+# The types of arguments, as Triton's signatures spell them.
+_POINTERS = {
+    "bool": "*i1",
+    "int32": "*i32",
+    "int64": "*i64",
+    "float16": "*fp16",
+    "bfloat16": "*bf16",
+    "float32": "*fp32",
+}
 _SCALARS = {"bool": "i32", "int32": "i32", "int64": "i64", "float32": "fp32"}
 _LONGEST_NAME = 49  # Ascend keeps only that many of the last characters.
 
@@ -31,11 +39,11 @@ class Program:
 
     name: str
     signature: dict[str, str]  # Triton's types of the kernel's buffers, sizes and scalars.
-    constants: dict[str, int]
+    constants: dict[str, int]  # The blocks.
     body: str
-    grid: int
-    operand_bytes: int = 0
-    nests: tuple[Nest, ...] = field(default=(), compare=False, repr=False)  # As rewritten.
+    grid: int  # How many copies of it run.
+    operand_bytes: int = 0  # The least that any kernel could move for the same work.
+    nests: tuple[LoopNest, ...] = field(default=(), compare=False, repr=False)  # As rewritten.
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -44,7 +52,8 @@ class Program:
 
     @property
     def function(self) -> str:
-        parameters = [*self.signature, *(f"{name}: tl.constexpr" for name in self.constants)]
+        parameters = list(self.signature)
+        parameters += [f"{name}: tl.constexpr" for name in self.constants]
         return f"@triton.jit\ndef {self.name}({', '.join(parameters)}):\n{self.body}"
 
     @property
@@ -53,60 +62,87 @@ class Program:
 
 
 def module_text(functions: Sequence[str]) -> str:
+    """A whole module: the imports, the helpers that `functions` call, and then those."""
     imports = "import triton\nimport triton.language as tl"
-    return "\n\n\n".join([imports, *helpers_for("\n".join(functions)), *functions]) + "\n"
+    helpers = helpers_for("\n".join(functions))
+    return "\n\n\n".join([imports, *helpers, *functions]) + "\n"
 
 
 def emit(kernel: Kernel, sizes: Sizes, chip: Chip, style: Style = Style.FULL) -> list[Program]:
     """A program for each launch that has something to do at these sizes."""
-    signature = {buffer.name: _POINTERS[buffer.dtype] for buffer in kernel.buffers}
-    signature |= {name: "i32" if abs(sizes[name]) < 2**31 else "i64" for name in kernel.sizes}
-    signature |= {scalar.name: _SCALARS[scalar.dtype] for scalar in kernel.scalars}
-    launches, names = [], []
-    for position, stage in enumerate(kernel.stages):
-        own = plan(kernel, [nest for nest in stage if _has_work(nest, sizes)], sizes, chip, style)
-        launches += own
-        for turn in range(len(own)):
-            suffix = "_finish" * position + f"_pass{turn + 1}" * bool(turn)
-            names.append(re.sub(r"\W", "_", kernel.name)[: _LONGEST_NAME - len(suffix)] + suffix)
-    stages = [[nest for nest, _ in launch] for launch in launches]
-    integers = Integers(dataclasses.replace(kernel, stages=[*kernel.stages, *stages]), sizes)
+    launches: list[tuple[str, Launch]] = []
+    for stage_number, stage in enumerate(kernel.stages):
+        nests = [nest for nest in stage if _has_work(nest, sizes)]
+        for pass_number, launch in enumerate(plan(kernel, nests, sizes, chip, style)):
+            launches.append((_function_name(kernel, stage_number, pass_number), launch))
+
+    # Bounds are needed for the rewritten nests too, and come from the kernel's own stages.
+    rewritten = [[nest for nest, _ in launch] for _, launch in launches]
+    integers = Integers(dataclasses.replace(kernel, stages=[*kernel.stages, *rewritten]), sizes)
     is_wide = any(reach(nest, sizes) > LARGEST_OFFSET for nest in kernel.nests())
+    signature = _signature(kernel, sizes)
+
     programs = []
-    for name, launch, nests in zip(names, launches, stages):
-        code, constants, axes, tiles = Code(depth=1), dict[str, int](), 0, 0
-        for nest, tiling in launch:
-            tile = Tile(tiling, axes, is_wide or any(map(Tile(tiling, 0).is_long, tiling.blocks)))
-            NestEmitter(nest, tile, integers, code).emit()
-            constants |= tile.constants()
-            axes += len(tile.numbers)
-            counts = (-(-number(i.size, sizes) // tiling.blocks[i]) for i in nest.axes)
-            tiles = max(tiles, math.prod(counts))
-        if tiles > LARGEST_OFFSET:
-            raise BuildError("the number of its tiles does not fit in 32 bits")
-        grid = max(nest.workers for nest in nests) or min(tiles, chip.cores)
-        body, least = "\n".join(code.lines), _operand_bytes(nests, sizes)
-        programs.append(Program(name, signature, constants, body, grid, least, tuple(nests)))
+    for (name, launch), nests in zip(launches, rewritten):
+        body, constants = _body(launch, integers, is_wide)
+        program = Program(
+            name=name,
+            signature=signature,
+            constants=constants,
+            body=body,
+            grid=_grid(launch, sizes, chip),
+            operand_bytes=operand_bytes(nests, sizes),
+            nests=tuple(nests),
+        )
+        programs.append(program)
     return programs
 
 
-def _operand_bytes(nests: Sequence[Nest], sizes: Sizes) -> int:
-    """What any kernel would have to move: each cell read, and each written, once."""
-    boxes: dict[tuple[Buffer, bool], dict[object, tuple[int, int, int]]] = defaultdict(dict)
-    for access in (access for nest in nests for access in nest.accesses()):
-        if not isinstance(access, Accumulate | Picked | Patch) and points(access.at.axes, sizes):
-            terms = sorted((number(n, sizes), points([i], sizes)) for i, n in access.at.terms)
-            start = number(access.at.offset, sizes)
-            low, high = (start + sum(f(0, n * (m - 1)) for n, m in terms) for f in (min, max))
-            box = points(access.at.axes, sizes), low, high
-            boxes[access.buffer, isinstance(access, Load)][start, tuple(terms)] = box
-    total = 0
-    for (buffer, _), own in boxes.items():
-        cells, lows, highs = zip(*own.values())
-        total += min(sum(cells), max(highs) - min(lows) + 1) * ITEM_BYTES[buffer.dtype]
-    return total
+def _function_name(kernel: Kernel, stage_number: int, pass_number: int) -> str:
+    suffix = "_finish" * stage_number
+    if pass_number:
+        suffix += f"_pass{pass_number + 1}"
+    name = re.sub(r"\W", "_", kernel.name)
+    return name[: _LONGEST_NAME - len(suffix)] + suffix
 
 
-def _has_work(nest: Nest, sizes: Sizes) -> bool:
+def _signature(kernel: Kernel, sizes: Sizes) -> dict[str, str]:
+    signature = {buffer.name: _POINTERS[buffer.dtype] for buffer in kernel.buffers}
+    for name in kernel.sizes:
+        signature[name] = "i32" if abs(sizes[name]) < 2**31 else "i64"
+    for scalar in kernel.scalars:
+        signature[scalar.name] = _SCALARS[scalar.dtype]
+    return signature
+
+
+def _body(launch: Launch, integers: Integers, is_wide: bool) -> tuple[str, dict[str, int]]:
+    """The text of a launch's nests, one after another, and the values of their blocks."""
+    code = Code(depth=1)
+    constants: dict[str, int] = {}
+    axes_so_far = 0
+    for nest, tiling in launch:
+        tile = Tile(tiling, axes_so_far, is_wide)
+        NestEmitter(nest, tile, integers, code).emit()
+        constants |= tile.constants()
+        axes_so_far += len(tiling.blocks)
+    return "\n".join(code.lines), constants
+
+
+def _grid(launch: Launch, sizes: Sizes, chip: Chip) -> int:
+    tiles = max(_tile_count(nest, tiling, sizes) for nest, tiling in launch)
+    if tiles > LARGEST_OFFSET:
+        raise BuildError("the number of its tiles does not fit in 32 bits")
+    # Every worker must leave its partial results, even with no tile to do.
+    workers = max(nest.workers for nest, _ in launch)
+    return workers or min(tiles, chip.cores)
+
+
+def _tile_count(nest: LoopNest, tiling: Tiling, sizes: Sizes) -> int:
+    """At the real sizes, where `tiling.count` goes by the rounded ones."""
+    return math.prod(ceil_div(number(axis.size, sizes), tiling.blocks[axis]) for axis in nest.axes)
+
+
+def _has_work(nest: LoopNest, sizes: Sizes) -> bool:
+    """A nest with no rows still has work if it must leave identities as its partial results."""
     writes = nest.all_writes() if points(nest.axes, sizes) > 0 else nest.accumulates()
     return any(points(write.at.axes, sizes) > 0 for write in writes)

@@ -3,139 +3,193 @@
 import math
 from collections.abc import Sequence
 
-from ...ir import Affine, Apply, Constant, Index, Load, Nest, Scalar, Store, Value, Write
+from ...ir import Affine, Apply, Constant, Index, Load, LoopNest, Scalar, Store, Value, Write
 from ...ir.ops import CONDITIONS, FLOAT32_MAX, OPS
 from ...ir.printer import Code
 from .forms import Patch, Picked
 from .integers import Integers
-from .tile import TYPES, Dims, Term, Tile, product
+from .tile import Dims
+from .tile_text import TYPES, Place, Term, Tile, product
 
 _OF_BOOLS = {"maximum": "or", "minimum": "and"}
 # Of float32. Triton takes a bare number outside this range for a float64, which Ascend lacks.
-_SMALLEST_NORMAL, _ROUNDS_TO_INFINITY = 2.0**-126, 2.0**128 - 2.0**103
+_SMALLEST_NORMAL = 2.0**-126
+_ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
 
 
 class ValueEmitter:
-    def __init__(self, nest: Nest, tile: Tile, integers: Integers, code: Code) -> None:
-        self._nest, self._tile, self._integers, self._code = nest, tile, integers, code
+    """The part of `NestEmitter` that knows nothing of loops."""
+
+    def __init__(self, nest: LoopNest, tile: Tile, integers: Integers, code: Code) -> None:
+        self._nest = nest
+        self._tile = tile
         self._tiling = tile.tiling
-        self._terms: dict[Value, Term] = {}
+        self._integers = integers
+        self._code = code
+        self._terms: dict[Value, Term] = {}  # The variable of each value that is in scope.
         written = {write.buffer for write in nest.all_writes()}
-        self._steady = [load for load in nest.loads() if load.buffer not in written]
+        # Only these may be made early, along with another strand.
+        self._unchanging_loads = [load for load in nest.loads() if load.buffer not in written]
 
     def _define(self, text: str, dtype: str, dims: Dims, prefix: str = "v") -> Term:
-        self._code.add(f"{(name := self._code.name(prefix))} = {text}")
+        name = self._code.name(prefix)
+        self._code.add(f"{name} = {text}")
         return Term(name, dtype, dims)
 
+    def _term(self, value: Value, dtype: str) -> Term:
+        """A value that has been computed, or a constant, as `dtype`."""
+        if isinstance(value, Constant):
+            return Term(typed_constant(value.number, dtype), dtype)
+        return self._terms[value].to(dtype)
+
+    def _held(self, value: Value) -> Term:
+        return self._term(value, self._integers.held_type(value))
+
+    def _spread(self, term: Term, dims: Dims) -> str:
+        """The term as a whole block of `dims`."""
+        if len(term.dims) == len(dims):
+            return term.within(dims)
+        return f"tl.broadcast_to({term.within(dims)}, {self._tile.shape(dims)})"
+
+    # Values
+
     def _compute(self, value: Value) -> None:
+        """Give the value a variable, unless it has one or is a constant."""
         if value in self._terms or isinstance(value, Constant):
             return
-        dtype, dims = self._integers.held_type(value), self._tiling.dims(value.axes)
+        if isinstance(value, Load) and value in self._unchanging_loads:
+            strands = self._tiling.strands(value, self._unchanging_loads)
+            if strands:
+                self._load_strands(strands)
+                return
+
+        dtype = self._integers.held_type(value)
+        dims = self._tiling.dims(value.axes)
         if isinstance(value, Load):
-            if value in self._steady and (strands := self._tiling.strands(value, self._steady)):
-                return self._load_strands(strands)
             text = self._load(self._base(value), value.buffer.dtype, value.at, dtype)
         elif isinstance(value, Index):
-            offset = f"tl.full((), {value.at.offset}, {TYPES[dtype]})"
-            text = self._tile.affine(value.at, dims, dtype) if value.at.terms else offset
-            text = text if dims or not value.at.terms else f"tl.cast({text}, {TYPES[dtype]})"
+            text = self._index(value.at, dtype, dims)
         elif isinstance(value, Scalar):
-            is_flag = dtype == "bool"  # It arrives as an int32.
-            text = f"tl.full((), {value.name}, {TYPES['int32' if is_flag else dtype]})"
-            text += " != 0" * is_flag
+            text = _scalar(value.name, dtype)
         else:
             assert isinstance(value, Apply)
             text = self._apply(value, dtype, dims)
         self._terms[value] = self._define(text, dtype, dims)
 
-    def _term(self, value: Value, dtype: str) -> Term:
-        if isinstance(value, Constant):
-            return Term(typed_constant(value.number, dtype), dtype)
-        return self._terms[value].to(dtype)
+    def _index(self, at: Affine, dtype: str, dims: Dims) -> str:
+        if not at.terms:
+            return f"tl.full((), {at.offset}, {TYPES[dtype]})"
+        text = self._tile.affine(at, dims, dtype)
+        return text if dims else f"tl.cast({text}, {TYPES[dtype]})"
 
     def _apply(self, value: Apply, dtype: str, dims: Dims) -> str:
-        op = OPS[_OF_BOOLS.get(value.op, value.op) if dtype == "bool" else value.op]
         if value.op == "cast":
-            (operand,) = value.operands
-            return self._term(operand, self._integers.held_type(operand)).to(dtype).text
-        common = self._integers.compared_type(value) if op.gives_bool else dtype
-        condition = CONDITIONS.get(value.op)
-        types = ["bool" if n == condition else common for n in range(len(value.operands))]
-        # A bare number takes the type of the variable beside it.
-        pairs = list(zip(value.operands, types))
-        has_variable = any(own == common and not isinstance(x, Constant) for x, own in pairs)
-        beside = common if has_variable and common != "bool" else None
-        bare = (own == beside and _bare_constant(x, own) for x, own in pairs)
-        texts = [text or self._term(*pair).within(dims) for text, pair in zip(bare, pairs)]
-        if common == "int64" and value.op in ("eq", "ne"):
+            return self._held(value.operands[0]).to(dtype).text
+        op = OPS[_OF_BOOLS.get(value.op, value.op) if dtype == "bool" else value.op]
+        common_type = self._integers.compared_type(value) if op.gives_bool else dtype
+        texts = self._operand_texts(value, common_type, dims)
+        if common_type == "int64" and value.op in ("eq", "ne"):
+            # Comparing int64 is scalar code, but `^` and a cast are not.
             texts = [f"({texts[0]} ^ {texts[1]}).to(tl.float32)", "0.0"]
         return str(op.triton).format(*texts, type=TYPES[dtype])
 
-    def _spread(self, term: Term, dims: Dims) -> str:
-        if len(term.dims) == len(dims):
-            return term.within(dims)
-        return f"tl.broadcast_to({term.within(dims)}, {self._tile.shape(dims)})"
+    def _operand_texts(self, value: Apply, common_type: str, dims: Dims) -> list[str]:
+        """Each operand but a condition is given `common_type`."""
+        types = [common_type] * len(value.operands)
+        if value.op in CONDITIONS:
+            types[CONDITIONS[value.op]] = "bool"
+        # A bare number takes the type of the variable beside it, if there is one.
+        allows_bare = common_type != "bool" and any(
+            dtype == common_type and not isinstance(operand, Constant)
+            for operand, dtype in zip(value.operands, types)
+        )
+        texts = []
+        for operand, dtype in zip(value.operands, types):
+            bare = _bare_constant(operand, dtype) if allows_bare and dtype == common_type else None
+            texts.append(bare or self._term(operand, dtype).within(dims))
+        return texts
+
+    # Loads and stores
 
     def _base(self, access: Load | Store) -> str:
+        """The pointer to which the access's affine offset is added."""
         if not isinstance(access, Picked | Patch):
             return access.buffer.name
         position = access.position if isinstance(access, Patch) else access.operands[0]
-        step = "" if access.step == 1 else f" * {access.step}"
-        return f"{access.buffer.name} + {self._term(position, self._tile.offset_type).text}{step}"
+        offset = self._term(position, self._tile.offset_type).text
+        if access.step != 1:
+            offset += f" * {access.step}"
+        return f"{access.buffer.name} + {offset}"
 
     def _load(self, base: str, stored_type: str, at: Affine, dtype: str) -> str:
         dims = self._tiling.memory_dims(at)
-        pointers, mask = self._tile.place(base, at, dims)
-        return self._widened(Term(_loading(pointers, mask), stored_type, dims), dtype)
+        place = self._tile.place(base, at, dims)
+        return self._widened(Term(place.load(), stored_type, dims), dtype)
 
     def _widened(self, loaded: Term, dtype: str) -> str:
+        """What was loaded, in the tile's order of dimensions and as `dtype`."""
         text = loaded.within(self._tiling.dims(loaded.dims))
-        # triton-ascend loads a bool as an int8.
-        return f"{text} != 0" if dtype == "bool" else Term(text, loaded.dtype).to(dtype).text
+        if dtype == "bool":
+            return f"{text} != 0"  # triton-ascend loads a bool as an int8.
+        return Term(text, loaded.dtype).to(dtype).text
 
     def _store(self, base: str, at: Affine, term: Term) -> None:
         dims = self._tiling.memory_dims(at)
-        pointers, mask = self._tile.place(base, at, dims)
-        self._code.add(f"tl.store({pointers}, {term.within(dims)}{mask and f', mask={mask}'})")
+        place = self._tile.place(base, at, dims)
+        self._code.add(place.store(term.within(dims)))
 
     def _stored(self, store: Store) -> Term:
-        return self._term(store.value, self._integers.held_type(store.value)).to(store.buffer.dtype)
+        return self._held(store.value).to(store.buffer.dtype)
 
-    def _write(self, store: Store, fellows: Sequence[Write]) -> None:
+    def _write(self, store: Store, neighbours: Sequence[Write]) -> None:
+        """`neighbours` are the writes of the same loop, among which its other strands may be."""
         if isinstance(store, Patch):
             self._code.add("tl.debug_barrier()")  # The row's own store must have landed.
-        if not (strands := self._tiling.strands(store, fellows)):
+        strands = self._tiling.strands(store, neighbours)
+        if not strands:
             self._store(self._base(store), store.at, self._stored(store))
         elif store is strands[0]:
             self._store_strands(strands)
 
-    def _place_run(self, strands: Sequence[Load | Store]) -> tuple[Dims, str, str]:
+    # Strands: `x[0::2]` and `x[1::2]` move as one dense run, which is split or interleaved on chip.
+
+    def _place_run(self, strands: Sequence[Load | Store], dims: Dims) -> Place:
         first = strands[0]
-        dims = self._tiling.memory_dims(first.at)
         run = self._define(self._tile.run(dims[-1], len(strands)), "int32", dims[-1:], "run")
-        return dims, *self._tile.place_run(first.buffer.name, first.at, dims, run)
+        return self._tile.place_run(first.buffer.name, first.at, dims, run)
 
     def _store_strands(self, strands: Sequence[Store]) -> None:
-        dims, pointers, mask = self._place_run(strands)
+        dims = self._tiling.memory_dims(strands[0].at)
+        place = self._place_run(strands, dims)
         texts = [self._spread(self._stored(store), dims) for store in strands]
-        while half := len(texts) // 2:
+        while len(texts) > 1:  # Of four, the first is joined with the third, and then the pairs.
+            half = len(texts) // 2
             texts = [f"tl.interleave({a}, {b})" for a, b in zip(texts[:half], texts[half:])]
-        self._code.add(f"tl.store({pointers}, {texts[0]}{mask and f', mask={mask}'})")
+        self._code.add(place.store(texts[0]))
 
     def _load_strands(self, strands: Sequence[Load]) -> None:
-        dims, pointers, mask = self._place_run(strands)
-        stored_type, blocks = strands[0].buffer.dtype, [self._tile.block(axis) for axis in dims]
-        texts = [_loading(pointers, mask)]
-        while len(texts) < len(strands):
-            width = len(strands) // len(texts) // 2
-            shape = ", ".join([*blocks[:-1], product([blocks[-1], width]), "2"])
-            pairs = [(self._code.name("even"), self._code.name("odd")) for _ in texts]
-            for (even, odd), text in zip(pairs, texts):
-                self._code.add(f"{even}, {odd} = tl.split(tl.reshape({text}, ({shape})))")
-            texts = [name for names in zip(*pairs) for name in names]
+        dims = self._tiling.memory_dims(strands[0].at)
+        *outer_blocks, last_block = map(self._tile.block, dims)
+        texts = [self._place_run(strands, dims).load()]
+        while len(texts) < len(strands):  # Each round splits every run into its evens and odds.
+            strands_in_half = len(strands) // len(texts) // 2
+            shape = ", ".join([*outer_blocks, product([last_block, strands_in_half]), "2"])
+            evens = []
+            odds = []
+            for text in texts:
+                evens.append(self._code.name("even"))
+                odds.append(self._code.name("odd"))
+                self._code.add(f"{evens[-1]}, {odds[-1]} = tl.split(tl.reshape({text}, ({shape})))")
+            texts = evens + odds
         for load, text in zip(strands, texts):
-            text = self._widened(Term(text, stored_type, dims), load.dtype)
-            self._terms[load] = self._define(text, load.dtype, self._tiling.dims(dims))
+            widened = self._widened(Term(text, load.buffer.dtype, dims), load.dtype)
+            self._terms[load] = self._define(widened, load.dtype, self._tiling.dims(dims))
+
+
+def _scalar(name: str, dtype: str) -> str:
+    if dtype == "bool":  # It arrives as an int32.
+        return f"tl.full((), {name}, tl.int32) != 0"
+    return f"tl.full((), {name}, {TYPES[dtype]})"
 
 
 def literal(constant: float) -> str:
@@ -149,9 +203,13 @@ def typed_constant(constant: float, dtype: str) -> str:
         return f"tl.full((), {int(constant)}, {TYPES[dtype]})"
     if abs(constant) >= _ROUNDS_TO_INFINITY:
         constant *= math.inf
-    if constant == 0 and math.copysign(1, constant) < 0:
+    if _is_negative_zero(constant):
         return "(tl.full((), 0.0, tl.float32) * -1)"  # Triton drops the sign of a zero.
     return f"tl.full((), {literal(constant)}, tl.float32)"
+
+
+def _is_negative_zero(constant: float) -> bool:
+    return constant == 0 and math.copysign(1, constant) < 0
 
 
 def _bare_constant(value: Value, dtype: str) -> str | None:
@@ -161,9 +219,9 @@ def _bare_constant(value: Value, dtype: str) -> str | None:
     if dtype != "float32":
         return str(int(value.number)) if abs(value.number) < 2**31 else None
     constant = float(value.number)
-    is_plain = _SMALLEST_NORMAL <= abs(constant) <= FLOAT32_MAX or repr(constant) == "0.0"
-    return literal(constant) if is_plain or not math.isfinite(constant) else None
-
-
-def _loading(pointers: str, mask: str) -> str:
-    return f"tl.load({pointers}, mask={mask}, other=0)" if mask else f"tl.load({pointers})"
+    if _is_negative_zero(constant):
+        return None
+    is_normal = _SMALLEST_NORMAL <= abs(constant) <= FLOAT32_MAX
+    if is_normal or constant == 0 or not math.isfinite(constant):
+        return literal(constant)
+    return None

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_support import check_attention, fused_calls, heads, padding, seen
+from attention_support import check_attention, fused_calls, heads, padding, readings_in, seen
 from device_support import simulated_only
 from support import assert_same, compiled
 from torch.utils.checkpoint import checkpoint
@@ -59,8 +59,6 @@ def test_a_mask_of_positions_becomes_a_mode(dynamic):
     operands = heads(2, 4, 6), heads(2, 4, 9), heads(2, 4, 9)
     calls, _ = check_attention(fn, *operands, dynamic=dynamic, disable=["fuse"])
     modes = {name: mode for name, (_, mode) in MASKS.items()}
-    if dynamic:  # These modes need no fewer keys than queries, which no guard is added for.
-        modes |= dict.fromkeys(("behind a cache", "window", "both sides"), DENSE)
     assert dict(zip(MASKS, (call.sparse_mode for call in calls))) == modes
 
 
@@ -102,23 +100,25 @@ def test_one_graph_builds_one_mask_a_step_and_a_dense_one_only_for_padding():
             assert (call.atten_mask.shape, call.sparse_mode, call.next_tockens) == (shape, mode, 0)
             assert call.input_layout == "BSND" and call.key.shape == (2, length, 2, 16)
             assert all(x.is_contiguous() for x in (call.query, call.key, call.value))
-        assert launches.count("aclnnAll") == 1
-        assert launches.count("aclnnTriu") == (side == "none")
+        assert readings_in(launches) == 1
 
 
 def test_nothing_is_copied_around_the_operator():
     def fn(*operands):
         query, key, value = (x.unflatten(2, (-1, 16)).transpose(1, 2) for x in operands)
         mixed = F.scaled_dot_product_attention(query, repeated(key), repeated(value))
-        return mixed.transpose(1, 2).contiguous().flatten(2)
+        return mixed.transpose(1, 2).contiguous().flatten(2) @ weight
 
     operands = [torch.randn(2, 5, width).npu().requires_grad_() for width in (64, 32, 32)]
-    upstream, run = torch.randn(2, 5, 64).npu(), compiled(fn)
+    weight = torch.randn(64, 64).npu()
+    upstream = torch.randn(2, 5, 64).npu()
+    run = compiled(fn, verify="off")
     with record_launches() as launches:
         got = torch.autograd.grad(run(*operands), operands, upstream)
-    assert [name.startswith("aclnnFlashAttentionScore") for name in launches] == [True, True]
-    for own, want in zip(got, torch.autograd.grad(fn(*operands), operands, upstream)):
-        torch.testing.assert_close(own.cpu(), want.cpu())
+    others = [name for name in launches if not name.startswith(("aclnnMatmul", "aclnnMm"))]
+    assert [name.startswith("aclnnFlashAttentionScore") for name in others] == [True, True]
+    for ours, want in zip(got, torch.autograd.grad(fn(*operands), operands, upstream)):
+        torch.testing.assert_close(ours.cpu(), want.cpu())
 
 
 def test_an_added_mask_that_each_layer_turns_boolean_is_turned_once():
@@ -137,6 +137,12 @@ def changed_after(x):
     return copies
 
 
+def changed_between(x):
+    copies = x[:, :, None].expand(-1, -1, 2, -1, -1).clone()
+    copies.mul_(torch.arange(2, device="npu")[:, None, None] + 1)
+    return copies.flatten(1, 2)
+
+
 REPEATS = {
     "interleaved": (lambda x: x.repeat_interleave(2, dim=1), 2),
     "unsqueezed": (lambda x: x.unsqueeze(2).expand(-1, -1, 2, -1, -1).flatten(1, 2), 2),
@@ -149,6 +155,7 @@ REPEATS = {
     "tiled by views": (lambda x: x[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2), 4),
     "changed before": (lambda x: repeated((x * 2).add_(1)), 2),
     "changed after": (changed_after, 4),
+    "changed between": (changed_between, 4),
     "then changed": (lambda x: repeated(x).mul_(2), 4),
 }
 
@@ -180,7 +187,7 @@ def test_a_mask_that_changes_between_two_calls_is_read_twice():
 
 
 def test_keys_alone_need_no_mask_unless_some_are_padding():
-    run = compiled(F.scaled_dot_product_attention)
+    run = compiled(F.scaled_dot_product_attention, verify="off")
     for side in ("none", "left"):
         args = heads(2, 4, 5), heads(2, 4, 7), heads(2, 4, 7), padding(2, 7, side)
         with fused_calls() as calls:
@@ -198,7 +205,7 @@ def test_given_positions_are_causal_only_if_they_count_up():
         mask = positions[:, None, None, :] <= positions[:, None, :, None]
         return F.scaled_dot_product_attention(x, x, x, mask)
 
-    run = compiled(fn)
+    run = compiled(fn, verify="off")
     for period, mode in ((7, CAUSAL), (4, DENSE)):
         args = heads(2, 4, 7), (torch.arange(7) % period).repeat(2, 1).npu()
         with fused_calls() as calls:

@@ -8,7 +8,7 @@ from device_support import simulated_only
 from support import assert_same, compiled
 
 pytestmark = [simulated_only, pytest.mark.slow]
-DENSE, CAUSAL, BAND = 0, 2, 4
+DENSE, CAUSAL, PACKED, BAND = 0, 2, 3, 4
 SIZES = {
     "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2,
     "head_dim": 16, "num_hidden_layers": 2, "vocab_size": 128, "use_cache": False,
@@ -28,7 +28,7 @@ def inputs(kind, length):
     ("family", "settings", "key_heads", "modes"),
     [
         ("qwen3", {}, 2, {"left": [DENSE, DENSE], "none": [CAUSAL, CAUSAL]}),
-        ("llama", {}, 2, {"packed": [DENSE, DENSE], "not packed": [CAUSAL, CAUSAL]}),
+        ("llama", {}, 2, {"packed": [PACKED, PACKED], "not packed": [CAUSAL, CAUSAL]}),
         ("gemma3_text", WINDOWS, 2, {"right": [DENSE, DENSE], "none": [BAND, CAUSAL]}),
         ("llama", WRITTEN_OUT, 2, {"bare": [CAUSAL, CAUSAL]}),
         ("gpt2", WRITTEN_OUT, 4, {"left": [DENSE, DENSE]}),
@@ -49,4 +49,5 @@ def test_checkpointed_layers(family, settings, key_heads, modes):
             got = seen(run, *args)
         assert_same(got, seen(fn, *args), tol=1e-4)
         assert [call.sparse_mode for call in calls[:2]] == wanted
-        assert {(call.input_layout, call.key.size(2)) for call in calls} == {("BSND", key_heads)}
+        layout = "TND" if kind == "packed" else "BSND"
+        assert {(call.input_layout, call.key.size(-2)) for call in calls} == {(layout, key_heads)}

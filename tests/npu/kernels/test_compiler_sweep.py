@@ -20,7 +20,7 @@ from torch_ascend_backend.kernels.ascend.target import NpuTarget, programs_for
 from torch_ascend_backend.simulator import installation
 from torch_ascend_backend.simulator.compiler.huawei_compiler import Request, compile_kernels
 
-pytestmark = pytest.mark.skipif(not installation.is_set_up(), reason="needs `simulate --setup`")
+pytestmark = pytest.mark.skipif(not installation.has_compiler(), reason="needs `simulate --setup`")
 slow = pytest.mark.slow
 SOCS = ("Ascend910B2", "Ascend910_9392", "Ascend950PR_9589")
 every_chip = pytest.mark.parametrize("soc", SOCS)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from triton_cases import w, x
 
 from torch_ascend_backend.kernels.ascend.chips import Chip
-from torch_ascend_backend.kernels.ascend.emit.forms import Patch, Peak, Picked, Piece
+from torch_ascend_backend.kernels.ascend.emit.forms import Patch, Peak, Picked, RowPiece
 
 INF = torch.inf
 SMALL = Chip(CHIP.name, cores=3, buffer_bytes=24_576)
@@ -45,14 +45,14 @@ def test_a_wide_row_is_held_in_pieces_unless_they_would_take_long_to_compile():
     with use_target(GuardedNpu(SMALL)):
         check(lambda *a: functional.layer_norm(a[0], [900], *a[1:]), w(7, 900), w(900), w(900))
     forward, backward, _ = launched
-    assert uses(Piece) and "for start" not in forward.body
+    assert uses(RowPiece) and "for start" not in forward.body
     assert "for start" in backward.body  # In pieces it would have too many loads and stores.
 
 
 def test_a_piece_may_be_updated_in_place():
     with use_target(GuardedNpu(SMALL)):
         check(lambda a: a.sub_(a.mean(-1, keepdim=True)).amax(-1), x(4, 1900), kernels=1)
-    assert uses(Piece)
+    assert uses(RowPiece)
 
 
 def weighted_mean(a, b):
@@ -73,7 +73,10 @@ def test_the_maximum_and_the_sum_take_one_pass(function, loads):
     with use_target(GuardedNpu(SMALL)):
         check(function, extreme_rows(6500), x(9, 6500), kernels=1)
     ((nest,),) = (program.nests for program in launched)
-    assert sum(value in nest.loads() for sweep in nest.sweeps for value in sweep.values) == loads
+    assert (
+        sum(value in nest.loads() for loop in nest.reduction_loops for value in loop.values)
+        == loads
+    )
 
 
 def test_a_weight_that_needs_the_maximum_takes_its_own_pass():

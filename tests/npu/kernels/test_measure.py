@@ -1,4 +1,4 @@
-"""What the last IR of Huawei's compiler shows of kernels at their real sizes."""
+"""What the final IR of Huawei's compiler shows of kernels at their real sizes."""
 
 import json
 
@@ -15,7 +15,7 @@ from torch_ascend_backend.simulator.compiler import check
 from torch_ascend_backend.simulator.compiler.huawei_compiler import compile_kernels
 from torch_ascend_backend.simulator.final_ir.core import Core, compiled
 
-pytestmark = pytest.mark.skipif(not installation.is_set_up(), reason="needs `simulate --setup`")
+pytestmark = pytest.mark.skipif(not installation.has_compiler(), reason="needs `simulate --setup`")
 CHIP = find_chip("Ascend910B2")
 
 

@@ -94,14 +94,25 @@ def test_groups_of_columns_are_left_alone():
     assert eager_ops(report) == ["_grouped_mm"]
 
 
-def test_a_faulty_cann_is_not_used():
-    def wrong(x, weight, **_):
-        return [x[0].new_zeros(8, 16)]
+@pytest.mark.parametrize("is_wrong", [lambda weight: True, lambda weight: weight.stride(-1) > 1])
+def test_a_faulty_cann_is_not_used(is_wrong):
+    def faulty(x, weight, **mode):
+        [result] = real(x, weight, **mode)
+        return [result + is_wrong(weight[0])]
 
+    real = torch.ops.npu.npu_grouped_matmul
     inputs = product_inputs(3, 16, 8)
-    grouped_matmul._fault_on.cache_clear()
-    with mock.patch.object(torch.ops.npu, "npu_grouped_matmul", wrong), notices_given() as notices:
+    grouped_matmul._problem_on.cache_clear()
+    with mock.patch.object(torch.ops.npu, "npu_grouped_matmul", faulty), notices_given() as notices:
         report = assert_agrees(compiled(product, strict=False), product, inputs)
-    grouped_matmul._fault_on.cache_clear()
+    grouped_matmul._problem_on.cache_clear()
     assert eager_ops(report).count("_grouped_mm") == 3
     assert any("grouped matmul differs from eager" in text for text in notices)
+
+
+def test_it_is_not_even_tried_on_a_chip_that_would_refuse_it(monkeypatch):
+    """Under TASK_QUEUE_ENABLE=2, a refusal would end all work on the device."""
+    monkeypatch.setattr(grouped_matmul, "find_chip", lambda _: None)
+    monkeypatch.delattr(grouped_matmul, "_problem_on")
+    report = assert_agrees(compiled(product), product, product_inputs(3, 16, 8))
+    assert eager_ops(report).count("_grouped_mm") == 3

@@ -3,6 +3,7 @@
 import head_cases as cases
 import pytest
 import torch
+import torch.nn.functional as F
 from device_support import eager_ops, simulated_only
 from support import compiled, reporting
 
@@ -17,15 +18,26 @@ QUICK = (cases.grpo,)
 def test_each_spelling_agrees_with_eager_and_is_sliced(fn):
     dtype = torch.float32 if fn is cases.in_autocast else torch.bfloat16
     report = cases.check_head(fn, cases.head_inputs(dtype, "npu"), tune=False)
+    assert cases.was_checked_on_a_sample(report)
     assert cases.products(report) == cases.expected_products(fn)
     assert not [op for op in eager_ops(report) if "softmax" in op or "gather_backward" in op]
 
 
-def test_a_label_out_of_range_gives_nan():
+def few_classes(h, w, b, labels):
+    return F.cross_entropy(F.linear(h, w[:10]).flatten(0, 1), labels.flatten())
+
+
+@simulated_only  # On a device, the error leaves it unfit for the other tests.
+@pytest.mark.parametrize(
+    "fn", [cases.causal, few_classes, pytest.param(cases.grpo, marks=pytest.mark.slow)]
+)
+def test_a_label_out_of_range_raises(fn):
     *weights, labels = cases.head_inputs(torch.bfloat16, "npu")
-    step = compiled(cases.causal, tune=False)
-    assert step(*weights, labels).isfinite()
-    assert step(*weights, torch.full_like(labels, cases.CLASSES)).isnan()
+    step = compiled(fn, tune=False)
+    assert step(*weights, labels % 10).isfinite().all()
+    for bad in (cases.CLASSES, -1, 2**32):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            step(*weights, torch.full_like(labels, bad)).cpu()
 
 
 @simulated_only

@@ -20,6 +20,29 @@ pytestmark = [
 ]
 
 
+def test_check_labels():
+    def loss(scores, labels):
+        return F.cross_entropy(scores, labels)
+
+    graph = after("check_labels", loss, on_npu(3, 5), torch.arange(3, device="npu"))
+    assert_expected_inline(
+        graph,
+        """\
+_log_softmax: float32[3, 5] = aten._log_softmax(arg0_1, 1, False)
+nll_loss_forward = aten.nll_loss_forward(_log_softmax, arg1_1, None, 1, -100)
+counted_default: float32[3] = ascend.counted(arg1_1, 5, -100)
+isnan_default: bool[3] = aten.isnan(counted_default)
+_to_copy_default: int32[3] = aten._to_copy(isnan_default, dtype=torch.int32)
+mul_tensor: int32[3] = aten.mul(_to_copy_default, 5)
+getitem: float32[] = getitem(nll_loss_forward, 0)
+empty_memory_format: float32[5] = aten.empty([5], dtype=torch.float32, device=device(type='npu', index=0))
+view_default: int32[3] = aten.view(mul_tensor, [-1])
+index_select_default: float32[3] = aten.index_select(empty_memory_format, 0, view_default)
+return (getitem,)
+""",
+    )
+
+
 def test_attention():
     def grouped(q, k, v):
         causal = torch.ones(8, 8, dtype=torch.bool, device=q.device).tril()
@@ -30,17 +53,19 @@ def test_attention():
     assert_expected_inline(
         graph,
         """\
-empty: float32[0] = empty(0, device=device(type='npu', index=0))
-new_ones: bool[2048, 2048] = new_ones(empty, (2048, 2048), dtype=torch.bool)
-triu: bool[2048, 2048] = triu(new_ones, 1)
 ones: bool[8, 8] = ones(8, 8, dtype=torch.bool, device=device(type='npu', index=0))
 causal: bool[8, 8] = tril(ones)
+attention_plan_default = ascend.attention_plan(causal, [1, 4, 8, 8], [], [], '["0e87830b6fb2d9aacf4c3e6606f856d8 ([True], True)", "zero", false, ["first", true], "float32", "float32"]')
+getitem: int64[1] = getitem(attention_plan_default, 0)
+getitem_1: bool[65] = getitem(attention_plan_default, 1)
+getitem_2: bool[1] = getitem(attention_plan_default, 2)
+getitem_3: int64[1] = getitem(attention_plan_default, 3)
 permute: float32[1, 4, 8, 16] = permute(l_q_, [0, 1, 2, 3])
 permute_1: float32[1, 2, 8, 16] = permute(l_k_, [0, 1, 2, 3])
 permute_2: float32[1, 2, 8, 16] = permute(l_v_, [0, 1, 2, 3])
-npu_fusion_attention_v3_default = npu.npu_fusion_attention_v3(permute, permute_1, permute_2, pse=None, atten_mask=triu, keep_prob=1.0, head_num=4, input_layout='BNSD', scale=0.25, sparse_mode=2, next_tockens=0)
-getitem: float32[1, 4, 8, 16] = getitem(npu_fusion_attention_v3_default, 0)
-permute_3: float32[1, 4, 8, 16] = permute(getitem, (0, 1, 2, 3))
+fusion_attention_default = ascend.fusion_attention(permute, permute_1, permute_2, None, None, getitem, getitem_1, getitem_2, getitem_3, 1.0, '[{"head_num": 4, "input_layout": "BNSD", "scale": 0.25}, true, [0, 2147483647, 2147483647, 0, 0], "zero", ["first", true]]')
+getitem_4: float32[1, 4, 8, 16] = getitem(fusion_attention_default, 0)
+permute_3: float32[1, 4, 8, 16] = permute(getitem_4, (0, 1, 2, 3))
 permute_4: float32[1, 4, 8, 16] = permute(permute_3, (0, 1, 2, 3))
 tanh: float32[1, 4, 8, 16] = tanh(permute_4)
 mul: float32[1, 4, 8, 16] = mul(tanh, 2)
@@ -51,18 +76,18 @@ return (mul,)
 
 def test_written_out_attention():
     def spelled(q, k, v):
-        return ((q @ k.mT / 4).softmax(-1) @ v).tanh() * 2
+        return ((q @ k.transpose(2, 3) / 4).softmax(-1) @ v).tanh() * 2
 
     graph = after("written_out_attention", spelled, *(on_npu(1, 2, 8, 16) for _ in range(3)))
     assert_expected_inline(
         graph,
         """\
-getattr_1: float32[1, 2, 16, 8] = getattr(l_k_, 'mT')
+transpose: float32[1, 2, 16, 8] = transpose(l_k_, 2, 3)
 permute: float32[1, 2, 8, 16] = permute(l_q_, [0, 1, 2, 3])
-permute_1: float32[1, 2, 8, 16] = permute(getattr_1, [0, 1, 3, 2])
+permute_1: float32[1, 2, 8, 16] = permute(transpose, [0, 1, 3, 2])
 permute_2: float32[1, 2, 8, 16] = permute(l_v_, [0, 1, 2, 3])
-npu_fusion_attention_v3_default = npu.npu_fusion_attention_v3(permute, permute_1, permute_2, pse=None, atten_mask=None, keep_prob=1.0, head_num=2, input_layout='BNSD', scale=0.25)
-getitem: float32[1, 2, 8, 16] = getitem(npu_fusion_attention_v3_default, 0)
+fusion_attention_default = ascend.fusion_attention(permute, permute_1, permute_2, None, None, None, None, None, None, 1.0, '[{"head_num": 2, "input_layout": "BNSD", "scale": 0.25}, true, [0, 2147483647, 2147483647, 0, 0], "zero", ["first", true]]')
+getitem: float32[1, 2, 8, 16] = getitem(fusion_attention_default, 0)
 permute_3: float32[1, 2, 8, 16] = permute(getitem, (0, 1, 2, 3))
 permute_4: float32[1, 2, 8, 16] = permute(permute_3, (0, 1, 2, 3))
 tanh: float32[1, 2, 8, 16] = tanh(permute_4)

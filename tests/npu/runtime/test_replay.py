@@ -293,6 +293,38 @@ def test_a_capture_that_fails_leaves_the_device_usable():
     assert torch.npu.current_stream() == stream
 
 
+def test_a_capture_that_cann_refuses_leaves_dropout_and_the_allocator_usable():
+    def fork(*args, **kwargs):
+        if torch.npu.is_current_stream_capturing():
+            second.wait_stream(torch.npu.current_stream())
+        return real(*args, **kwargs)
+
+    op = torch.ops.aten.cumsum.default
+    real = op._op
+    second = torch.npu.Stream()
+    x = on_npu(4, 40)
+    fn = replaying(chain)
+    with pytest.MonkeyPatch.context() as patch, notices_given() as notices:
+        patch.setattr(op, "_op", fork)
+        results = [fn(x) for _ in range(3)]
+    assert_close(results, [chain(x)] * 3, **CLOSE)
+    assert len(notices) == 1 and "107025" in notices[0]
+    assert 0 < F.dropout(torch.ones(100, device="npu")).count_nonzero() < 100
+    torch.npu.empty_cache()
+
+
+def test_no_capture_is_started_that_the_older_attention_would_spoil():
+    def attend(x):
+        return torch.ops.npu.npu_fusion_attention(x, x, x, 2, "BNSD")[0] * 2
+
+    fn = replaying(attend)
+    with notices_given() as notices:
+        for x in [npu_leaf(1, 2, 16, 16) for _ in range(3)]:
+            got, expected = (torch.autograd.grad(f(x).sum(), x) for f in (fn, attend))
+            assert_close(got, expected, **CLOSE)
+    assert all("sync=True" in text for text in notices)
+
+
 def test_inside_the_callers_own_capture():
     fn, x, graph = replaying(chain), on_npu(4, 40), torch.npu.NPUGraph()
     fn(x), fn(x)

@@ -8,8 +8,8 @@ from support import assert_same, compiled, reporting
 from torch._dynamo.utils import counters
 
 from torch_ascend_backend import _torch_private
-from torch_ascend_backend._runtime import graph_cache
-from torch_ascend_backend.kernels import cache
+from torch_ascend_backend._common import cache
+from torch_ascend_backend._compile import graph_cache
 
 needs_cache = pytest.mark.skipif(not _torch_private.CAN_CACHE_GRAPHS, reason="needs torch 2.13")
 

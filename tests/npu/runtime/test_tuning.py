@@ -173,11 +173,13 @@ def test_a_close_second_tiling_is_timed_too(rival_us, empty_cache, monkeypatch):
     load, ran = NpuTarget.load, []
 
     def load_either(target, kernels):  # The simulator refuses a rival, which it cannot time.
-        def noted(launch, is_rival):
-            return lambda *args: (ran.append(is_rival), launch(*args))
+        def noted(launch, is_tuning_candidate):
+            return lambda *args: (ran.append(is_tuning_candidate), launch(*args))
 
-        plain = load(target, [dataclasses.replace(own, is_rival=False) for own in kernels])
-        return [noted(launch, own.is_rival) for launch, own in zip(plain, kernels)]
+        plain = load(
+            target, [dataclasses.replace(own, is_tuning_candidate=False) for own in kernels]
+        )
+        return [noted(launch, own.is_tuning_candidate) for launch, own in zip(plain, kernels)]
 
     def microseconds(call, *_):
         ran.clear()

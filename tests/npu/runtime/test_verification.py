@@ -13,10 +13,11 @@ from support import check, compiled, reporting
 
 from torch_ascend_backend._codegen import generate
 from torch_ascend_backend._options import Options
-from torch_ascend_backend._runtime import reference, verification
+from torch_ascend_backend._runtime.checking import reference, verification
 from torch_ascend_backend._runtime.kernel_site import VerificationError
 from torch_ascend_backend._runtime.loading import LoadedProgram
 from torch_ascend_backend.kernels.ascend.emit import helpers
+from torch_ascend_backend.kernels.ascend.target import NpuTarget
 from torch_ascend_backend.kernels.ir import Apply, Constant
 from torch_ascend_backend.simulator import installation, record_launches
 
@@ -233,11 +234,44 @@ def test_like_layers_and_new_lengths_are_not_tried_again(comparisons):
 
     fn = compiled(layers, dynamic=True)
     fn(on_npu(6, 40), 2)
-    for x, depth in ((on_npu(7, 40), 2), (on_npu(900, 40), 2), (on_npu(6, 40), 3)):
+    for x, depth in ((on_npu(7, 40), 2), (on_npu(6, 40), 3)):
         with record_launches() as names:
             fn(x, depth)
         assert len(names) == 2 * depth
     assert comparisons.call_count == 1
+
+
+def test_each_tiling_of_dynamic_sizes_is_checked_once(comparisons):
+    fn = compiled(triple, dynamic=True, tune=False)
+    counts = []
+    for rows in (6, 7, 900, 901, 6):
+        x = on_npu(rows, 40)
+        torch.testing.assert_close(fn(x), triple(x))
+        counts.append(comparisons.call_count)
+    assert counts == [1, 1, 2, 2, 2]
+
+
+def test_a_kernel_that_is_wrong_only_in_a_later_tiling_is_replaced(lenient, monkeypatch):
+    load = NpuTarget.load
+
+    def wrong_when_large(target, kernels):
+        def spoiling(launcher, kernel):
+            def launch(*arguments):
+                launcher(*arguments)
+                result = arguments[len(kernel.buffers) - 1]
+                result.add_(result.numel() > 10_000)
+
+            return launch
+
+        return list(map(spoiling, load(target, kernels), kernels))
+
+    monkeypatch.setattr(NpuTarget, "load", wrong_when_large)
+    fn = lenient(triple, dynamic=True)
+    for rows, warnings in ((6, 0), (900, 1)):
+        x = on_npu(rows, 40)
+        with notices_given() as notices:
+            torch.testing.assert_close(fn(x), triple(x))
+        assert len(notices) == warnings
 
 
 def test_the_first_step_needs_no_more_memory_than_later_ones(tmp_path, monkeypatch, comparisons):
@@ -331,7 +365,7 @@ UNCURED = {
 @simulated_only
 @pytest.mark.parametrize(("helper", "words"), [("rounded", "skips a"), ("maximum", "given a NaN")])
 def test_the_faults_of_cann_8_5_are_seen_without_their_cures(helper, words, lenient, monkeypatch):
-    if not installation.is_set_up("8.5"):
+    if not installation.has_compiler("8.5"):
         pytest.skip("needs `ascend-backend simulate --setup --cann 8.5`")
     monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_MODE", "final-ir")
     monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_CANN", "8.5")

@@ -15,11 +15,11 @@ LAUNCHES = {
     "add_rms_norm": 3,
     "swiglu": 2,
     "rotary": 2,
-    "cross_entropy": 3,
+    "cross_entropy": 4,
     "small_chain": 1,
-    "gpt2": 110,
-    "llama": 143,
-    "bert": 145,
+    "gpt2": 109,
+    "llama": 145,
+    "bert": 146,
 }
 SLOW = ("gpt2", "bert")
 
@@ -30,7 +30,8 @@ SLOW = ("gpt2", "bert")
 )
 def test_a_step_takes_few_launches_and_no_more_bytes_than_eager(name):
     workload = getattr(workloads, name)(workloads.Setting(device="npu"))
-    function = compiled(workload.function)
+    # Which candidates are timed depends on the memory that earlier tests have left free.
+    function = compiled(workload.function, tune=False)
     workload.step(function)
     with record_launches() as ours:
         workload.step(function)

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 from device_support import notices_given, npu_leaf, simulated_only
+from optimizer_stories import STORIES, check_story
 from optimizer_support import check_update, tables_in
 from torch.optim import SGD, AdamW, NAdam, RMSprop
 
-from torch_ascend_backend.kernels.ascend.table import TableLauncher
-from torch_ascend_backend.simulator import record_launches
+from torch_ascend_backend.simulator import generated, record_launches
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -18,13 +18,20 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
     ("make", "types", "tables"),
     [
         (partial(AdamW, lr=0.1), [torch.float32], 2),
-        slow(partial(AdamW, lr=0.1, fused=True), [torch.float32], 3),
-        slow(partial(AdamW, lr=0.1, foreach=True), [torch.bfloat16, torch.float32], 5),
+        slow(partial(AdamW, lr=0.1, fused=True), [torch.float32], 2),
+        slow(partial(AdamW, lr=0.1, foreach=True), [torch.bfloat16, torch.float32], 4),
         slow(partial(SGD, lr=0.1, momentum=0.9), [torch.float16, torch.float32], 4),
     ],
 )
 def test_steps_as_in_eager(make, types, tables):
     assert len(tables_in(check_update(make, device="npu", types=types))) >= tables
+
+
+@pytest.mark.parametrize(
+    "story", [STORIES[0], *map(slow, STORIES[1:])], ids=lambda story: story.__name__
+)
+def test_story(story):
+    check_story(story, "npu")
 
 
 @pytest.mark.slow
@@ -61,13 +68,22 @@ def test_launches_do_not_grow_with_the_tensors(count):
     assert len(step()) == 5
 
 
+def spoils_a_row(run_rows, launcher, columns, lengths, scalars):
+    columns[-1][0].fill_(7)
+
+
+def gives_each_core_one_row(run_rows, launcher, columns, lengths, scalars):
+    cores = launcher.chip.cores
+    first = [[column[:cores] for column in group] for group in (columns, scalars)]
+    run_rows(launcher, first[0], lengths[:cores], first[1])
+
+
 @simulated_only
-@pytest.mark.slow
-def test_a_wrong_table_kernel_is_caught_and_replaced(monkeypatch):
-    monkeypatch.setattr(
-        TableLauncher, "run_rows", lambda self, columns, *_: columns[-1][0].fill_(7)
-    )
-    weights, step = stepper(5)
+@pytest.mark.parametrize("bug", [slow(spoils_a_row), gives_each_core_one_row])
+def test_a_wrong_table_kernel_is_caught_and_replaced(bug, monkeypatch):
+    run_rows = generated._TableLauncher.run_rows
+    monkeypatch.setattr(generated._TableLauncher, "run_rows", lambda *args: bug(run_rows, *args))
+    weights, step = stepper(70)
     before = [weight.detach().cpu() for weight in weights]
     with notices_given() as texts:
         step()

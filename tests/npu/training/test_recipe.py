@@ -18,10 +18,11 @@ from training_support import fused_operators, graph_count
 
 from torch_ascend_backend.simulator import record_launches
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 LENGTHS = (33, 48, 21, 64, 57, 19, 40, 72, 29, 51, 36, 60)  # More than Dynamo's eight graphs.
 
 
+@pytest.mark.slow
 @simulated_only
 def test_checkpointed_layers_need_under_half_of_eagers_launches():
     def second_step(prepare):
@@ -38,7 +39,7 @@ def test_checkpointed_layers_need_under_half_of_eagers_launches():
     assert 0 < ours < 0.5 * eager
 
 
-def train(model, side, folder, **settings):
+def train(model, side, folder, lengths=LENGTHS, **settings):
     """Each step's loss and gradient norm."""
     arguments = hf.TrainingArguments(
         folder,
@@ -53,7 +54,7 @@ def train(model, side, folder, **settings):
         disable_tqdm=True,
         **settings,
     )
-    batches = [padded_batch(length, side) for length in LENGTHS]
+    batches = [padded_batch(length, side) for length in lengths]
     trainer = hf.Trainer(model, arguments, lambda rows: rows[0], batches)
     trainer.train()
     rows = [row for row in trainer.state.log_history if "loss" in row]
@@ -82,6 +83,22 @@ RECIPES = {
 }
 
 
+def test_a_short_recipe_follows_eager(tmp_path):
+    """Trainer, LoRA, checkpointing, padding and bf16, at the one length that keeps it quick."""
+
+    def make():
+        return with_lora(language_model("qwen3", torch.bfloat16))
+
+    settings = {"lengths": [12] * 3, **CHECKPOINTED}
+    model = make()
+    model.compile(backend="ascend", options={"strict": True})
+    with reporting() as report:
+        got = train(model, "right", tmp_path, **settings)
+    torch.testing.assert_close(got, train(make(), "right", tmp_path, **settings), rtol=0.03, atol=0)
+    assert {kernel.phase for kernel in report().kernels} == {"forward", "backward"}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_trainer_follows_eager_at_twelve_lengths_with_two_graphs(name, tmp_path):
     make, side, settings = RECIPES[name]
@@ -94,6 +111,7 @@ def test_trainer_follows_eager_at_twelve_lengths_with_two_graphs(name, tmp_path)
     assert {kernel.phase for kernel in report().kernels} == {"forward", "backward"}
 
 
+@pytest.mark.slow
 def test_rollouts_and_updates_of_one_model_are_all_compiled():
     """As docs/training.md gives it. Each round has its own batch size and length."""
 
@@ -129,11 +147,12 @@ def test_rollouts_and_updates_of_one_model_are_all_compiled():
     assert graph_count() - start == 4  # The prompt, a next token, the reference and the update.
 
 
-def test_the_demo_follows_eager(capsys):
+@pytest.mark.slow
+def test_the_demo_follows_eager(capfd):
     import demo
 
-    with reporting() as report:
-        assert demo.main(["--model", "untrained", "--steps", "4"]) == 0
-    gradient = "silu_backward" if torch.__version__ >= "2.13" else "sigmoid"
-    assert gradient in fused_operators(report())
-    assert "largest gap between the losses" in capsys.readouterr().out
+    assert demo.main(["--model", "untrained", "--steps", "4"]) == 0
+    shown = capfd.readouterr()
+    assert "compiling LlamaForCausalLM in 2 blocks" in shown.err
+    assert "Warning: ascend backend" not in shown.err
+    assert "largest gap between the losses" in shown.out

@@ -15,7 +15,8 @@ import torch_npu
 import triton
 from handmade_ir import N, pointwise
 
-from torch_ascend_backend.kernels import ir, notices
+from torch_ascend_backend._common import notices
+from torch_ascend_backend.kernels import ir
 from torch_ascend_backend.kernels.ascend import driver
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.kernels.ascend.target import KernelLauncher, programs_for

@@ -1,7 +1,7 @@
 /* The part of CANN's runtime that triton-ascend's launcher calls.
  *
  * Read as C++ this is rt.h, and compiled as C it is libruntime.so. The signatures are inferred from
- * triton-ascend's calls, and the constants' values are made up. A "binary" is the last IR's text. */
+ * triton-ascend's calls, and the constants' values are made up. A "binary" is the final IR's text. */
 #pragma once
 #include <stdint.h>
 #include <stdlib.h>

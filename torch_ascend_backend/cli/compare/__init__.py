@@ -1,90 +1,130 @@
-"""`ascend-backend compare`: a script's first steps, with compiling off and on."""
+"""`ascend-backend compare`: a training command's first steps, with compiling off and on.
 
-import dataclasses
+`runs` starts the command, with an `observer` in each of its Python processes, and collects their
+`records`. `figures` picks the steps to compare, and `table` and `advice` put them into words.
+"""
+
+import argparse
 import importlib.util
 import json
 import os
-import subprocess
 import sys
-import tempfile
-from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from ...simulator import installation, session
-from ...simulator.session import MEMORY_VARIABLE
-from . import summary
-from .summary import Run, Step
+from .. import arguments
+from . import figures, table
+from .records import Run
+from .runs import Runner
 
-SIMULATED_STEPS, MEASURED_STEPS = 4, 10
-_SHOWN_OUTPUT = 20
+SIMULATED_STEPS = 6
+MEASURED_STEPS = 10
+_SHOWN_LINES = 40
 
 
 class CompareError(Exception):
     """There is nothing to compare."""
 
 
-def compare(program: list[str], soc: str | None, steps: int | None, save_to: Path | None) -> int:
-    if not os.path.isfile(program[0]):
-        raise CompareError(f"there is no script {program[0]}")
-    if save_to and not save_to.parent.is_dir():
-        raise CompareError(f"there is no folder {save_to.parent} for the JSON file")
-    has_npu = importlib.util.find_spec("torch_npu") and any(Path("/dev").glob("davinci[0-9]*"))
-    is_simulated = bool(soc or (not has_npu and installation.is_set_up()))
-    if is_simulated:
-        environment = session.environment(soc or session.soc(), "no-values")
-        eager = _run("eager", program, count := steps or SIMULATED_STEPS, environment)
-    if not is_simulated or (eager.device == "cpu" and not session.is_simulated()):
-        native = _run("eager", program, steps or MEASURED_STEPS, os.environ)
-        if has_npu or "npu" not in (native.error or "").lower():
-            eager, is_simulated = native, False
-            environment, count = dict(os.environ), steps or MEASURED_STEPS
-        else:  # It wants an NPU after all, so what stopped the simulated run is the news.
-            installation.require_set_up()
-    _require_steps(eager, "in eager")
-    if is_simulated and eager.device == "cpu":
-        raise CompareError("the script uses no NPU, so there is nothing to simulate")
-    compiled = _run("compiled", program, count, environment)
+def add_parser(commands: arguments.Subcommands) -> None:
+    summary = "run a training command's first steps with compiling off and on, and compare them"
+    parser = arguments.add_subcommand(commands, "compare", summary, _compare)
+    parser.usage = "%(prog)s [OPTIONS] COMMAND [ARGS]"
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--soc",
+        type=arguments.soc_name,
+        metavar="NAME",
+        help="simulate this chip, even if there is an NPU",
+    )
+    where.add_argument(
+        "--measure", action="store_true", help="run the real job, even if there is no NPU"
+    )
+    parser.add_argument(
+        "--devices",
+        type=arguments.positive_integer,
+        metavar="N",
+        help="how many NPUs the simulated machine has (1)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=arguments.positive_integer,
+        metavar="N",
+        help=f"optimizer steps to run ({SIMULATED_STEPS} if simulated, else {MEASURED_STEPS})",
+    )
+    arguments.add_options(parser)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
+    parser.add_argument("--unprotected", action="store_true", help="let the command change files")
+    arguments.add_command(parser)
+
+
+def _compare(parsed: argparse.Namespace) -> int:
+    command = arguments.command_line(parsed)
+    if parsed.json and (parsed.json.is_dir() or not os.access(parsed.json.parent, os.W_OK)):
+        raise CompareError(f"the JSON file cannot be written at {parsed.json}")
+
+    runner = _runner(parsed, command, _should_simulate(parsed))
+    eager = _eager_run(runner)
+    if runner.is_simulated and eager.device == "cpu":
+        if parsed.soc or parsed.devices:
+            raise CompareError("the command trains on the CPU, which only --measure can compare")
+        print("The command trains on the CPU, so it is measured instead.", file=sys.stderr)
+        runner = _runner(parsed, command, is_simulated=False)
+        eager = _eager_run(runner)
+
+    compiled = runner.compiled(parsed.options, eager.compiles_itself)
     _require_steps(compiled, "only when compiled")
     if compiled.fits and not compiled.reached_backend:
-        remedy = 'Add this line once the model is made: model.compile(backend="ascend")'
-        raise CompareError(f'the script never compiled anything with backend="ascend". {remedy}')
-    print(summary.text(eager, compiled, is_simulated))
-    if save_to:
-        save_to.write_text(json.dumps(summary.data(eager, compiled, is_simulated), indent=2) + "\n")
+        remedy = 'Give the model that it trains to `optimize`, or compile it with backend="ascend"'
+        raise CompareError(f'the command never compiled anything with backend="ascend". {remedy}')
+
+    comparison = figures.Comparison(eager, compiled, runner.is_simulated, parsed.devices)
+    print(table.text(comparison))
+    if parsed.json:
+        parsed.json.write_text(json.dumps(comparison.data(), indent=2) + "\n")
     return 0
 
 
+def _should_simulate(parsed: argparse.Namespace) -> bool:
+    if parsed.soc or parsed.measure:
+        return not parsed.measure
+    if parsed.devices:
+        return _installed_npus() < parsed.devices
+    if _installed_npus():
+        return False
+    if not installation.is_set_up():
+        remedy = "To simulate an NPU, first run `ascend-backend simulate --setup`"
+        print(f"There is no NPU, so the job runs on this machine. {remedy}.", file=sys.stderr)
+    return installation.is_set_up()
+
+
+def _installed_npus() -> int:
+    if not importlib.util.find_spec("torch_npu"):
+        return 0
+    return len(list(Path("/dev").glob("davinci[0-9]*")))
+
+
+def _runner(parsed: argparse.Namespace, command: list[str], is_simulated: bool) -> Runner:
+    if is_simulated:
+        soc = parsed.soc or session.DEFAULT_SOC
+        environment = session.environment(soc, "no-values", devices=parsed.devices or 1)
+    else:
+        environment = dict(os.environ)
+    steps = parsed.steps or (SIMULATED_STEPS if is_simulated else MEASURED_STEPS)
+    return Runner(command, environment, steps, is_simulated, is_protected=not parsed.unprotected)
+
+
+def _eager_run(runner: Runner) -> Run:
+    eager = runner.eager()
+    _require_steps(eager, "in eager")
+    return eager
+
+
 def _require_steps(run: Run, when: str) -> None:
+    if not run.error and (run.steps or not run.fits):
+        return
+    print(*run.output.splitlines()[-_SHOWN_LINES:], sep="\n", file=sys.stderr)
     if run.error:
-        print(*run.output.splitlines()[-_SHOWN_OUTPUT:], sep="\n", file=sys.stderr)
-        raise CompareError(f"the script failed {when}, after {len(run.steps)} steps: {run.error}")
-    if run.fits and not run.steps:
-        how = "counted by `step()` of a torch.optim.Optimizer, in the script's own process"
-        raise CompareError(f"no optimizer step was taken before {run.note}. Steps are {how}")
-
-
-def _run(way: str, program: Sequence[str], steps: int, environment: Mapping[str, str]) -> Run:
-    where = "simulated" if MEMORY_VARIABLE in environment else "for real"
-    print(f"Running {steps} steps, {way}, {where}...", file=sys.stderr, flush=True)
-    run = _observed(way, program, steps, environment)
-    if run.fits or MEMORY_VARIABLE not in environment:
-        return run
-    print("It does not fit. Running it with more memory, for its figures...", file=sys.stderr)
-    roomy = _observed(way, program, steps, {**environment, MEMORY_VARIABLE: str(1 << 42)})
-    return dataclasses.replace(roomy, fits=False, device_bytes=run.device_bytes)
-
-
-def _observed(way: str, program: Sequence[str], steps: int, environment: Mapping[str, str]) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
-        result, log = Path(folder, "run.json"), Path(folder, "output")
-        command = [sys.executable, "-m", f"{__name__}.observer", way, str(steps), str(result)]
-        with log.open("wb") as file:  # Not a pipe, which a data loader's workers would keep open.
-            call = partial(subprocess.call, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
-            status = call([*command, *program], env={"PYTHONHASHSEED": "0", **environment})
-        run = Run(error=f"its process ended with status {status}")
-        if result.exists():
-            fields = json.loads(result.read_text())
-            run = Run(**fields | {"steps": [Step(**step) for step in fields["steps"]]})
-        run.output = log.read_text(errors="replace")
-    return run
+        raise CompareError(f"the command failed {when}, after {len(run.steps)} steps: {run.error}")
+    how = "Steps are counted by `step()` of a torch.optim.Optimizer, in any process that it starts"
+    raise CompareError(f"no optimizer step was taken before the command ended. {how}")

@@ -1,155 +1,271 @@
-"""Runs a training script in this process, measures a few optimizer steps, and stops it."""
+"""Measures a few optimizer steps inside whichever process takes them, and then ends that process.
 
+A step ends when the first optimizer to step does so again after a backward pass. ZeRO steps its
+optimizer once for each part of the weights, so calls with no backward between them are one step.
+"""
+
+import atexit
 import dataclasses
-import json
+import functools
+import gc
+import math
 import os
 import random
 import resource
-import runpy
 import sys
 import time
 import traceback
-from contextlib import ExitStack, nullcontext
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.optim import optimizer as hooks
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from ..._explain import screen
-from ..._explain.run import report_of
 from ..._runtime import npu_device, recordings
 from ..._torch_private import frames
-from ...simulator import record_launches, session, timeline
-from ...simulator.no_values.saving import guard
-from .summary import Run, Step
+from ...simulator import record_launches, session
+from ...simulator.step_model import Cost
+from ...simulator.timeline import Launches
+from .records import Request, Run, Step
+
+# Not 0, so that a launcher or a shell does not go on to whatever follows the training.
+_STOPPED = 3
+_SECONDS_FOR_THE_FIRST_RANK = 120
+
+
+def start() -> None:
+    """Called in each Python process of the command, as soon as it has imported torch."""
+    request = Request.inherited()
+    # So that both runs start alike.
+    seed = int(os.environ.get("RANK") or 0)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if request.is_eager:
+        torch.compiler.set_stance("force_eager")
+    Observer(request).install()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Moment:
+    """What has been counted since the process began."""
+
+    time: float
+    launches: int
+    cost: Cost
+    collective_bytes: int
+    compiling: tuple[int, float]
+    graph_calls: int
 
 
 class Observer:
-    def __init__(self, steps: int, result: Path) -> None:
-        self._wanted, self._result, self._run = steps, result, Run()
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._run = Run()
+        self._process = os.getpid()
         self._open = ExitStack()
         self._recording = self._open.enter_context(recordings.record())
-        counting = record_launches() if session.is_simulated() else nullcontext(timeline.Launches())
-        self._launches = self._open.enter_context(counting)
-        self._optimizer: torch.optim.Optimizer | None = None  # The first to step ends each step.
+        self._launches = Launches()
+        if session.is_simulated():
+            self._launches = self._open.enter_context(record_launches())
+
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._has_seen_backward = False
+        self._is_step_open = False  # Whether the optimizer's next call belongs to the last step.
+        self._calls: list[int] = []  # Of the optimizer, in each step.
         self._losses: list[Tensor] = []
-        self._last_runs: list[object] = []
-        self._began, self._update_began = time.perf_counter(), (0.0, 0, 0)
-        self._process = os.getpid()
+        self._forgotten_calls = 0  # Of graphs. Only the last step's are kept, for the report.
+        self._next_step_began = self._now()
+        self._step_began = self._next_step_began
+        self._update_began = self._next_step_began
 
     def install(self) -> None:
-        backward, had_any = torch.autograd.backward, guard.has_weights
+        backward = torch.autograd.backward
 
-        def noting_the_loss(tensors: object, *args: object, **kwargs: object) -> None:
-            if isinstance(tensors, Tensor) and tensors.numel() == 1:
-                self._losses.append(tensors.detach())
-            backward(tensors, *args, **kwargs)  # type: ignore[arg-type]
+        @functools.wraps(backward)
+        def observed_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            self._observe_backward(tensors)
+            backward(tensors, *args, **kwargs)
 
-        torch.autograd.backward = torch.compiler.disable(noting_the_loss)
-        hooks.register_optimizer_step_pre_hook(torch.compiler.disable(self._observe_update))
-        hooks.register_optimizer_step_post_hook(torch.compiler.disable(self._observe_step))
-        is_simulated, run = session.is_simulated(), self._run
-        guard.has_weights = lambda: bool(self._losses or run.steps or (is_simulated and had_any()))
-        guard.stop = lambda why: self.finish(why, sys.exc_info()[1])
-        guard.install()
+        torch.autograd.backward = torch.compiler.disable(observed_backward)
+        register_optimizer_step_pre_hook(torch.compiler.disable(self._observe_update))
+        register_optimizer_step_post_hook(torch.compiler.disable(self._observe_step))
+        torch.compile = self._watched(torch.compile)
+        atexit.register(self._open.close)
+        atexit.register(self._at_exit)
 
-    def _uses_npu(self) -> bool:
-        return hasattr(torch, "npu") and npu_device.module().is_initialized()
+    def _watched(self, compile: Callable[..., Any]) -> Any:
+        @functools.wraps(compile)
+        def watched_compile(*args: Any, **kwargs: Any) -> Any:
+            if _is_ours(kwargs.get("backend")) and not torch.compiler.is_compiling():
+                if self._request.options:
+                    kwargs["options"] = {**_take_options(kwargs), **self._request.options}
+                self._run.compiles_itself = True
+                self._run.option_names = sorted(kwargs.get("options") or ())
+            return compile(*args, **kwargs)
 
-    def _now(self) -> float:
-        if self._uses_npu():
-            npu_device.module().synchronize()
-        return time.perf_counter()
+        return watched_compile
 
-    def _observe_update(self, *_: object) -> None:
-        self._update_began = self._now(), len(self._launches), len(self._recording.runs)
+    def _observe_backward(self, roots: object) -> None:
+        if len(self._run.steps) == self._request.steps:
+            self._finish()
+        if self._is_step_open:
+            self._losses.clear()
+        self._has_seen_backward = True
+        self._is_step_open = False
+        if isinstance(roots, Tensor) and roots.numel() == 1:
+            self._losses.append(roots.detach())
+
+    def _observe_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._optimizer = self._optimizer or optimizer
+        if optimizer is self._optimizer and not self._is_step_open:
+            self._update_began = self._now()
 
     def _observe_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._optimizer = self._optimizer or optimizer
         if optimizer is not self._optimizer:
             return
-        run, launches, now = self._run, self._launches, self._now()
-        began, launched, graphs_run = self._update_began
-        spent = (len(launches) - launched) / len(launches) if launches else None
-        cost = frames.cost_of_compiling()
-        step = Step(
-            seconds=now - self._began,
-            launches=len(launches),
-            bytes=launches.bytes_read + launches.bytes_written,
-            loss=sum(map(float, self._losses)) if self._losses else None,
-            is_steady=bool(run.steps) and cost == (run.graphs, run.compile_seconds),
-            update_share=(now - began) / (now - self._began) if spent is None else spent,
-            is_update_compiled=len(self._recording.runs) > graphs_run,
-        )
-        run.steps.append(step)
-        self._measure()
-        if run.device != "cpu":
-            run.resident_bytes = npu_device.module().memory_allocated()
-        self._last_runs, self._recording.runs = self._recording.runs, []
-        if len(run.steps) == self._wanted or (session.is_simulated() and run.device == "cpu"):
-            self.finish(None)
-        self._losses.clear()
-        launches.clear()
-        launches.bytes_read = launches.bytes_written = 0
-        self._began = time.perf_counter()
+        steps = self._run.steps
+        if not self._is_step_open:
+            self._step_began = self._next_step_began
+            self._calls.append(0)
+            steps.append(Step())
+            del self._recording.runs[: self._step_began.graph_calls - self._forgotten_calls]
+            self._forgotten_calls = self._step_began.graph_calls
+        self._calls[-1] += 1
+        self._is_step_open = self._has_seen_backward
+        self._count(steps[-1])
+        self._measure_memory(steps[-1])
 
-    def _measure(self) -> None:
+        # The last step is whole once it has as many calls as the one before.
+        is_whole = not self._is_step_open or self._calls[-2:-1] == self._calls[-1:]
+        is_for_nothing = session.mode() == "no-values" and self._run.device == "cpu"
+        if (len(steps) == self._request.steps and is_whole) or is_for_nothing:
+            self._finish()
+        self._save()  # A worker of `multiprocessing` runs no exit handler.
+        self._next_step_began = self._now()
+
+    def _now(self) -> _Moment:
+        if _uses_npu():
+            npu_device.module().synchronize()
+        return _Moment(
+            time=time.perf_counter(),
+            launches=len(self._launches),
+            cost=self._launches.cost,
+            collective_bytes=self._launches.collective_bytes,
+            compiling=frames.cost_of_compiling(),
+            graph_calls=self._forgotten_calls + len(self._recording.runs),
+        )
+
+    def _count(self, step: Step) -> None:
+        began = self._step_began
+        now = self._now()
+        step.seconds = now.time - began.time
+        step.launches = now.launches - began.launches
+        step.cost = now.cost - began.cost
+        step.collective_bytes = now.collective_bytes - began.collective_bytes
+        step.loss = sum(map(float, self._losses)) if self._losses else None
+        step.is_steady = len(self._run.steps) > 1 and now.compiling == began.compiling
+        step.is_update_compiled = now.graph_calls > self._update_began.graph_calls
+
+        before = self._update_began
+        if not step.launches:
+            step.update_share = (now.time - before.time) / step.seconds
+        elif math.isnan(step.cost.seconds()):
+            step.update_share = (now.launches - before.launches) / step.launches
+        else:
+            step.update_share = 1 - (before.cost - began.cost).seconds() / step.cost.seconds()
+
+    def _measure_memory(self, step: Step) -> None:
+        # Tracing leaves cycles that hold tensors, until Python happens to collect them.
+        if not step.is_steady and self._calls[-1] == 1:
+            gc.collect()
+        step.peak_bytes = max(step.peak_bytes, self._take_peak())
+        if _uses_npu():
+            step.resident_bytes = npu_device.module().memory_allocated()
+
+    def _take_peak(self) -> int:
+        """The most memory that was held since the last call."""
+        run = self._run
+        if _uses_npu() and (peak := npu_device.module().max_memory_allocated()):
+            npu_device.module().reset_peak_memory_stats()
+            properties = npu_device.module().get_device_properties()
+            run.device = properties.name
+            run.device_bytes = properties.total_memory
+        elif run.device == "cpu":
+            peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        else:
+            peak = 0
+        run.peak_bytes = max(run.peak_bytes, peak)
+        return peak
+
+    def _save(self) -> None:
         run = self._run
         run.graphs, run.compile_seconds = frames.cost_of_compiling()
         run.reached_backend |= bool(self._recording.runs or self._recording.skipped)
-        if self._uses_npu() and (peak := npu_device.module().max_memory_allocated()):
-            properties = npu_device.module().get_device_properties()
-            run.device, run.device_bytes = properties.name, properties.total_memory
-            run.peak_bytes = max(run.peak_bytes, peak)
-        elif run.device == "cpu":
-            run.peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if dist.is_available() and dist.is_initialized():
+            run.ranks = dist.get_world_size()
+            run.is_first_rank = int(os.environ.get("LOCAL_RANK") or dist.get_rank()) == 0
+        run.save(self._request.folder)
 
-    def finish(self, note: str | None, error: BaseException | None = None) -> NoReturn:
-        """Exits at once, so that no `finally` or exit handler of the script's can save."""
-        if os.getpid() != self._process:  # A data loader's worker.
-            sys.exit(note)
-        run = self._run
-        self._measure()
-        run.note = note
-        if isinstance(error, Exception) and npu_device.is_out_of_memory(error):
-            run.fits = False
-        elif isinstance(error, FileNotFoundError) and guard.skipped:
-            run.note = f"the script needed {guard.skipped[-1]}, which it was not let save"
-        elif isinstance(error, Exception):
-            traceback.print_exception(error)
-            run.error = traceback.format_exception_only(error)[-1].strip()
-        self._recording.runs = self._last_runs
-        for row in screen.rows(report_of(self._recording), least=0.01):
-            is_ours = "Observer._observe" in row.what + row.cause or "noting_the_loss" in row.what
-            place = f" at {screen.short_line(row.line)}" if row.line else ""
-            run.uncompiled += [] if is_ours else [f"{row.what}{place}: {row.cause}; {row.remedy}"]
-        self._result.write_text(json.dumps(dataclasses.asdict(run)))
+    def _finish(self) -> NoReturn:
+        """Exits at once, so that the script spends no time on saving or evaluating."""
+        self._run.is_complete = True
+        self._run.uncompiled = _places_not_compiled(self._recording)
+        self._save()
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(0)
+        if not self._run.is_first_rank:  # A launcher would kill it, if this one left before it.
+            time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
+        os._exit(_STOPPED)
+
+    def _at_exit(self) -> None:
+        run = self._run
+        if os.getpid() != self._process or not os.path.isdir(self._request.folder):
+            return
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, Exception):
+            lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+            run.error = " ".join(lines[:3])
+        if run.steps:
+            run.uncompiled = _places_not_compiled(self._recording)
+        if run.error and _uses_npu():
+            self._take_peak()
+        if run.error or run.steps:
+            self._save()
 
 
-def main(way: str, steps: str, result: str, script: str, *arguments: str) -> NoReturn:
-    sys.argv, sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)
-    for seed in (random.seed, torch.manual_seed):  # So that both runs start alike.
-        seed(0)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(0)
-    if way == "eager":
-        torch.compiler.set_stance("force_eager")
-    observer = Observer(int(steps), Path(result))
-    observer.install()
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except SystemExit as end:
-        if end.code:
-            observer.finish(None, RuntimeError(f"it exited with {end.code!r}"))
-    except Exception as error:
-        observer.finish(None, error)
-    observer.finish("the script ended")
+def _is_ours(backend: object) -> bool:
+    module = getattr(backend, "__module__", None) or ""
+    return backend == "ascend" or module.startswith("torch_ascend_backend.")
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile` takes a mode or options, so a mode must become the option that it sets."""
+    if kwargs.pop("mode", None) == "reduce-overhead":
+        return {"replay": True}
+    return kwargs.pop("options", None) or {}
+
+
+def _uses_npu() -> bool:
+    return hasattr(torch, "npu") and npu_device.module().is_initialized()
+
+
+def _places_not_compiled(recording: recordings.Recording) -> list[str]:
+    """Costliest first, and without the graph breaks that observing makes."""
+    from ..._explain import screen  # Slow to import, and only the process that trains needs it.
+    from ..._explain.run import report_of
+
+    places = []
+    for row in screen.rows(report_of(recording), least=0.01):
+        text = row.what + row.cause
+        if "Observer._observe" not in text and "observed_backward" not in text:
+            line = f" at {screen.short_line(row.line)}" if row.line else ""
+            places.append(f"{row.what}{line}: {row.cause}; {row.remedy}")
+    return places

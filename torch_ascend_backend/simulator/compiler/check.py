@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,19 @@ from ...kernels.ascend.emit.triton_emitter import Program
 from .. import session
 from .huawei_compiler import Request, compile_kernels
 
+_COLUMNS = (
+    "kernel",
+    "tile",
+    "compiles",
+    "buffer bytes",
+    "double buffering",
+    "scalar loop",
+    "operand MB",
+    "moved",
+    "vector cycles",
+    "cores",
+    "bound by",
+)
 _noted: set[str] = set()
 
 
@@ -27,8 +40,8 @@ class Launch:
 
 
 @dataclass
-class Row:
-    """One entry of `--json`. A figure is None where the last IR cannot be followed."""
+class KernelReport:
+    """One entry of `--json`. A figure is None where the final IR cannot be followed."""
 
     name: str
     sizes: list[int]
@@ -45,8 +58,10 @@ class Row:
     bound: str | None = None
 
 
-def request_for(own: Program) -> Request:
-    return Request(own.name, own.source, own.signature, own.constants, session.soc())
+def request_for(program: Program) -> Request:
+    return Request(
+        program.name, program.source, program.signature, program.constants, session.soc()
+    )
 
 
 def launch_of(
@@ -71,22 +86,38 @@ def note_kernel(*given: Any) -> None:
 
 def collected(folder: Path) -> list[Launch]:
     lines = [line for file in sorted(folder.iterdir()) for line in file.read_text().splitlines()]
-    found = map(json.loads, dict.fromkeys(lines))
-    return [Launch(**{**own, "request": Request(**own["request"])}) for own in found]
+    launches = []
+    for line in dict.fromkeys(lines):
+        fields = json.loads(line)
+        fields["request"] = Request(**fields["request"])
+        launches.append(Launch(**fields))
+    return launches
 
 
-def examine(launch: Launch) -> Row:
+def examine(launch: Launch) -> KernelReport:
     from ..final_ir import FinalIrError
     from .measure import measure  # Needs numpy.
 
-    request, chip = launch.request, find_chip(launch.request.soc)
+    request = launch.request
+    chip = find_chip(request.soc)
+    is_950 = chip is not None and chip.is_950
     [verdict] = compile_kernels([request])
-    sizes = [int(x or 0) for x in launch.arguments if isinstance(x, int)]
-    row = Row(request.name, sizes, request.constants, launch.operand_bytes, *astuple(verdict)[:5])
-    if verdict.compiled and launch.grid and chip and not chip.is_950:
+    row = KernelReport(
+        name=request.name,
+        sizes=[int(x or 0) for x in launch.arguments if isinstance(x, int)],
+        tile=request.constants,
+        operand_bytes=launch.operand_bytes,
+        compiles=verdict.compiled,
+        buffer_bytes=verdict.ub_bytes,
+        double_buffered=verdict.double_buffered and not is_950,
+        scalar_loop=verdict.scalar_loop,
+        message=verdict.message,
+    )
+    if verdict.compiled and launch.grid and chip and not is_950:
         try:
-            given = launch.grid, launch.arguments, chip.cores, launch.table
-            found = measure(verdict.final_ir, *given)
+            found = measure(
+                verdict.final_ir, launch.grid, launch.arguments, chip.cores, launch.table
+            )
             row.moved_bytes, row.vector_cycles, row.cores, row.bound = found
         except FinalIrError as error:
             row.message = f"not measured: {error}"
@@ -102,13 +133,8 @@ def report(launches: Sequence[Launch], json_file: Path | None = None) -> int:
         doubt = 'Does the script call torch.compile(..., backend="ascend") on NPU tensors?'
         print(f"No kernel was generated, so nothing was checked. {doubt}")
         return 1
-    header = ("kernel", "tile", "compiles", "buffer bytes", "double buffering", "scalar loop")
-    figures = ("operand MB", "moved", "vector cycles", "cores", "bound by")
-    lines = [header + figures, *(_line(row, own.request.soc) for row, own in zip(rows, launches))]
-    widths = [max(map(len, column)) for column in zip(*lines)]
     print()
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    _print_table([_cells_of(row, launch.request.soc) for row, launch in zip(rows, launches)])
     failures = [row for row in rows if not row.compiles]
     for name, message in dict.fromkeys((row.name, row.message) for row in failures):
         print(f"\n{name}:\n{message}")
@@ -121,16 +147,37 @@ def report(launches: Sequence[Launch], json_file: Path | None = None) -> int:
     return 1 if failures else 0
 
 
-def _line(row: Row, soc: str) -> tuple[str, ...]:
-    tile = " ".join(f"{name}={value}" for name, value in row.tile.items())
+def _print_table(rows: Sequence[Mapping[str, str]]) -> None:
+    lines = [list(_COLUMNS), *([row.get(name, "-") for name in _COLUMNS] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _cells_of(row: KernelReport, soc: str) -> dict[str, str]:
+    """By column. What is not known is left out."""
+    cells = {
+        "kernel": row.name,
+        "tile": " ".join(f"{name}={value}" for name, value in row.tile.items()),
+        "compiles": "yes" if row.compiles else "NO",
+    }
     if not row.compiles:
-        return row.name, tile, "NO", *"-" * 8
+        return cells
+
     chip = find_chip(soc)
     share = f" ({row.buffer_bytes / chip.buffer_bytes:.0%})" if chip else ""
-    verdict = ("yes", f"{row.buffer_bytes:,}{share}", "kept" if row.double_buffered else "LOST")
-    start = (row.name, tile, *verdict, "YES" if row.scalar_loop else "no")
+    cells["buffer bytes"] = f"{row.buffer_bytes:,}{share}"
+    cells["double buffering"] = "kept" if row.double_buffered else "LOST"
+    if chip and chip.is_950:
+        cells["double buffering"] = "off"
+    cells["scalar loop"] = "YES" if row.scalar_loop else "no"
     if row.moved_bytes is None:
-        return *start, *"-" * 5
-    moved = f"{row.moved_bytes / row.operand_bytes:.2f}x" if row.operand_bytes else "-"
-    work = (f"{row.vector_cycles:,}", str(row.cores), str(row.bound))
-    return *start, f"{row.operand_bytes / 1e6:.1f}", moved, *work
+        return cells
+
+    cells["operand MB"] = f"{row.operand_bytes / 1e6:.1f}"
+    if row.operand_bytes:
+        cells["moved"] = f"{row.moved_bytes / row.operand_bytes:.2f}x"
+    cells["vector cycles"] = f"{row.vector_cycles:,}"
+    cells["cores"] = str(row.cores)
+    cells["bound by"] = str(row.bound)
+    return cells

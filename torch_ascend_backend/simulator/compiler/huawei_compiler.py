@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import hashlib
 import json
 import math
 import os
@@ -15,9 +14,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from ..._common import cache
 from ...kernels.ascend.chips import find_chip
 from ...kernels.ascend.stacks import lacking_compiler
-from ...kernels.cache import write_whole
 from .. import installation
 from ..errors import SimulatorError
 
@@ -43,7 +42,7 @@ class Request:
 class Verdict:
     compiled: bool
     ub_bytes: int = 0
-    double_buffered: bool = False
+    double_buffered: bool = False  # It was not given up. On the 950 it is never asked for.
     scalar_loop: bool = False
     message: str = ""
     final_ir: str = field(default="", repr=False)  # what the compiler hands to its last stage
@@ -59,41 +58,58 @@ def compile_kernels(requests: Iterable[Request], timeout: int = 120) -> list[Ver
 
 
 def _compile(request: Request, timeout: int) -> Verdict:
-    installation.require_set_up(request.cann)
+    installation.require_compiler(request.cann)
     chip = find_chip(request.soc)
     if chip and (lack := lacking_compiler(installation.stack(request.cann), chip)):
         return Verdict(compiled=False, message=lack)
-    is_950, triton = bool(chip and chip.is_950), installation.triton_site(request.cann)
+    is_950 = chip is not None and chip.is_950
+    triton = installation.triton_site(request.cann)
     job = {**asdict(request), "is_950": is_950}
-    asked = triton.name.encode() + installation.WORKER.read_bytes() + json.dumps(job).encode()
-    path = installation.folder() / "verdicts" / f"{hashlib.sha256(asked).hexdigest()}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return _verdict(*json.loads(path.read_text()))
-    programs = installation.compiler_site(request.cann) / "ascendnpuir" / "bin"
-    job |= {"compiler": str(programs / f"bishengir-compile{'-a5' * is_950}"), "timeout": timeout}
+    key = cache.key_of(triton.name, installation.WORKER.read_bytes(), json.dumps(job))
+    if stored := cache.read("verdicts", key):
+        return _verdict(*json.loads(stored))
+
+    program = "bishengir-compile-a5" if is_950 else "bishengir-compile"
+    compiler = installation.compiler_site(request.cann) / "ascendnpuir" / "bin" / program
+    job |= {"compiler": str(compiler), "timeout": timeout}
     try:
         answer = _run_worker(triton, json.dumps(job), timeout)
     except _Died as death:
         return Verdict(compiled=False, message=str(death))
-    path.parent.mkdir(exist_ok=True)
-    write_whole(path, answer.encode(), path.parent)
+    cache.write("verdicts", key, answer.encode())
     return _verdict(*json.loads(answer))
 
 
 def _verdict(final_ir: str, log: str) -> Verdict:
     if not final_ir:
         return Verdict(compiled=False, message=_digest(log) or log.strip()[-300:])
-    ends = [int(bits) // 8 for bits in re.findall(r"UB size = (\d+) bits", log)] or [
-        int(address) + -(-_cells(shape) * int(bits) // 8)
+    return Verdict(
+        compiled=True,
+        ub_bytes=_buffer_bytes(final_ir, log),
+        double_buffered=_LOST_DOUBLE_BUFFERING not in log,
+        scalar_loop=_has_scalar_loop(final_ir),
+        message=_digest(log),
+        final_ir=final_ir,
+    )
+
+
+def _buffer_bytes(final_ir: str, log: str) -> int:
+    """The 950's compiler prints it. For the others it is the end of the last planned block."""
+    if printed := re.findall(r"UB size = (\d+) bits", log):
+        return max(map(int, printed)) // 8
+    ends = (
+        int(address) + math.ceil(_elements(shape) * int(bits) / 8)
         for address, shape, bits in re.findall(_PLANNED, final_ir)
-    ]
-    # Single elements are read or written in an on-chip buffer that holds several.
-    scalar_loop = any("?" in own or _cells(own) > 1 for own in _SCALAR_ACCESS.findall(final_ir))
-    double_buffered = _LOST_DOUBLE_BUFFERING not in log
-    return Verdict(True, max(ends, default=0), double_buffered, scalar_loop, _digest(log), final_ir)
+    )
+    return max(ends, default=0)
 
 
-def _cells(shape: str) -> int:
+def _has_scalar_loop(final_ir: str) -> bool:
+    """Whether single elements are read or written in an on-chip block that holds several."""
+    return any("?" in shape or _elements(shape) > 1 for shape in _SCALAR_ACCESS.findall(final_ir))
+
+
+def _elements(shape: str) -> int:
     return math.prod(map(int, shape.split("x")[:-1]))
 
 
@@ -131,7 +147,8 @@ class _Worker:
             print(job, file=self._process.stdin, flush=True)
         if (answer := self._process.stdout.readline()).endswith("\n"):
             return answer
-        status, output = self._process.wait(), self._log.read_text(errors="replace")[-2000:]
+        status = self._process.wait()
+        output = self._log.read_text(errors="replace")[-2000:]
         if status == -signal.SIGALRM:
             raise _Died(f"no answer in {timeout} s")
         if status >= 0:

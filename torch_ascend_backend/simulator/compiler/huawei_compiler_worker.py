@@ -1,4 +1,4 @@
-"""The script that `huawei_compiler` runs: Triton source to linalg to the compiler's last IR.
+"""The script that `huawei_compiler` runs: Triton source to linalg to the compiler's final IR.
 
 It imports nothing of this package. It reads one job a line, and answers each with one line.
 """
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-# The last stage is in no public wheel. Every release hands its last IR to whatever has that name.
+# The last stage is in no public wheel. Every release hands its final IR to whatever has that name.
 _LAST_STAGE = '#!/bin/sh\n[ "$1" = --version ] || cp "$1" final.mlir\n'
 _TRIAL = "import triton.language as tl, triton\n@triton.jit\ndef f(x):\n    tl.store(x, 1.0)\n"
 
@@ -34,7 +34,8 @@ def _lower_to_linalg(job: Job, scratch: Path) -> str:
     backend = make_backend(GPUTarget("npu", job["soc"], 0))
     switches = dict.fromkeys(("compile_on_910_95", "enable_select_analysis"), job["is_950"])
     options = backend.parse_options(switches)
-    backend.add_stages(stages := {}, options)  # type: ignore[var-annotated]
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options)
     context = ir.context()
     ir.load_dialects(context)
     source = ASTSource(kernels[job["name"]], job["signature"], job["constants"])
@@ -52,11 +53,15 @@ def _compile(linalg: str, job: Job, scratch: Path) -> tuple[str, str]:
         (scratch / name).write_text(_LAST_STAGE)
         (scratch / name).chmod(0o755)
     # What triton-ascend passes, given the options of `kernels.ascend.driver`.
-    switches = ["hfusion-compile", "triton-kernel-compile", "auto-multi-buffer"]
-    switches += ["print-memory-allocated-size"] if job["is_950"] else ["auto-bind-sub-block"]
+    switches = {"hfusion-compile": True, "triton-kernel-compile": True}
+    if job["is_950"]:
+        switches |= {"auto-multi-buffer": False, "print-memory-allocated-size": True}
+    else:
+        switches |= {"auto-multi-buffer": True, "auto-bind-sub-block": True}
+    flags = [f"--enable-{name}={str(is_on).lower()}" for name, is_on in switches.items()]
     command = [job["compiler"], "kernel.mlir", f"--target={job['soc']}", "-o", "kernel"]
     done = subprocess.run(
-        [*command, *(f"--enable-{name}=true" for name in switches)],
+        [*command, *flags],
         cwd=scratch,
         env=os.environ | {"PATH": f"{scratch}{os.pathsep}{os.defpath}", "TMPDIR": str(scratch)},
         stdin=subprocess.DEVNULL,
@@ -66,14 +71,15 @@ def _compile(linalg: str, job: Job, scratch: Path) -> tuple[str, str]:
     )
     if done.returncode in (-signal.SIGKILL, -signal.SIGTERM):
         signal.raise_signal(-done.returncode)  # not the kernel's fault: leave no verdict behind
-    log, final = done.stdout + done.stderr, scratch / "final.mlir"
+    log = done.stdout + done.stderr
+    final = scratch / "final.mlir"
     if done.returncode or not final.exists():
         return "", log or f"exit status {done.returncode}"
     return final.read_text(), log
 
 
 def _answer(job: Job, scratch: Path) -> tuple[str, str]:
-    """The last IR, which is empty if there is none, and the log."""
+    """The final IR, which is empty if there is none, and the log."""
     try:
         linalg = _lower_to_linalg(job, scratch)
     except OSError:

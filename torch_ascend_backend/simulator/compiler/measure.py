@@ -1,4 +1,4 @@
-"""What a launch moves and computes, read from the last IR of Huawei's compiler.
+"""What a launch moves and computes, read from the final IR of Huawei's compiler.
 
 Bytes and cores are counted. Cycles are a model, good for comparing two kernels and for no more.
 """
@@ -10,19 +10,24 @@ from typing import NamedTuple
 
 import numpy
 
+from ...kernels.ascend.chips import TYPICAL_CLOCK, TYPICAL_RATES
 from ...kernels.ir.sizes import is_dense
 from ..final_ir.core import Core, compiled
 from ..final_ir.memory import BITS, View
-from ..final_ir.vector import Step
+from ..final_ir.vector import Instruction
 
 Numbers = Sequence[float | None]
 _REPEAT_BITS = 2048  # A vector instruction works through 256 bytes at a time.
 # Rounded from Huawei's own fit for the 910B, in hicann/ge's `perf_param_v1.cpp`.
 _CYCLES_TO_START = 22
 _CYCLES_A_REPEAT = {"div": 2.9, "exp": 2.0, "ln": 2.0, "sqrt": 2.0, "sel": 1.5, "cmp": 2.0}
-_CYCLES_OF_TWO_BLOCKS, _CYCLES_OF_NARROWING, _CYCLES_TO_FOLD_A_REPEAT = 1.3, 0.6, 7
-_BYTES_A_CYCLE, _BYTES_A_CYCLE_A_CORE = 900, 32
-_CYCLES_TO_LAUNCH = 3600
+_CYCLES_OF_TWO_BLOCKS = 1.3
+_CYCLES_OF_NARROWING = 0.6
+_CYCLES_TO_FOLD_A_REPEAT = 7
+_BYTES_A_CYCLE_A_CORE = 32
+
+_BYTES_A_CYCLE = TYPICAL_RATES.bandwidth / TYPICAL_CLOCK
+_CYCLES_TO_LAUNCH = TYPICAL_RATES.other_launch * TYPICAL_CLOCK
 _STEPS_TO_SAMPLE = 300
 
 
@@ -33,23 +38,36 @@ class Measure(NamedTuple):
     bound: str
 
 
+class _Work(NamedTuple):
+    """Of one program."""
+
+    moved_bytes: int
+    cycles: float
+    stores: bool
+    steps: int
+
+
 class _Tally(Core):
     """Follows one program's scalar code, with no data: a scalar reads as 0, or from `table`."""
 
     def __init__(self, program: int, table: Sequence[int]) -> None:
         super().__init__(program, None, self._count)
-        self._table, self._is_at_lines = table, bool(table)
-        self.moved, self.cycles, self.stores, self.steps = 0.0, 0.0, False, 0
+        self._table = table
+        self._is_at_lines = bool(table)  # Whether the next loop is the one over the table's lines.
+        self.moved = 0.0
+        self.cycles = 0.0
+        self.stores = False
+        self.steps = 0
 
-    def _count(self, step: Step) -> int | None:
+    def _count(self, step: Instruction) -> int | None:
         moved = _bytes(step)
         self.moved += moved
         self.cycles += _cycles(step)
         self.stores |= bool(moved and step.result and step.result.space == "gm")
         self.steps += 1
-        cell = _views(step)[0]
-        is_entry = step.op == "scalar_load" and (cell.space, cell.dtype) == ("gm", "i64")
-        return self._table[cell.offset] if is_entry and self._table else None
+        place = _views(step)[0]
+        is_entry = step.op == "scalar_load" and (place.space, place.dtype) == ("gm", "i64")
+        return self._table[place.offset] if is_entry and self._table else None
 
     def iterations(self, counters: range) -> Iterator[int]:
         """The first, the last, and enough of the others to stand for them all."""
@@ -58,7 +76,10 @@ class _Tally(Core):
             yield from counters
             return
         yield from counters[:1]
-        steps, moved, cycles, middle = self.steps, self.moved, self.cycles, counters[1:-1]
+        steps = self.steps
+        moved = self.moved
+        cycles = self.cycles
+        middle = counters[1:-1]
         for done, counter in enumerate(middle):
             if self.steps - steps > _STEPS_TO_SAMPLE:
                 self.moved = moved + (self.moved - moved) * len(middle) / done
@@ -72,20 +93,20 @@ def measure(final_ir: str, grid: int, given: Numbers, cores: int, table: Sequenc
     """`given` has None for each pointer. Raises FinalIrError for what cannot be followed."""
 
     @functools.cache
-    def work(program: int) -> tuple[int, float, bool, int]:
+    def work(program: int) -> _Work:
         tally = _Tally(program, table)
         with numpy.errstate(all="ignore"):
             tally.launch(compiled(final_ir), grid, given)
-        return round(tally.moved), tally.cycles, tally.stores, tally.steps
+        return _Work(round(tally.moved), tally.cycles, tally.stores, tally.steps)
 
-    def between(first: int, last: int) -> list[tuple[int, float, bool, int]]:
+    def between(first: int, last: int) -> list[_Work]:
         """Work is dealt in order, so a long program between two that are alike is like them."""
         if last - first < 2 or (is_long and work(first) == work(last)):
             return [work(first)] * (last - first)
         middle = (first + last) // 2
         return between(first, middle) + between(middle, last)
 
-    is_long = not table and work(0)[-1] > _STEPS_TO_SAMPLE
+    is_long = not table and work(0).steps > _STEPS_TO_SAMPLE
     moved, cycles, stores, _ = zip(*between(0, grid - 1), work(grid - 1))
     busy = min(cores, sum(stores))
     bandwidth = min(_BYTES_A_CYCLE, _BYTES_A_CYCLE_A_CORE * max(1, busy))
@@ -94,25 +115,26 @@ def measure(final_ir: str, grid: int, given: Numbers, cores: int, table: Sequenc
     return Measure(sum(moved), round(sum(cycles)), busy, max(times, key=times.__getitem__))
 
 
-def _views(step: Step) -> list[View]:
-    return [own for own in (*step.operands, step.result) if isinstance(own, View)]
+def _views(step: Instruction) -> list[View]:
+    return [value for value in (*step.operands, step.result) if isinstance(value, View)]
 
 
-def _bytes(step: Step) -> int:
+def _bytes(step: Instruction) -> int:
     in_memory = [view for view in _views(step) if view.space == "gm"]
     is_scalar = step.op.startswith("scalar")
     return sum((1 if is_scalar else math.prod(v.shape)) * BITS[v.dtype] // 8 for v in in_memory)
 
 
-def _cycles(step: Step) -> float:
+def _cycles(step: Instruction) -> float:
     views = _views(step)
     if step.op.startswith("scalar") or any(view.space == "gm" for view in views):
         return 0
     largest = max(views, key=lambda view: (math.prod(view.shape), BITS[view.dtype]))
-    cells, bits = math.prod(largest.shape), BITS[largest.dtype]
-    is_flat = all(own.shape == largest.shape and is_dense(own.shape, own.strides) for own in views)
-    row = cells if is_flat or not largest.shape else largest.shape[-1]
-    rows = cells // max(1, row)
+    elements = math.prod(largest.shape)
+    bits = BITS[largest.dtype]
+    is_flat = all(x.shape == largest.shape and is_dense(x.shape, x.strides) for x in views)
+    row = elements if is_flat or not largest.shape else largest.shape[-1]
+    rows = elements // max(1, row)
     repeats = rows * math.ceil(row * bits / _REPEAT_BITS)
     if step.op == "reduce":
         folds_lanes = views[-1].shape[-1] < row

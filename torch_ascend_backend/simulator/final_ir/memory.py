@@ -1,6 +1,7 @@
 """Numbers, and typed views of global memory and of a core's buffer."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
@@ -12,9 +13,20 @@ Array = numpy.ndarray
 Number = int | float  # A float is held widened, and always has a value of its own type.
 
 POISON = 0xFF  # NaN in every float type.
-STORED = {"f32": "f4", "f16": "f2", "bf16": "u2", "i1": "?", "u8": "u1", "index": "i8"}
-STORED |= {f"i{8 * size}": f"i{size}" for size in (1, 2, 4, 8)}
-BITS = {name: 8 * int(code[1]) if code != "?" else 1 for name, code in STORED.items()}
+# numpy's type for each of the IR's. It has no bfloat16, so those are kept as their bits.
+STORED = {
+    "f32": "f4",
+    "f16": "f2",
+    "bf16": "u2",
+    "i1": "?",
+    "u8": "u1",
+    "i8": "i1",
+    "i16": "i2",
+    "i32": "i4",
+    "i64": "i8",
+    "index": "i8",
+}
+BITS = {name: 8 * numpy.dtype(code).itemsize for name, code in STORED.items()} | {"i1": 1}
 
 
 def is_float(dtype: str) -> bool:
@@ -32,15 +44,20 @@ def encoded(values: ArrayLike, dtype: str) -> Array:
 
 
 def decoded(stored: Array, dtype: str) -> Array:
-    return numpy.asarray(stored.astype("u4") << 16).view("f4") if dtype == "bf16" else stored
+    """As numpy can compute with it."""
+    if dtype == "bf16":
+        return numpy.asarray(stored.astype("u4") << 16).view("f4")
+    return stored
 
 
 def number(value: Number, dtype: str) -> Number:
     """Rounded or wrapped to that type."""
     if is_float(dtype):
         return decoded(encoded(value, dtype), dtype).item()
+    if dtype == "i1":
+        return int(value) & 1
     half = 1 << (BITS[dtype] - 1)
-    return int(value) & 1 if half == 1 else (int(value) + half) % (2 * half) - half
+    return (int(value) + half) % (2 * half) - half
 
 
 class View(NamedTuple):
@@ -59,42 +76,61 @@ class View(NamedTuple):
         """The byte of its first element."""
         return self.origin + self.offset * BITS[self.dtype] // 8
 
+    def element(self, position: Sequence[int]) -> "View":
+        """A view of one element, with no dimensions."""
+        offset = self.offset + sum(at * stride for at, stride in zip(position, self.strides))
+        return self._replace(shape=(), strides=(), offset=offset)
+
     def read(self) -> Array:
-        return decoded(self._cells()[0], self.dtype)
+        elements, _ = self._elements()
+        return decoded(elements, self.dtype)
 
     def write(self, values: ArrayLike) -> None:
-        cells, unpacked = self._cells()
-        cells[...] = encoded(values, self.dtype)
+        elements, unpacked = self._elements()
+        elements[...] = encoded(values, self.dtype)
         if unpacked is not None and self.memory is not None:
             packed = numpy.packbits(unpacked, bitorder="little")
             self.memory[self.origin : self.origin + len(packed)] = packed
 
     def poison(self) -> None:
-        cells = self._cells()[0]
-        cells.view(f"i{cells.itemsize}")[...] = -1
+        """Set every bit, so that whatever reads it later gets NaN."""
+        elements, _ = self._elements()
+        elements.view(f"i{elements.itemsize}")[...] = -1
 
-    def _cells(self) -> tuple[Array, Array | None]:
+    def _elements(self) -> tuple[Array, Array | None]:
         """The elements in place; but a mask's lie in a copy of its bits, which is given too."""
         stored = numpy.dtype(STORED[self.dtype])
         if 0 in self.shape:
             return numpy.empty(self.shape, stored), None
         assert self.memory is not None
-        memory, start, unpacked = self.memory, self.origin, None
+        memory = self.memory
+        start = self.origin
+        unpacked = None
         if self.dtype == "i1":
-            last = self.offset + sum((n - 1) * step for n, step in zip(self.shape, self.strides))
-            unpacked = numpy.unpackbits(memory[start : start + last // 8 + 1], bitorder="little")
-            memory, start = unpacked, 0
+            last_bit = self.element([size - 1 for size in self.shape]).offset
+            packed = memory[start : start + last_bit // 8 + 1]
+            unpacked = numpy.unpackbits(packed, bitorder="little")
+            memory = unpacked
+            start = 0
+
+        if len(memory) == 0:  # numpy does not check an empty one.
+            raise self._out_of_bounds(len(self.memory))
         start += self.offset * stored.itemsize
-        steps = [step * stored.itemsize for step in self.strides]
+        strides = [stride * stored.itemsize for stride in self.strides]
         try:
-            if not len(memory):  # numpy does not check an empty one.
-                raise ValueError
-            return numpy.ndarray(self.shape, stored, memory, start, steps), unpacked
+            return numpy.ndarray(self.shape, stored, memory, start, strides), unpacked
         except (ValueError, TypeError):
-            where = "the buffer" if self.space == "ub" else "its tensor's storage"
-            access = f"an access of {self.shape} with strides {self.strides} at byte {self.address}"
-            size = len(self.memory)
-            raise FinalIrError(f"{access} leaves {where}, which has {size} bytes") from None
+            raise self._out_of_bounds(len(self.memory)) from None
+
+    def _out_of_bounds(self, size: int) -> FinalIrError:
+        where = "the buffer" if self.space == "ub" else "its tensor's storage"
+        access = f"an access of {self.shape} with strides {self.strides} at byte {self.address}"
+        return FinalIrError(f"{access} leaves {where}, which has {size} bytes")
+
+
+def global_pointer(dtype: str, storage: Array | None, at: int) -> View:
+    """A bare address in global memory. The kernel gives it a shape before any access."""
+    return View("gm", dtype, shape=(0,), strides=(1,), offset=0, origin=at, memory=storage)
 
 
 def dense_strides(shape: tuple[int, ...], unit: int = 1) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy
 
+from ...kernels.ir.sizes import ceil_div
 from .memory import BITS, STORED, Number, decoded, encoded, is_float, number
 from .syntax import Statement
 
@@ -14,23 +15,60 @@ COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le"
 
 
 def _quotient(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
+    """Rounded toward zero."""
+    magnitude = abs(a) // abs(b)
+    return -magnitude if (a < 0) != (b < 0) else magnitude
 
 
+# Each result is then rounded or wrapped to its type.
 _FUNCTIONS: dict[str, Function] = {
-    **{f"{op}{kind}": getattr(operator, op) for op in ("add", "sub", "mul") for kind in "if"},
-    **dict(andi=operator.and_, ori=operator.or_, xori=operator.xor, minsi=min, maxsi=max),
-    **dict(shli=operator.lshift, shrsi=operator.rshift, floordivsi=operator.floordiv),
-    **dict(divsi=_quotient, remsi=lambda a, b: a - b * _quotient(a, b), absi=abs),
-    **dict(ceildivsi=lambda a, b: -(-a // b), negf=operator.neg, absf=abs, divf=numpy.divide),
-    **dict(maximumf=numpy.maximum, minimumf=numpy.minimum, maxnumf=numpy.fmax, minnumf=numpy.fmin),
-    **{name: getattr(numpy, name) for name in ("sqrt", "exp", "log", "floor", "ceil")},
+    # Integers. `si` is signed.
+    "addi": operator.add,
+    "subi": operator.sub,
+    "muli": operator.mul,
+    "divsi": _quotient,
+    "remsi": lambda a, b: a - b * _quotient(a, b),
+    "floordivsi": operator.floordiv,
+    "ceildivsi": ceil_div,
+    "absi": abs,
+    "minsi": min,
+    "maxsi": max,
+    "andi": operator.and_,
+    "ori": operator.or_,
+    "xori": operator.xor,
+    "shli": operator.lshift,
+    "shrsi": operator.rshift,
+    # Floats.
+    "addf": operator.add,
+    "subf": operator.sub,
+    "mulf": operator.mul,
+    "divf": numpy.divide,
+    "negf": operator.neg,
+    "absf": abs,
+    "maximumf": numpy.maximum,
+    "minimumf": numpy.minimum,
+    "maxnumf": numpy.fmax,
+    "minnumf": numpy.fmin,
+    "sqrt": numpy.sqrt,
+    "exp": numpy.exp,
+    "log": numpy.log,
+    "floor": numpy.floor,
+    "ceil": numpy.ceil,
+    # Casts, of which most need nothing but that rounding or wrapping.
     **dict.fromkeys(("index_cast", "trunci", "extsi", "sitofp", "truncf", "extf"), operator.pos),
     "fptosi": lambda x: int(numpy.nan_to_num(x)),
 }
 # The same functions, of operands read as unsigned.
-_UNSIGNED = dict(extui="extsi", uitofp="sitofp", index_castui="index_cast", shrui="shrsi")
-_UNSIGNED |= dict(divui="divsi", remui="remsi", minui="minsi", maxui="maxsi")
+_UNSIGNED = {
+    "extui": "extsi",
+    "uitofp": "sitofp",
+    "index_castui": "index_cast",
+    "shrui": "shrsi",
+    "divui": "divsi",
+    "remui": "remsi",
+    "minui": "minsi",
+    "maxui": "maxsi",
+}
 
 
 def function_of(statement: Statement) -> Function:
@@ -38,25 +76,35 @@ def function_of(statement: Statement) -> Function:
     dialect, _, op = statement.op.partition(".")
     if dialect == "affine":
         return _affine(statement)
-    front, _, types = re.sub(r" \{.*\}", "", statement.text).partition(" : ")
-    source, *_, result = (types or "i1").split() * 2
     if op == "select":
         return lambda condition, a, b: a if condition else b
+
+    # The text ends in ` : i32`, or in ` : i32 to f32`. A constant bool has no type at all.
+    without_attributes = re.sub(r" \{.*\}", "", statement.text)
+    arguments, _, types = without_attributes.partition(" : ")
+    words = types.split() or ["i1"]
+    source = words[0]
+    result = words[-1]
     if source not in STORED or result not in STORED:
         raise statement.unknown()
+
     if op == "constant":
-        constant = _constant(front, result)
+        constant = _constant(arguments, result)
         return lambda: constant
     if op == "bitcast":
         return lambda x: decoded(encoded(x, source).view(STORED[result]), result).item()
     if op in ("cmpi", "cmpf"):
-        return _comparison(front.partition(",")[0], source)
-    if (function := _FUNCTIONS.get(_UNSIGNED.get(op, op))) is None:
-        raise statement.unknown()
+        predicate = arguments.partition(",")[0]
+        return _float_comparison(predicate) if is_float(source) else _comparison(predicate, source)
     if op in _UNSIGNED:
-        return lambda *xs: number(function(*(x % (1 << BITS[source]) for x in xs)), result)
+        signed = _FUNCTIONS[_UNSIGNED[op]]
+        modulus = 1 << BITS[source]
+        return lambda *xs: number(signed(*(x % modulus for x in xs)), result)
+    if op not in _FUNCTIONS:
+        raise statement.unknown()
     if source == "i1" and op in ("extsi", "sitofp", "index_cast"):
         return lambda x: number(-x, result)  # As a signed number, a set bit is -1.
+    function = _FUNCTIONS[op]
     return lambda *xs: number(function(*xs), result)
 
 
@@ -69,25 +117,39 @@ def _constant(text: str, dtype: str) -> Number:
     return decoded(bits.view(STORED[dtype]), dtype).item()
 
 
+def _float_comparison(predicate: str) -> Function:
+    """`olt` is "ordered and less", so NaN gives 0; `ult` is "unordered or less", and gives 1."""
+    at_nan = predicate.startswith("u")
+
+    def compare(a: float, b: float) -> int:
+        if a != a or b != b:
+            return int(at_nan)
+        if predicate in ("ord", "uno"):  # These ask only whether there is a NaN.
+            return int(not at_nan)
+        return int(COMPARISONS[predicate[1:]](a, b))
+
+    return compare
+
+
 def _comparison(predicate: str, dtype: str) -> Function:
-    is_u = predicate.startswith("u")  # Unordered for floats, unsigned for integers.
-    if is_float(dtype):
-        ordered = {"ord": lambda *_: True, "uno": lambda *_: False}.get(predicate)
-        compare = ordered or COMPARISONS[predicate[1:]]
-        return lambda a, b: int(is_u if a != a or b != b else compare(a, b))
-    compare, modulus = COMPARISONS[predicate[-2:]], 1 << BITS[dtype]
-    if is_u:
+    """Of integers: `slt` is signed, and `ult` unsigned."""
+    compare = COMPARISONS[predicate[-2:]]
+    if predicate.startswith("u"):
+        modulus = 1 << BITS[dtype]
         return lambda a, b: int(compare(a % modulus, b % modulus))
-    return lambda a, b: int(compare(-a, -b) if dtype == "i1" else compare(a, b))
+    if dtype == "i1":
+        return lambda a, b: int(compare(-a, -b))
+    return lambda a, b: int(compare(a, b))
 
 
 def _affine(statement: Statement) -> Function:
+    """From a map such as `affine_map<(d0)[s0] -> (d0 * 4 + s0, 16)>`, which is nearly Python."""
     found = re.match(r"affine_map<(.*?) -> \(([-+*(), \w]*)\)>", statement.text)
     pick = {"affine.apply": min, "affine.min": min, "affine.max": max}.get(statement.op)
     if not (found and pick):
         raise statement.unknown()
     results = found[2].replace("floordiv", "//").replace("mod", "%")
-    if re.search(r"[^-+*/%(), \dsd]", results):
+    if re.search(r"[^-+*/%(), \dsd]", results):  # Only arithmetic on `d0`, `s0` and their like.
         raise statement.unknown()
     parameters = ", ".join(re.findall(r"\w+", found[1]))
     evaluate = eval(f"lambda {parameters}: [{results}]", {"__builtins__": {}})

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from .. import dispatch
+from ..hccl import rank_zero
 from . import values
-from .saving import guard
 
 # Higher than on the device, so that a data pipeline's own tensors keep their values.
 _MOST_FLOATS = 1 << 19
@@ -18,8 +18,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
-    guard.has_weights = lambda: values.has_skipped() or torch.npu.is_initialized()  # type: ignore[attr-defined]
-    guard.install()
+    rank_zero.install()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that kernels are being replaced
         for name in _FILLING:

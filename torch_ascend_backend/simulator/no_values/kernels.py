@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from ...kernels.ascend.emit.forms import renested
 from ...kernels.host.target import HostTarget
-from ...kernels.ir import Kernel, Load, Nest
-from ...kernels.schedule.nests import reachable
+from ...kernels.ir import Kernel, Load, LoopNest
+from ...kernels.ir.walk import reachable
 from ...kernels.target import BuildError, Launcher
 from . import values
 
@@ -25,20 +25,24 @@ class PartialKernel:
         self._spoilt = functools.cache(self._find_spoilt)
 
     def __call__(self, *arguments: Tensor | float) -> None:
-        views = {n: x for n, x in enumerate(arguments) if isinstance(x, Tensor)}
-        unset = frozenset(n for n, view in views.items() if values.is_unset(view, is_device=True))
+        views = {at: value for at, value in enumerate(arguments) if isinstance(value, Tensor)}
+        unset = frozenset(at for at in views if values.is_unset(views[at], is_device=True))
         spoilt = self._spoilt(unset)
-        made_up = [views[n].detach() for n in (spoilt & self._written) - unset]
+        made_up = [views[at].detach() for at in (spoilt & self._written) - unset]
         if unset:
             values.note_skipped()
+
+        # Indices and conditions must be plausible, so they come from a run on random inputs.
         if any(map(values.can_steer, made_up)):
             values.steering.add("a generated kernel")
-            if values.can_stand_in_for(views[n] for n in unset):
+            if values.can_stand_in_for(views[at] for at in unset):
                 with values.computing():
-                    stand_ins = {n: _stand_in(views[n]) for n in unset}
-                self._launcher(self._written)(*(stand_ins.get(*x) for x in enumerate(arguments)))
+                    stand_ins = {at: _stand_in(views[at]) for at in unset}
+                replaced = [stand_ins.get(at, value) for at, value in enumerate(arguments)]
+                self._launcher(self._written)(*replaced)
                 made_up = [view for view in made_up if view.is_floating_point()]
                 spoilt = self._written
+
         if exact := self._written - spoilt:
             self._launcher(exact)(*arguments)
         for view in made_up:
@@ -47,7 +51,7 @@ class PartialKernel:
     def _find_spoilt(self, unset: frozenset[int]) -> frozenset[int]:
         """The positions of the buffers that are unset, or computed from such."""
         buffers = self._kernel.buffers
-        spoilt = {buffers[n] for n in unset}
+        spoilt = {buffers[at] for at in unset}
         for nest in self._kernel.nests():
             for write in nest.all_writes():
                 sources = reachable([write.value])
@@ -56,14 +60,17 @@ class PartialKernel:
         return frozenset(map(buffers.index, spoilt))
 
     def _build(self, written: frozenset[int]) -> Launcher:
-        kernel, kept = self._kernel, {self._kernel.buffers[n] for n in written}
+        """The kernel cut down to what computes the buffers at those positions."""
+        kernel = self._kernel
+        kept = {kernel.buffers[at] for at in written}
 
-        def only_kept(nest: Nest) -> list[Nest]:
-            writes = [write for write in nest.all_writes() if write.buffer in kept]
-            return [renested(nest, nest.axes, writes, nest.lane)] if writes else []
+        def only_kept(stage: list[LoopNest]) -> Iterator[LoopNest]:
+            for nest in stage:
+                if writes := [write for write in nest.all_writes() if write.buffer in kept]:
+                    yield renested(nest, nest.axes, writes, nest.lane)
 
         if written != self._written:
-            stages = [[own for nest in stage for own in only_kept(nest)] for stage in kernel.stages]
+            stages = [list(only_kept(stage)) for stage in kernel.stages]
             kernel = dataclasses.replace(kernel, stages=stages)
         (built,) = HostTarget().load([kernel])
         if isinstance(built, BuildError):
@@ -74,7 +81,7 @@ class PartialKernel:
 @functools.cache
 def _excuse_verification() -> None:
     """It takes its launches and its device memory, though it has nothing to judge by."""
-    from ..._runtime import reference, verification  # slow to import
+    from ..._runtime.checking import reference, verification  # slow to import
 
     def answer(module: object, name: str, instead: Callable[..., object]) -> None:
         real = getattr(module, name)

@@ -12,6 +12,7 @@ from .evaluation import reference, require, widened
 
 aten = torch.ops.aten
 _MEAN = 1
+_WINDOW = "kernel_size stride padding dilation ceil_mode"
 
 
 for _name in ("aten::_copy_from", "aten::_copy_from_and_resize"):
@@ -24,7 +25,6 @@ for _name in ("npu::_npu", "npu::npu"):
     reference(f"{_name}_format_cast", ignored="acl_format")(lambda self: self)
 for _name in ("npu::npu_reshape", "npu::npu_reshape.out"):
     reference(_name, ignored="shape can_refresh out")(lambda self: self)
-_WINDOW = "kernel_size stride padding dilation ceil_mode"
 
 
 @reference("npu::repeat_interleave_backward_tensor", "npu::repeat_interleave_backward_int")
@@ -60,17 +60,24 @@ def max_pool2d_backward(grad_output: Tensor, self: Tensor, **window: object) -> 
 
 @reference("aten::matmul_backward", ignored="mask")
 def matmul_backward(grad: Tensor, self: Tensor, other: Tensor, outputs: list[Tensor]) -> object:
-    grad, left, right = widened(grad), widened(self), widened(other)
+    grad = widened(grad)
+    left = widened(self)
+    right = widened(other)
     if right.dim() == 1:
-        right, grad = right.unsqueeze(-1), grad.unsqueeze(-1)
+        right = right.unsqueeze(-1)
+        grad = grad.unsqueeze(-1)
     if left.dim() == 1:
-        left, grad = left.unsqueeze(0), grad.unsqueeze(-2)
-    pairs = zip(outputs, [(grad, right.mT), (left.mT, grad)])
-    return [None if output is None else _batched_product(a, b, output) for output, (a, b) in pairs]
+        left = left.unsqueeze(0)
+        grad = grad.unsqueeze(-2)
+    left_grad = _batched_product(grad, right.mT, outputs[0])
+    right_grad = _batched_product(left.mT, grad, outputs[1])
+    return left_grad, right_grad
 
 
-def _batched_product(left: Tensor, right: Tensor, output: Tensor) -> Tensor:
+def _batched_product(left: Tensor, right: Tensor, output: Tensor | None) -> Tensor | None:
     """torch_npu sums over the batch for a plain matrix, and otherwise leaves that to autograd."""
+    if output is None:
+        return None
     if output.numel() == left.shape[-2] * right.shape[-1]:
         return torch.einsum("...ik,...kj->ij", left, right)
     return left @ right
@@ -78,8 +85,10 @@ def _batched_product(left: Tensor, right: Tensor, output: Tensor) -> Tensor:
 
 def _in_fp32(op: OpOverload, **fixed: object) -> None:
     """Its type arguments are fixed, since storing converts the results."""
-    register = reference(op.name(), takes=" ".join(formal.name for formal in op._schema.arguments))
-    register(lambda **given: op(**{name: widened(x) for name, x in (given | fixed).items()}))
+
+    @reference(op.name(), takes=" ".join(argument.name for argument in op._schema.arguments))
+    def compute(**given: object) -> object:
+        return op(**{name: widened(value) for name, value in (given | fixed).items()})
 
 
 _in_fp32(aten._softmax.default, half_to_float=False)
@@ -131,15 +140,25 @@ def _gradient(name: str, takes: str = "") -> Callable[[Callable[..., Tensor]], N
         @reference(f"npu::{name}_backward", takes=takes)
         def gradient(grad_output: Any, self: Any, target: Any, reduction: int, **how: Any) -> Any:
             slopes = slope(*torch.broadcast_tensors(self.float(), target.float()), **how)
-            return grad_output.float() / (slopes.numel() if reduction == _MEAN else 1) * slopes
+            count = slopes.numel() if reduction == _MEAN else 1
+            return grad_output.float() / count * slopes
 
     return register
 
 
-_gradient("l1_loss")(lambda x, y: (x - y).sign())
-_gradient("kl_div", "log_target")(lambda x, y, log_target: -(y.exp() if log_target else y))
-_wrt_target = _gradient("kl_div_target", "log_target")
-_wrt_target(lambda x, y, log_target: y.exp() * (y + 1 - x) if log_target else y.log() + 1 - x)
+@_gradient("l1_loss")
+def _l1(x: Tensor, y: Tensor) -> Tensor:
+    return (x - y).sign()
+
+
+@_gradient("kl_div", "log_target")
+def _kl_div(x: Tensor, y: Tensor, log_target: bool) -> Tensor:
+    return -(y.exp() if log_target else y)
+
+
+@_gradient("kl_div_target", "log_target")
+def _kl_div_by_target(x: Tensor, y: Tensor, log_target: bool) -> Tensor:
+    return y.exp() * (y + 1 - x) if log_target else y.log() + 1 - x
 
 
 @_gradient("npu_binary_cross_entropy_with_logits", "weight_opt pos_weight_opt")
@@ -156,3 +175,15 @@ def cross_entropy(self: Tensor, target: Tensor, reduction: str, ignore_index: in
     log_probabilities = self.float().log_softmax(-1)
     loss = F.nll_loss(log_probabilities, target, ignore_index=ignore_index, reduction=reduction)
     return loss, log_probabilities, None, None
+
+
+@reference("npu::npu_cross_entropy_loss_backward", ignored="grad_zloss lse_for_zloss")
+def cross_entropy_backward(
+    grad_loss: Tensor, log_prob: Tensor, target: Tensor, reduction: str, ignore_index: int
+) -> Tensor:
+    is_counted = (target != ignore_index).float()
+    scale = grad_loss.float() * is_counted
+    if reduction == "mean":
+        scale = scale / is_counted.sum()
+    is_label = torch.arange(log_prob.shape[-1]) == target[:, None]
+    return (log_prob.float().exp() - is_label.float()) * scale[:, None]

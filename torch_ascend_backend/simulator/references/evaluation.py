@@ -66,19 +66,30 @@ class Evaluation:
     """What one operator's schema says about computing it."""
 
     def __init__(self, op: OpOverload) -> None:
-        arguments, reference = op._schema.arguments, REFERENCES.get(op.name())
-        self.op, self.reference = op, reference
-        self.names = [a.name for a in arguments]
+        arguments = op._schema.arguments
+        self.op = op
+        self.reference = REFERENCES.get(op.name())
+        self.names = [argument.name for argument in arguments]
         if op.namespace == "npu":  # the wheel spells it `input`, and its sources `self`
             self.names = ["self" if name == "input" else name for name in self.names]
-        self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
-        aliases = zip(self.names, (a.alias_info for a in arguments))
-        self.written = [name for name, alias in aliases if alias and alias.is_write]
-        self.outs = {a.name for a in arguments if a.is_out}
-        self.tensors = [i for i, a in enumerate(arguments) if str(a.type) == "Tensor"]
+
+        self.defaults: Given = {}
+        self.written: list[str] = []
+        self.outs: set[str] = set()
+        self.tensors: list[int] = []  # The positions of the arguments that are one tensor.
+        for position, (name, argument) in enumerate(zip(self.names, arguments)):
+            if argument.has_default_value():
+                self.defaults[name] = argument.default_value
+            if argument.alias_info and argument.alias_info.is_write:
+                self.written.append(name)
+            if argument.is_out:
+                self.outs.add(name)
+            if str(argument.type) == "Tensor":
+                self.tensors.append(position)
+
         self.is_sized_by_data = op._opname in _SIZED_BY_DATA.split()
         tagged_random = torch.Tag.nondeterministic_seeded in op.tags
-        self.is_random = reference.is_random if reference else tagged_random
+        self.is_random = self.reference.is_random if self.reference else tagged_random
 
     def fill(self, given: Given, outputs: Any, seed: Seed) -> Any:
         """Give `outputs` their values, and return them."""
@@ -125,7 +136,8 @@ class Evaluation:
     def _compute(self, operands: Given, targets: Any) -> Any:
         if self.reference:
             offered = self.defaults | operands | {"outputs": targets}
-            return self.reference.compute(**{p: offered.get(p) for p in self.reference.parameters})
+            taken = {name: offered.get(name) for name in self.reference.parameters}
+            return self.reference.compute(**taken)
         dtypes = {tensor.dtype for tensor in tensors_in(list(operands.values()))}
         if self.op._opname in _MATRIX_PRODUCTS and len(dtypes) == 1 and not self.written:
             return self._compute_in_fp32(operands)

@@ -6,10 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.ascend.chips import find_chip
+from .. import session
 from ..errors import SimulatorError
 from .evaluation import FLOATS, reference, require
 
-_ROWS, _SUMS = 0, 2  # What the groups of a grouped matmul split: its `group_type`.
+# What the groups of a grouped matmul split: its `group_type`.
+_ROWS = 0
+_SUMS = 2
 
 
 def _normalised_axes(name: str, x: Tensor, gamma: Tensor) -> list[int]:
@@ -35,7 +39,8 @@ def rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> 
     require(rstd.dtype == torch.float32, name, "rstd in float32")
     require((dy.shape, dy.dtype) == (self.shape, self.dtype), name, "a gradient like the input")
     rstd = rstd.reshape(*self.shape[: -len(axes)], *[1] * len(axes))
-    unit, scaled = self * rstd, dy.float() * gamma
+    unit = self * rstd
+    scaled = dy.float() * gamma
     along_unit = (scaled * unit).mean(axes, keepdim=True)
     return (scaled - unit * along_unit) * rstd, (dy * unit).sum_to_size(gamma.shape)
 
@@ -72,14 +77,16 @@ def swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
 def _geglu_parts(name: str, x: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:
     """The value, the gate, and the form of GELU."""
     require(approximate in (0, 1), name, "`approximate` to be 0, for erf, or 1, for tanh")
-    halves = _gate_and_up(name, x.contiguous(), dim)
-    return *(halves[::-1] if activate_left else halves), "tanh" if approximate else "none"
+    left, right = _gate_and_up(name, x.contiguous(), dim)
+    form = "tanh" if approximate else "none"
+    return (right, left, form) if activate_left else (left, right, form)
 
 
 @reference("npu::npu_geglu", takes="dim approximate activate_left")
 def geglu(self: Tensor, **how: Any) -> tuple[Tensor, Tensor]:
     value, gate, form = _geglu_parts("npu_geglu", self, **how)
-    return value * (activated := F.gelu(gate, approximate=form)), activated
+    activated = F.gelu(gate, approximate=form)
+    return value * activated, activated
 
 
 @reference("npu::npu_geglu_grad", takes="dim approximate activate_left")
@@ -99,10 +106,11 @@ def _check_rotary(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> 
     require(width < 896 and width % 2 == 0, name, "an even last extent below 896")
     is_whole = cos.shape == sin.shape and cos.shape[-1] == width
     require(is_whole, name, "cos and sin of equal, full width")
-    require(all(c in (1, n) for c, n in zip(cos.shape, x.shape)), name, "cos and sin to broadcast")
+    sizes = list(zip(cos.shape, x.shape))
+    require(all(of_cos in (1, size) for of_cos, size in sizes), name, "cos and sin to broadcast")
     # The layout is not stated, but axes that cos and sin share must be batch or heads.
-    shared = [n for c, n in zip(cos.shape, x.shape) if c != n]
-    require(all(n < 1000 for n in shared), name, "batch and head counts below 1000")
+    shared = [size for of_cos, size in sizes if of_cos != size]
+    require(all(size < 1000 for size in shared), name, "batch and head counts below 1000")
     if mode == "interleave":
         varying = sum(extent > 1 for extent in cos.shape[:-1])
         require(varying <= 1, name, "interleaved cos and sin that vary only along the sequence")
@@ -126,34 +134,43 @@ def rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Tensor
 @reference("npu::npu_rotary_mul_backward")
 def rotary_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> object:
     _check_rotary("npu_rotary_mul_backward", self, r1, r2, rotary_mode)
-    grad, x = grad.float(), self.float()
+    grad = grad.float()
+    x = self.float()
     x_grad = grad * r1 - _quarter_turn(grad * r2, rotary_mode)
     if not (r1.requires_grad or r2.requires_grad):
         # torch_npu leaves these unwritten. NaN shows up whoever reads them.
         return x_grad, torch.full_like(r1, torch.nan), torch.full_like(r2, torch.nan)
-    cos_grad, sin_grad = grad * x, grad * _quarter_turn(x, rotary_mode)
+    cos_grad = grad * x
+    sin_grad = grad * _quarter_turn(x, rotary_mode)
     return x_grad, cos_grad.sum_to_size(r1.shape), sin_grad.sum_to_size(r2.shape)
 
 
 @reference("npu::npu_grouped_matmul", takes="split_item group_type group_list_type")
 def grouped_matmul(x: list[Tensor], weight: list[Tensor], group_list: Tensor, **mode: int) -> Any:
     """On one tensor of rows and one of weights, with no quantisation."""
-    name, group_type = "npu_grouped_matmul", mode["group_type"]
+    name = "npu_grouped_matmul"
+    group_type = mode["group_type"]
     is_single = len(x) == len(weight) == 1 and mode["split_item"] in (2, 3)
     require(is_single and group_type in (_ROWS, _SUMS), name, "single tensors, as simulated")
-    (a,), (b,) = x, weight
+    a = x[0]
+    b = weight[0]
     require(a.dtype == b.dtype and a.dtype in FLOATS, name, "one floating type")
+    chip = find_chip(session.soc())
+    require(chip is not None, name, "a 910B, a 910_93 or a 950")
+    require(not (chip and chip.is_950 and a.dtype == torch.float32), name, "a half type on the 950")
+
     require(group_list.dtype == torch.int64 and len(group_list) <= 1024, name, "int64 groups")
     ends = (group_list.cumsum(0) if mode["group_list_type"] == 1 else group_list).tolist()
     groups = list(map(slice, [0, *ends], ends))
     rows = a.size(0 if group_type == _ROWS else 1)
     require(ends == sorted(ends) and ends[0] >= 0 and ends[-1] <= rows, name, "ordered groups")
+
     if group_type == _SUMS:
         require(a.T.is_contiguous() and b.is_contiguous(), name, "x transposed, and not weight")
-        return [torch.stack([a[:, own].float() @ b[own].float() for own in groups])]
+        return [torch.stack([a[:, group].float() @ b[group].float() for group in groups])]
     is_plain = a.is_contiguous() and (b.is_contiguous() or b.mT.is_contiguous())
     require(is_plain and len(b) == len(ends), name, "x as it is, and a weight for each group")
     result = torch.full((rows, b.size(2)), torch.nan)  # Rows in no group are not written.
-    for own, matrix in zip(groups, b):
-        result[own] = a[own].float() @ matrix.float()
+    for group, matrix in zip(groups, b):
+        result[group] = a[group].float() @ matrix.float()
     return [result]

@@ -32,6 +32,6 @@ if __name__ == "sitecustomize":
     sys.path.append(os.environ.get("_TORCH_ASCEND_SIMULATED_SUPPORT", os.devnull))
     sys.meta_path.insert(0, _TorchNpuFinder())
     # The file of this name that this one hides.
-    others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-    if (hidden := importlib.machinery.PathFinder.find_spec(__name__, others)) and hidden.loader:
+    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+    if (hidden := importlib.machinery.PathFinder.find_spec(__name__, later)) and hidden.loader:
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))

@@ -1,0 +1,251 @@
+"""Dynamo's graph and its checkpoints' bodies as one program, in which layers can share work.
+
+A checkpoint is a call of a body, which is a graph of its own. `Scopes` lists the nodes of all of
+them in the order in which they run, follows a value across a body's edge, and knows which tensors
+are written to. `add` traces new work into any of them.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
+from torch.fx.proxy import GraphAppendingTracer
+
+from ..._torch_private import StorageWeakRef, layers, tree_leaves, tree_map_only
+from . import match
+from .nodes import fake_value, is_tensor, size_of
+
+_NOTES = ("stack_trace", "nn_module_stack", "custom")
+# What a rewrite may leave unread, and may then remove.
+_PURE = {
+    *("size", "getitem", "getattr", "reshape", "expand", "copy", "cast", "transpose", "permute"),
+    *("mT", "numpy_T"),
+    *("repeat_interleave", "mul", "div", "add", "matmul", "bmm", "einsum", "softmax"),
+    *("masked_fill", "where", "and_", "or_", "invert", "logical_not", "logical_and"),
+    *("eq", "ne", "le", "lt", "ge", "gt"),
+}
+
+Build = Callable[..., object]  # Tensor code to trace. It gives a tensor or several.
+
+
+class Scopes:
+    def __init__(self, graph: Graph, attributes: Mapping[str, object]) -> None:
+        self._callers: dict[Graph, Node] = {}  # For each body, its checkpoint.
+        self.nodes = list(self._walk(graph, attributes))  # As they run.
+        self._positions: dict[object, int] = {node: at for at, node in enumerate(self.nodes)}
+        self._shared: dict[Hashable, list[Node]] = {}
+        self._last_writes: dict[Hashable, int] = {}  # By storage.
+        self._returned: set[Hashable] = set()
+        for position, node in enumerate(self.nodes):
+            if match.is_in_place(node):
+                written = tree_leaves(node.kwargs.get("out") or node.args[:1])
+                self._last_writes |= {_storage(x): position for x in written if is_plain(x)}
+            elif node.op == "output":
+                self._returned |= {_storage(x) for x in node.all_input_nodes if is_plain(x)}
+
+    def _walk(self, graph: Graph, attributes: Mapping[str, object]) -> Iterator[Node]:
+        for node in graph.nodes:
+            if node.target is layers.CHECKPOINT:
+                name = node.all_input_nodes[0]
+                body = attributes[str(name.target)]
+                if isinstance(body, GraphModule) and len(name.users) == 1:
+                    self._callers[body.graph] = node
+                    yield from self._walk(body.graph, dict(body.named_children()))
+            yield node
+
+    def is_settled(self, node: Node, since: Node | None = None) -> bool:
+        """Whether nothing writes to the tensor's memory, ever or from `since` on."""
+        if not is_plain(node):
+            return False
+        # Its version may show a write that no node here was seen to make.
+        unseen = math.inf if layers.was_changed(fake_value(node)) else -1
+        last_write = self._last_writes.get(_storage(node), unseen)
+        return last_write < self._positions.get(since, 0)
+
+    def is_checkpoint(self, node: Node) -> bool:
+        """Whether it calls a body whose nodes are listed here."""
+        return node in self._callers.values()
+
+    def is_returned(self, node: Node) -> bool:
+        """Whether the tensor's memory leaves the graph, or a body."""
+        return _storage(node) in self._returned
+
+    def outer(self, node: Node) -> Node:
+        """What a body's input is outside that body."""
+        while node.op == "placeholder" and node.graph in self._callers:
+            given = self._callers[node.graph].args[1 + _inputs(node.graph).index(node)]
+            if not isinstance(given, Node):
+                break
+            node = given
+        return node
+
+    def _inside(self, node: Node, graph: Graph) -> Node:
+        """What an outer node is inside a body. It becomes an input if it is none yet."""
+        if node.graph is graph:
+            return node
+        caller = self._callers[graph]
+        node = self._inside(node, caller.graph)
+        if node not in caller.args:
+            with graph.inserting_before(_first_step(graph)):
+                added = graph.placeholder(node.name)
+            added.meta["example_value"] = fake_value(node)
+            added.target = added.name  # The first name may be taken in here.
+            caller.args = (*caller.args, node)
+        return _inputs(graph)[caller.args.index(node) - 1]
+
+    def local(self, user: Node, build: Build, *args: object) -> list[Node]:
+        """The results of `build(*args)`, made just before `user`.
+
+        Arguments are nodes without gradients, symbolic sizes and constants.
+        """
+        return add(user, user, build, *self._readable_by(user, args))
+
+    def shared(self, user: Node, build: Build, *args: object) -> list[Node]:
+        """Like `local`, but made once for all users, and as far out as can be."""
+        if not all(self.is_settled(x) for x in tree_leaves(args) if isinstance(x, Node)):
+            return self.local(user, build, *args)
+        args = tree_map_only(Node, self.outer, args)
+        leaves = tree_leaves(args)
+        anchor = self._outermost(user, leaves)
+        plain = (size_of(x) if isinstance(x, torch.SymInt) else x for x in leaves)
+        key = anchor.graph, build, *plain
+        if key not in self._shared:
+            args = self._readable_by(anchor, args)
+            # Ahead of the first layer, which must stay like the others.
+            after_arguments = [x.next for x in tree_leaves(args) if isinstance(x, Node)]
+            place = max([_first_step(anchor.graph), *after_arguments])
+            self._shared[key] = add(place, user, build, *args)
+        return [self._inside(node, user.graph) for node in self._shared[key]]
+
+    def _outermost(self, user: Node, arguments: list[object]) -> Node:
+        """`user`, or the outermost checkpoint around it before which all the arguments exist."""
+        homes = {x.graph for x in arguments if isinstance(x, Node)}
+        sizes = [x for x in arguments if isinstance(x, torch.SymInt)]
+        anchor = user
+        while anchor.graph not in homes and (caller := self._callers.get(anchor.graph)):
+            if not all(_holder(caller, size) for size in sizes):
+                break
+            anchor = caller
+        return anchor
+
+    def _readable_by(self, anchor: Node, args: tuple[object, ...]) -> tuple[object, ...]:
+        """`args`, with each node and size as a node that `anchor` could read."""
+        args = tree_map_only(Node, lambda node: self._inside(node, anchor.graph), args)
+        return tuple(tree_map_only(torch.SymInt, lambda size: self._size_for(anchor, size), args))
+
+    def _size_for(self, anchor: Node, size: torch.SymInt) -> Node | int:
+        if isinstance(plain := size_of(size), int):
+            return plain
+        if (holder := _holder(anchor, size)) is None:
+            outside = self._size_for(self._callers[anchor.graph], size)
+            assert isinstance(outside, Node)
+            return self._inside(outside, anchor.graph)
+        node, axis = holder
+        if axis is None:
+            return node
+        with node.graph.inserting_before(max(node.next, _first_step(node.graph))):
+            found = node.graph.call_method("size", (node, axis))
+        found.meta["example_value"] = size
+        return found
+
+    def remove(self, node: Node) -> None:
+        """Erase a node that nothing reads, and then whatever was computed for it alone."""
+        sources = self._drop_argument(node) if node.op == "placeholder" else node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in sources:
+            is_input = source.op == "placeholder" and source.graph in self._callers
+            is_pure = match.kind(source) in _PURE and not match.is_in_place(source)
+            if (is_input or is_pure) and is_tensor(source) and not source._erased:
+                _drop_unread_sizes(source)
+                if not source.users:
+                    self.remove(source)
+
+    def _drop_argument(self, body_input: Node) -> list[Node]:
+        """Takes the input's argument from the checkpoint's call, and gives it if it is a node."""
+        caller = self._callers[body_input.graph]
+        arguments = list(caller.args)
+        dropped = arguments.pop(1 + _inputs(body_input.graph).index(body_input))
+        caller.args = tuple(arguments)
+        return [dropped] if isinstance(dropped, Node) else []
+
+
+def add(place: Node, model: Node, build: Build, *args: object) -> list[Node]:
+    """Trace `build(*args)` into the graph just before `place`, as a part of `model`'s work."""
+    graph = place.graph
+    node = place.prev
+    tracer = GraphAppendingTracer(graph)
+    with graph.inserting_before(place):
+        results = build(*tree_map_only(Node, lambda x: Proxy(x, tracer), args))
+        made = [result.node for result in tree_leaves(results)]
+
+    like = fake_value(model)
+    while (node := node.next) is not place:
+        node.meta.update({key: model.meta[key] for key in _NOTES if key in model.meta})
+        values, named = map_arg((node.args, node.kwargs), fake_value)
+        call = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+        with layers.calling_on_fakes(like), torch.set_grad_enabled(like.requires_grad):
+            node.meta["example_value"] = call(*values, **named)
+    return made
+
+
+def is_plain(node: object) -> bool:
+    """Whether it is a tensor, and not a subclass such as a sharded one."""
+    return is_tensor(node) and layers.is_fake(fake_value(node))
+
+
+def is_sliced(node: Node) -> bool:
+    """Whether it indexes a tensor by slices and new axes alone."""
+    if match.kind(node) != "getitem" or not is_tensor(node.args[0]):
+        return False
+    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+    return all(part is None or part is ... or isinstance(part, slice) for part in index)
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that look at more than the tensor's sizes."""
+    return [user for user in node.users if reads_values(user)]
+
+
+def reads_values(node: Node) -> bool:
+    kind = match.kind(node) or ""
+    return kind not in ("size", "new_zeros", "new_ones", "new_full") and not kind.endswith("_like")
+
+
+def _drop_unread_sizes(node: Node) -> None:
+    for user in list(node.users):
+        is_size = match.kind(user) == "size"
+        if is_size or (match.kind(node) == "size" and user.target is operator.getitem):
+            _drop_unread_sizes(user)
+            if not user.users:
+                user.graph.erase_node(user)
+
+
+def _storage(node: object) -> Hashable:
+    return StorageWeakRef(fake_value(node).untyped_storage())
+
+
+def _inputs(graph: Graph) -> list[Node]:
+    return sorted(graph.find_nodes(op="placeholder"))
+
+
+def _first_step(graph: Graph) -> Node:
+    inputs = _inputs(graph)
+    return inputs[-1].next if inputs else next(iter(graph.nodes))
+
+
+def _holder(anchor: Node, size: torch.SymInt) -> tuple[Node, int | None] | None:
+    """The first node before `anchor` that is this size, or that has it along some axis."""
+    wanted = size_of(size)
+    for node in anchor.graph.nodes:
+        if node is anchor:
+            break
+        value = fake_value(node)
+        if isinstance(value, torch.SymInt) and size_of(value) == wanted:
+            return node, None
+        for axis, extent in enumerate(value.shape if is_tensor(node) else ()):
+            if size_of(extent) == wanted:
+                return node, axis
+    return None

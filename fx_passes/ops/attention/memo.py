@@ -1,0 +1,76 @@
+"""Remembers what was read from a batch's tensors, so that every layer of a step shares one wait.
+
+An entry is found by the tensors' memory, layout and version, so a `detach()` or an equal view finds
+it too. It lasts while the tensor that it was first read from is alive. A write through `.data`, or
+by a collective, changes no version, so an entry also ends with its step: at the first look after a
+backward.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...._torch_private import tensors as private
+
+Value = TypeVar("Value")
+
+_backwards = 0  # Counts attention's gradients.
+
+
+def note_backward() -> None:
+    global _backwards
+    _backwards += 1
+
+
+class Memo(Generic[Value]):
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: dict[
+            Hashable, tuple[Value, list[Any]]
+        ] = {}  # Each with its weak references.
+        self._backwards_seen = 0
+
+    def find(self, question: Hashable, tensors: Sequence[Tensor]) -> Value | None:
+        if self._backwards_seen != _backwards and not private.is_in_backward():
+            self._backwards_seen = _backwards
+            self._forget_step()
+        entry = self._entries.get(_key(question, tensors))
+        return entry[0] if entry else None
+
+    def get(
+        self,
+        question: Hashable,
+        tensors: Sequence[Tensor],
+        answer: Callable[[], Value],
+        holders: Sequence[Tensor] = (),
+    ) -> Value:
+        """`answer()` depends only on `question` and `tensors`. It is kept while `holders` live."""
+        if (found := self.find(question, tensors)) is not None:
+            return found
+        value = answer()
+        if (key := _key(question, tensors)) is None:
+            return value
+
+        def forget(_: object) -> None:
+            self._entries.pop(key, None)
+
+        references = [weakref.ref(private.base_of(x), forget) for x in (*tensors, *holders)]
+        self._entries[key] = value, references
+        for oldest in list(self._entries)[: -self._capacity]:
+            self._entries.pop(oldest, None)
+        return value
+
+    def _forget_step(self) -> None:
+        for key, (_, references) in self._entries.copy().items():
+            if references:
+                self._entries.pop(key, None)
+
+
+def _key(question: Hashable, tensors: Sequence[Tensor]) -> Hashable:
+    """None if a change would go unseen: a tensor that was made in inference mode has no version."""
+    if any(x.is_inference() for x in tensors):
+        return None
+    return question, torch.is_inference_mode_enabled(), *map(private.contents_key, tensors)

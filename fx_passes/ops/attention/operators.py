@@ -1,0 +1,184 @@
+"""`ascend::fusion_attention`: torch_npu's operator, with what a traced graph cannot tell that one.
+
+Its mode and the ends of packed sequences are operands. So is dropout's seed, which the versions
+before the third return as an int that tracing would fix at 0.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import Kernel, define, library
+from . import memo, vendor, verification
+from .call import Call
+from .facts import EmptyRows, Facts, decoded
+from .verification import Checks
+
+
+class Settings(NamedTuple):
+    """All that is known of a call when it is traced."""
+
+    arguments: vendor.Arguments  # Those of torch_npu's that are not tensors.
+    is_third: bool
+    # Those that hold if there is no plan. None for a user's own call, which is passed on as it is.
+    facts: Facts | None = None
+    empty_rows: EmptyRows = EmptyRows.ZERO
+    checks: Checks = Checks()
+
+    def encoded(self) -> str:
+        return json.dumps(self._replace(facts=self.facts and self.facts.encoded()))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(256)
+def settings_in(text: str) -> Settings:
+    arguments, is_third, facts, empty_rows, checks = json.loads(text)
+    facts = facts and decoded(tuple(facts))
+    return Settings(arguments, is_third, facts, EmptyRows(empty_rows), Checks(*checks))
+
+
+class Operands(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    # Only a user's own call has these two.
+    pse: Tensor | None = None
+    sink: Tensor | None = None
+    # A `Plan`, or the parts of one that the graph makes by itself.
+    facts: Tensor | None = None
+    mask: Tensor | None = None
+    empty_rows: Tensor | None = None
+    order: Tensor | None = None
+
+    @property
+    def differentiable(self) -> Sequence[Tensor | None]:
+        return self.query, self.key, self.value, self.pse, self.sink
+
+
+_TENSORS = len(Operands._fields)
+
+
+def attend(operands: Operands, keep_prob: float, settings: Settings) -> Any:
+    """The result, each row's maximum and sum, and dropout's state."""
+    name = "fusion_attention" if keep_prob == 1 else "fusion_attention_dropout"
+    return getattr(torch.ops.ascend, name).default(*operands, keep_prob, settings.encoded())
+
+
+def _facts_in(operands: Operands) -> Facts | None:
+    return None if operands.facts is None else decoded(tuple(operands.facts.tolist()))
+
+
+def _call(operands: Operands, keep_prob: float, settings: Settings, facts: Facts) -> Call:
+    def unless_empty(x: Tensor | None) -> Tensor | None:
+        return x if x is not None and x.numel() else None
+
+    call = Call(
+        query=operands.query,
+        key=operands.key,
+        value=operands.value,
+        arguments={**settings.arguments, "keep_prob": keep_prob},
+        is_third=settings.is_third,
+        facts=_facts_in(operands) or facts,
+        empty_rows_give=settings.empty_rows,
+        mask=unless_empty(operands.mask),
+        empty_rows=unless_empty(operands.empty_rows),
+        order=unless_empty(operands.order),
+    )
+    return verification.checked(call, settings.checks)
+
+
+def _as_given(operands: Operands, keep_prob: float, settings: Settings) -> vendor.Arguments:
+    arguments = {**settings.arguments, "keep_prob": keep_prob, "atten_mask": operands.mask}
+    arguments |= zip(Operands._fields, operands.differentiable)
+    if facts := _facts_in(operands):
+        arguments |= {"actual_seq_qlen": facts.query_ends, "actual_seq_kvlen": facts.key_ends}
+    return arguments
+
+
+def _forward(operands: Operands, keep_prob: float, settings: Settings) -> tuple[Tensor, ...]:
+    if settings.facts is None:
+        return vendor.forward(settings.is_third, _as_given(operands, keep_prob, settings))
+    return _call(operands, keep_prob, settings, settings.facts).forward()
+
+
+def _traced_forward(operands: Operands, keep_prob: float, settings: Settings) -> tuple[Tensor, ...]:
+    query = operands.query
+    layout = settings.arguments["input_layout"].upper()
+    width = operands.value.size(-1)
+    if "H" in layout:  # The heads are merged into the last axis.
+        width = query.size(-1) * width // operands.key.size(-1)
+    result = query.new_empty(*query.shape[:-1], width)
+
+    sizes = {"N": settings.arguments["head_num"]} | dict(zip(layout, query.shape))
+    rows = [sizes[axis] for axis in ("TN" if layout == "TND" else "BNS")]
+    maxima = query.new_empty(*rows, 8, dtype=torch.float32)
+    state = query.new_empty(0)
+    if keep_prob != 1:
+        state = query.new_empty(2 if settings.is_third else 3, dtype=torch.int64, device="cpu")
+    return result, maxima, torch.empty_like(maxima), state
+
+
+def _gradient(
+    operands: Operands, keep_prob: float, settings: Settings, upstream: Tensor, saved: list[Tensor]
+) -> list[Tensor]:
+    memo.note_backward()
+    if settings.facts is not None:
+        return _call(operands, keep_prob, settings, settings.facts).gradient(upstream, saved)
+    arguments = _as_given(operands, keep_prob, settings)
+    gradients = vendor.gradient(settings.is_third, arguments, upstream, saved)
+    return [grad for grad, x in zip(gradients, operands.differentiable) if x is not None]
+
+
+def _traced_gradient(operands: Operands, *_: object) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in operands.differentiable if x is not None]
+
+
+def _save(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*inputs[:_TENSORS], *output)
+    ctx.constants = inputs[_TENSORS:]
+
+
+def _backward(ctx: Any, upstream: Tensor, *_: object) -> tuple[Tensor | None, ...]:
+    tensors = ctx.saved_tensors
+    operands = Operands(*tensors[:_TENSORS])
+    saved = tensors[_TENSORS:]
+    found = iter(torch.ops.ascend.fusion_attention_grad(*operands, *ctx.constants, upstream, saved))
+    gradients = [None if x is None else next(found) for x in operands.differentiable]
+    return *gradients, *[None] * (_TENSORS + len(ctx.constants) - len(gradients))
+
+
+def _define(name: str, ending: str, compute: Kernel, fake: Kernel, *tags: torch.Tag) -> Any:
+    def unpacking(kernel: Kernel) -> Kernel:
+        def unpacked(*arguments: Any) -> object:
+            keep_prob, text, *rest = arguments[_TENSORS:]
+            return kernel(Operands(*arguments[:_TENSORS]), keep_prob, settings_in(text), *rest)
+
+        return unpacked
+
+    optional = ", ".join(f"Tensor? {name}" for name in Operands._field_defaults)
+    inputs = f"Tensor query, Tensor key, Tensor value, {optional}, float keep_prob, str settings"
+    return define(f"{name}({inputs}{ending}", unpacking(compute), unpacking(fake), *tags)
+
+
+def _define_forward(name: str, *tags: torch.Tag) -> Any:
+    results = ") -> (Tensor, Tensor, Tensor, Tensor)"
+    operator = _define(name, results, _forward, _traced_forward, *tags)
+    torch.library.register_autograd(f"ascend::{name}", _backward, setup_context=_save, lib=library)
+    return operator
+
+
+_define(
+    "fusion_attention_grad",
+    ", Tensor upstream, Tensor[] saved) -> Tensor[]",
+    _gradient,
+    _traced_gradient,
+)
+# There are two, since only a tag can tell torch that an operator is random.
+fusion_attention = _define_forward("fusion_attention")
+fusion_attention_dropout = _define_forward(
+    "fusion_attention_dropout", torch.Tag.nondeterministic_seeded
+)

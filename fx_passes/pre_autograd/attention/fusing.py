@@ -1,0 +1,165 @@
+"""Puts the fused operator in an attention's place, with no repeated heads and no needless copy."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ...graph import Context, match, nodes
+from ...graph.nodes import fake_value, shape_of
+from ...graph.scopes import Scopes, add, is_plain
+from ...ops.attention import vendor
+from ...ops.attention.facts import Form
+from ...ops.attention.operators import Operands, Settings, attend
+from . import layouts, masks
+from .layouts import BNSD, BSND, Operand, Order
+from .masks import Masking, Scores
+
+# Rewrites the attention at a node if it can, and says what the operator was given.
+Fuser = Callable[[Node, Scopes, Context], str | None]
+
+
+@dataclass(frozen=True)
+class Attention:
+    result: Operand
+    query: Operand
+    key: Operand
+    value: Operand
+    scale: float
+    keep_prob: float
+    masking: Masking
+    # Tensors of one number that scale the scores too, each with whether it divides them.
+    factors: Sequence[tuple[Node, bool]] = ()
+    is_written_out: bool = False
+
+
+def fuse_each(kind: str, fuse: Fuser, what: str, graph: Graph, context: Context) -> None:
+    """Offers `fuse` each call of that kind on an NPU, and records what it did."""
+    if not any(map(nodes.is_on_npu, graph.nodes)):
+        return
+    scopes = Scopes(graph, context.attributes)
+    calls = [node for node in scopes.nodes if match.kind(node) == kind and is_plain(node)]
+    done = Counter(fuse(node, scopes, context) for node in calls if nodes.is_on_npu(node))
+    for description in filter(None, done):
+        context.record(f"{done[description]} {what}: {description}")
+
+
+def replace(found: Attention, scopes: Scopes, context: Context) -> str | None:
+    """As a `Fuser`."""
+    found = _with_grouped_heads(found, scopes)
+    result = found.result
+    # One query is laid out alike both ways, and the keys in a cache are BNSD.
+    is_one_query = shape_of(found.query.value)[2] == 1
+    copies = [] if is_one_query else layouts.copies_into_bsnd(result)
+    layout = BSND if copies else BNSD
+    given = masks.operands_for(found.masking, _scores_of(found, layout), scopes, context)
+    if given is None:
+        return None
+
+    layout_name = "BSND" if copies else "BNSD"
+    # With a bias the query must be scaled first, and here that can join another kernel.
+    scales_query = given.facts.form is Form.BIAS
+    arguments = {
+        "head_num": found.query.heads,
+        "input_layout": layout_name,
+        "scale": 1.0 if scales_query else found.scale,
+    }
+    settings = Settings(
+        arguments,
+        vendor.has_third_version(),
+        given.facts,
+        found.masking.empty_rows,
+        masks.checks_in(context),
+    )
+    dtype = fake_value(result.node).dtype
+    operands = found.query, found.key, found.value
+
+    def build(
+        tensors: list[Tensor], plan: list[Tensor], factors: list[tuple[Tensor, bool]]
+    ) -> object:
+        for factor, divides in factors:  # The operator's own scale is a number.
+            tensors[0] = tensors[0] / factor if divides else tensors[0] * factor
+        query, key, value = (_arranged(*pair, layout, dtype) for pair in zip(tensors, operands))
+        if scales_query:
+            query = (query * found.scale).contiguous()
+        call = Operands(query, key, value, None, None, *plan)
+        return attend(call, found.keep_prob, settings)[0]
+
+    tensors = [operand.node for operand in operands]
+    (fused,) = add(result.node, result.node, build, tensors, list(given.plan), list(found.factors))
+    _hand_over(fused, found, layout, copies, scopes)
+    groups = f" in {found.key.heads} groups" if found.key.heads < found.query.heads else ""
+    return f"{found.query.heads} heads{groups}, {layout_name}, {given.description}"
+
+
+def _with_grouped_heads(found: Attention, scopes: Scopes) -> Attention:
+    key = layouts.unrepeated(found.key, scopes)
+    value = layouts.unrepeated(found.value, scopes)
+    if not (key and value and key.heads == value.heads):
+        return found
+    for before, after in ((found.key, key), (found.value, value)):
+        if fake_value(before.node).requires_grad != fake_value(after.node).requires_grad:
+            return found
+    return dataclasses.replace(found, key=key, value=value)
+
+
+def _scores_of(found: Attention, layout: Order) -> Scores:
+    batch, _, queries, _ = found.query.value.shape
+    shape = [batch, found.query.heads, queries, found.key.value.size(2)]
+    may_pack = (
+        layout == BSND
+        and found.keep_prob == 1  # In another layout, a seed would give another dropout mask.
+        and found.query.heads <= vendor.MOST_PACKED_HEADS
+        and int(found.value.value.size(3)) <= int(found.key.value.size(3))
+        and shape_of(found.query.value)[0] == shape_of(found.key.value)[0]
+    )
+    return Scores(found.result.node, shape, found.result.has_heads, may_pack)
+
+
+def _arranged(x: Tensor, operand: Operand, layout: Order, dtype: torch.dtype) -> Tensor:
+    if operand.has_heads:
+        x = x.permute([operand.order[axis] for axis in layout])
+    else:
+        x = x.permute(operand.order).unsqueeze(1)
+    if operand.value.dtype != dtype:
+        x = x.to(dtype)  # As autocast would.
+    # Then the kernel that computes it writes it in this order. CANN gathers a slice by itself.
+    is_whole = nodes.is_contiguous(operand.value)
+    return x.contiguous() if is_whole and layout != BNSD else x
+
+
+def _hand_over(
+    fused: Node, found: Attention, layout: Order, copies: list[Node], scopes: Scopes
+) -> None:
+    """Gives the operator's result to the old result's users.
+
+    The operator saves its result. So where eager made a tensor that nothing had saved, and someone
+    may write to that, it is still a copy.
+    """
+    result = found.result
+    old = result.node
+
+    def is_exposed(node: Node) -> bool:
+        return scopes.is_returned(node) or not scopes.is_settled(node)
+
+    def as_before(x: Tensor) -> Tensor:
+        if found.is_written_out and fake_value(old).requires_grad and is_exposed(old):
+            x = x.clone()
+        x = x.permute(layout) if result.has_heads else x.squeeze(1)
+        return x.permute(layouts.inverse(result.order))
+
+    views = [copy.all_input_nodes[0] for copy in copies]
+    for copy, view in zip(copies, views):
+        (source,) = add(old, old, lambda x: x.clone(), fused) if is_exposed(copy) else (fused,)
+        copy.replace_input_with(view, source)
+    (new,) = add(old, old, as_before, fused)
+    old.replace_all_uses_with(new)
+    scopes.remove(old)
+    for view in dict.fromkeys(views):
+        if not view._erased:
+            view.replace_all_uses_with(fused)  # Only its sizes are still read.
+            scopes.remove(view)

@@ -1,0 +1,17 @@
+"""Unrolls each rewritten head over slices of its classes. `head/slicing.py` has the method."""
+
+from torch.fx import Graph
+
+from ..graph import Context
+from ..head import region, slicing
+from ..joint import head_and_loss
+
+
+def run(graph: Graph, context: Context) -> Graph:
+    if context.phase == "forward":  # With no gradient there was no joint graph.
+        head_and_loss.run(graph, context)
+    for around in region.regions_of(graph):
+        if slices := slicing.slice_region(graph, around, context.shapes):
+            classes = sum(part.width for part in slices)
+            context.record(f"computed the scores of {classes} classes in {len(slices)} slices")
+    return graph

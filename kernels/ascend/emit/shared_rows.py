@@ -1,0 +1,125 @@
+"""Shares each row between several cores, when there are too few rows to keep them all busy.
+
+Cores cannot wait for each other inside a launch, so each *pass* over the row becomes a launch. A
+core takes every n-th block of the row, and leaves its partial results in a `Spare` buffer. Every
+core of the next launch combines those again for itself. A softmax of two rows on 48 cores is:
+
+    launch 1    24 cores for each row find the maximum and the sum of their own blocks
+    launch 2    each core combines its row's 24 of each, and stores its own blocks
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ... import ir
+from ...ir import Affine, Axis, Load, LoopNest, Reduce, ReductionLoop, Store, Value, Write
+from ...ir.walk import reductions_under
+from ...schedule.affine import along, flatten, shift, substitute
+from . import forms
+from .forms import Part, Rescaled, SharedLoop, applied, bounded, renested
+from .tile import Tiling
+
+
+class Shared(NamedTuple):
+    launches: list[LoopNest]
+    spare_used: int  # The elements of each spare buffer that are taken, earlier nests' included.
+
+
+def in_parts(
+    nest: LoopNest, tiling: Tiling, count: int, spares: Mapping[str, ir.Spare], spare_used: int
+) -> Shared | None:
+    """Share each row between `count` cores. None if `spares`, which are by type, have no room."""
+    part = Part(-1, count)
+    # Whichever the next launch reads along is dense.
+    layout = [part, *nest.axes] if nest.lane in nest.axes else [*nest.axes, part]
+    extents = [count if axis is part else tiling.extents[axis] for axis in layout]
+    element = flatten([along(axis) for axis in layout], extents)
+    places: dict[Reduce, Affine] = {}
+    for total in nest.reductions():
+        places[total] = shift(element, spare_used)
+        spare_used += math.prod(extents)
+    if spare_used > ir.SPARE_ELEMENTS or any(total.dtype not in spares for total in places):
+        return None
+
+    sharer = _Sharer(nest, tiling, part, spares, places)
+    launches = [sharer.launch_for(loops) for loops in _passes(nest)]
+    if nest.writes:
+        launches.append(sharer.last_launch())
+    return Shared(launches, spare_used)
+
+
+def _passes(nest: LoopNest) -> Iterator[list[ReductionLoop]]:
+    """Runs of loops none of which needs the result of another."""
+    loops: list[ReductionLoop] = []
+    for loop in nest.reduction_loops:
+        unfinished = {total for earlier in loops for total in earlier.reductions}
+        if unfinished.intersection(reductions_under(loop.roots())):
+            yield loops
+            loops = []
+        loops.append(loop)
+    yield loops
+
+
+class _Sharer:
+    """Makes the launches in order. `places` says where each reduction's partial results go."""
+
+    def __init__(
+        self,
+        nest: LoopNest,
+        tiling: Tiling,
+        part: Part,
+        spares: Mapping[str, ir.Spare],
+        places: dict[Reduce, Affine],
+    ) -> None:
+        self._nest = nest
+        self._tiling = tiling
+        self._part = part
+        self._spares = spares
+        self._places = places
+        self._all_parts = Axis(-2, part.size)  # Of the loop that combines partial results.
+        self._finished: dict[Value, Value] = {}  # How a later launch finds each reduction.
+
+    def launch_for(self, loops: list[ReductionLoop]) -> LoopNest:
+        nest = self._nest
+        totals = [total for loop in loops for total in loop.reductions]
+        writes: list[Write] = [
+            Store(self._spares[total.dtype], self._places[total], total) for total in totals
+        ]
+        writes += [write for loop in loops for write in loop.writes]
+        launch = renested(nest, (*nest.axes, self._part), self._moved(writes), nest.lane)
+        launch.body = [self._dealt(step) for step in launch.body]
+        # A rescaled sum comes after the maximum that it needs.
+        for total in sorted(totals, key=lambda total: isinstance(total, Rescaled)):
+            self._finished[total] = self._combined(total)
+        return launch
+
+    def last_launch(self) -> LoopNest:
+        """For what is stored once for each row."""
+        nest = self._nest
+        lane = nest.lane if nest.lane in nest.axes else None
+        return renested(nest, nest.axes, self._moved(nest.writes), lane)
+
+    def _moved(self, writes: list[Write]) -> list[Write]:
+        new = forms.rewritten((write.value for write in writes), self._finished.get)
+        return forms.moved(writes, new)
+
+    def _dealt(self, step: Value | ReductionLoop) -> Value | ReductionLoop:
+        """A loop along the row, with its axis of most blocks dealt out. Anything else is kept."""
+        if not isinstance(step, ReductionLoop) or self._all_parts in step.axes:
+            return step
+        dealt = max(step.axes, key=lambda axis: self._tiling.count([axis]))
+        return SharedLoop(step.axes, step.values, step.reductions, step.writes, self._part, dealt)
+
+    def _partials(self, total: Reduce) -> Value:
+        at = substitute(self._places[total], self._part, along(self._all_parts))
+        return Load(total.dtype, at.axes, (), self._spares[total.dtype], at)
+
+    def _combined(self, total: Reduce) -> Reduce:
+        partials = self._partials(total)
+        if isinstance(total, Rescaled):  # Each core took its sum against its own maximum.
+            core_peak = bounded(self._partials(total.peak))
+            row_peak = bounded(self._finished[total.peak])
+            partials = applied("mul", partials, applied("exp", applied("sub", core_peak, row_peak)))
+        over = frozenset([self._all_parts])
+        return Reduce(total.dtype, partials.axes - over, (partials,), total.op, over)

@@ -1,0 +1,169 @@
+"""What each rank of test_ranks.py runs. Each case asserts what it should see on its own rank."""
+
+import contextlib
+import datetime
+import os
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import compiled, reporting
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD, AdamW
+
+from torch_ascend_backend._common.notices import warn_once
+from torch_ascend_backend._runtime.checking.consensus import RanksDisagree
+from torch_ascend_backend.kernels.host.c_compiler import Compiler
+from torch_ascend_backend.kernels.host.target import HostTarget
+from torch_ascend_backend.kernels.target import BuildError
+
+RANK = int(os.environ.get("RANK", "0"))
+CASES = []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def gathered(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+class SmallModel(nn.Module):
+    """With a weight of odd size, and one of one row, of which the second rank holds nothing."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up = nn.Linear(4, 5)
+        self.down = nn.Linear(5, 1)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh() * 2)
+
+
+def train(model, weights, wrap, steps=3):
+    optimizer = AdamW(weights, lr=0.1, foreach=False)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer)
+
+    def update():
+        norm = nn.utils.clip_grad_norm_(weights, 0.5)
+        optimizer.step()
+        return norm
+
+    run = wrap(update)
+    norms = []
+    for x in torch.randn(steps, 3, 4, generator=torch.Generator().manual_seed(RANK)):
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        norms.append(run())
+        schedule.step()
+    return [x.full_tensor() if isinstance(x, DTensor) else x for x in (*norms, *weights)]
+
+
+@case
+def ddp_with_a_compiled_model_and_update():
+    def ending(wrap):
+        model = DistributedDataParallel(SmallModel())
+        return train(wrap(model), list(model.parameters()), wrap)
+
+    with reporting() as report:
+        got = ending(compiled)
+    torch.testing.assert_close(got, ending(lambda function: function))
+    assert {kernel.phase for kernel in report().kernels} == {"forward", "backward"}
+    first, second = gathered(got)
+    assert all(map(torch.equal, first, second))
+
+
+@case
+def the_update_on_shards_has_the_global_norm():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+
+    def ending(wrap):
+        model = fully_shard(SmallModel(), mesh=mesh)
+        replicated = nn.Parameter(distribute_tensor(torch.ones(3), mesh, [Replicate()]))
+        model.register_forward_hook(lambda *call: call[2] * replicated.to_local().sum())
+        replicated.register_hook(lambda grad: torch.ones_like(grad) * 9)
+        return train(model, [*model.parameters(), replicated], wrap)
+
+    with reporting() as report, torch._dynamo.config.patch(error_on_recompile=True):
+        got = ending(compiled)
+    torch.testing.assert_close(got, ending(lambda function: function))
+    assert not report().eager_ops, str(report())
+
+
+def step_in_turn(optimizer, failing_rank):
+    """Rank 0 steps, and then rank 1. One of them cannot build a kernel."""
+    failure = mock.patch.object(HostTarget, "load", lambda _, kernels: [BuildError("no disk")])
+    step = compiled(optimizer.step, strict=False)
+    if RANK == 1:
+        dist.barrier()
+    try:
+        with failure if failing_rank == RANK else contextlib.nullcontext(), reporting() as report:
+            step()
+    finally:
+        if RANK == 0:
+            dist.barrier()
+    return report()
+
+
+def weight_with_a_gradient():
+    weight = nn.Parameter(torch.ones(3))
+    weight.grad = torch.ones(3)
+    return weight
+
+
+@case
+def a_rank_follows_another_into_eager():
+    report = step_in_turn(SGD([weight_with_a_gradient()], lr=0.1), failing_rank=0)
+    assert not report.kernels and "no disk" in report.eager_ops[0].reason
+
+
+@case
+def a_rank_that_cannot_follow_raises_before_it_steps():
+    weight = weight_with_a_gradient()
+    expectation = pytest.raises(RanksDisagree, match="drift") if RANK else contextlib.nullcontext()
+    with expectation:
+        step_in_turn(SGD([weight], lr=0.5, maximize=True), failing_rank=1)
+    assert weight.tolist() == [1.0 if RANK else 1.5] * 3
+
+
+@case
+def one_rank_builds_each_kernel():
+    with mock.patch.object(Compiler, "build", autospec=True, side_effect=Compiler.build) as build:
+        compiled(lambda x: x.sin() * 17 + x)(torch.ones(3))
+    assert sum(gathered(build.call_count)) == 1
+
+
+@case
+def one_rank_of_a_machine_warns():
+    with warnings.catch_warnings(record=True) as caught:
+        warn_once("every rank meets this")
+        warn_once(f"only rank {RANK} meets this")
+    assert sorted(gathered(len(caught))) == [1, 2]
+
+
+def main(folder):
+    store = dist.FileStore(str(folder / "store"), 2)
+    patience = datetime.timedelta(minutes=2)
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=2, timeout=patience)
+    for function in CASES:
+        torch._dynamo.reset()
+        function()
+        (folder / f"{function.__name__} {RANK}").touch()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

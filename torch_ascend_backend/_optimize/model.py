@@ -1,0 +1,66 @@
+"""`optimize` itself."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .._common.notices import warn_once
+from .._libraries import deepspeed, hugging_face, hugging_face_blocks, hugging_face_images
+from . import forwards, losses, trl_head
+from .compiled_forward import CompiledForward
+from .compiler import Compiler
+from .units import Unit, units_of, unwrapped
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
+    """Compile a model in place, block by block, with its loss, and return it.
+
+    Call it before or after PEFT, and before an engine such as FSDP or DeepSpeed wraps the model.
+    `options` are those of `torch.compile(..., backend="ascend")`. Compiling happens at the first
+    call. The model keeps its class, its hooks and the keys of its `state_dict`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"optimize takes an nn.Module, not {type(model).__name__}")
+    units = units_of(model)
+    compiler = Compiler(options, sharers=len(units))
+    blocks = [unit.module for unit in units if unit.is_block]
+    recorded = hugging_face_blocks.recorded_outputs(model)
+    for unit in units:
+        _compile_unit(unit, compiler, recorded)
+    for block in blocks:
+        deepspeed.gather_as_a_whole(block)
+        _leave_loops_over_images(block)
+    if blocks:
+        for owner in _owners_of_losses(model):
+            losses.compile_loss(owner, compiler)
+            trl_head.serve(owner, compiler)
+    return model
+
+
+def is_optimized(model: object) -> bool:
+    """Whether it is a module, and `optimize` has been given it or a part of it."""
+    return isinstance(model, nn.Module) and any(map(forwards.is_replaced, model.modules()))
+
+
+def _compile_unit(unit: Unit, compiler: Compiler, recorded: hugging_face_blocks.Recorded) -> None:
+    if not forwards.replace(unit.module, CompiledForward(unit.module, compiler, recorded)):
+        warn_once(
+            f"{type(unit.module).__name__} runs in eager, since its forward was replaced by a "
+            "function that optimize cannot look into. Call optimize before whatever replaces it."
+        )
+
+
+def _leave_loops_over_images(block: nn.Module) -> None:
+    for part in block.modules():
+        if part is not block and hugging_face_images.loops_over_images(part):
+            forwards.replace(part, hugging_face_images.attend)
+
+
+def _owners_of_losses(model: nn.Module) -> list[nn.Module]:
+    """The model inside its wrappers, and those of its parts that take a loss of their own."""
+    outermost = unwrapped(model)
+    inner = [x for x in outermost.modules() if hugging_face.calls_loss_function(x)]
+    return list(dict.fromkeys([outermost, *inner]))

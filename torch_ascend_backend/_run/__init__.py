@@ -1,0 +1,1 @@
+"""What `ascend-backend run` does inside each Python process of the user's command."""

@@ -1,0 +1,1 @@
+"""What happens on a kernel's first real inputs: verification, and tuning."""

@@ -1,0 +1,1 @@
+"""The `replay` option: a compiled graph is captured once, and then replayed in one launch."""
