@@ -22,7 +22,7 @@ def emitter_bug(error: Exception) -> BuildError:
     """An emitter's own exception, as a failure of only the kernel that it was writing."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     raised = f"its emitter raised {error!r} at {Path(place.filename).name}:{place.lineno}"
-    failure = BuildError(f"{raised}. This is a fault in the backend: please report it")
+    failure = BuildError(f"{raised}. This is a bug in the backend: please report it")
     failure.__cause__ = error
     return failure
 

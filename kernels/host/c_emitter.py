@@ -46,7 +46,7 @@ def emit_c(kernel: ir.Kernel) -> str:
         code.add("")
         calls.append(f"SHARE({tasks}, {emitter.work()}, nest{number}({arguments}))")
     with code.block(f"int {ENTRY}({', '.join([*declarations, 'int threads'])})"):
-        code.add("int fault = 0;", *calls, "return fault;")
+        code.add("int status = 0;", *calls, "return status;")
     return "\n".join(code.lines) + "\n"
 
 
@@ -77,7 +77,7 @@ class _NestEmitter(LaneEmitter):
     def emit(self) -> str:
         """Write the function's body, and return how many tasks or workers there are to share."""
         code = self.code
-        code.add("int fault = 0;")
+        code.add("int status = 0;")
         uses_heap = self._allocate_row_buffers()
         counts = self._task_counts()
         if self.nest.workers:
@@ -88,7 +88,7 @@ class _NestEmitter(LaneEmitter):
                 self._task(counts)
         if uses_heap:
             code.add("__builtin_free(rows);")
-        code.add("return fault;")
+        code.add("return status;")
         return str(self.nest.workers or times(counts.values()))
 
     def work(self) -> str:
@@ -198,7 +198,7 @@ class _NestEmitter(LaneEmitter):
         code = self.code
         elements = " + ".join(str(write.worker_stride) for write in column_sums)
         code.add(f"double *const wide = __builtin_calloc({elements} + 1, sizeof(double));")
-        code.add(f"if (!wide) {{ fault |= {_OUT_OF_MEMORY}; break; }}")
+        code.add(f"if (!wide) {{ status |= {_OUT_OF_MEMORY}; break; }}")
         unused = "wide"
         for write in column_sums:
             code.add(f"double *restrict {self._total(write)} = {unused};")

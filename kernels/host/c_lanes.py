@@ -104,7 +104,7 @@ class LaneEmitter:
             across_lanes = [fold for fold in across_lanes if fold not in reductions]
         parts = [_part_of(fold, number) for number, fold in enumerate(across_lanes)]
         has_checks = any(isinstance(value, ir.Apply) and value.op in ERRORS for value in varying)
-        clauses = " reduction(|: fault)" if has_checks else ""
+        clauses = " reduction(|: status)" if has_checks else ""
 
         with self._blocks(lane, across_lanes) as (start, end):
             if self._suits_strips(lane, writes, parts):

@@ -25,13 +25,13 @@ typedef __UINT32_TYPE__ u32;
 #define SHARE(tasks, work, call) \
     if (threads == 1 || (tasks) < 2 || (work) < 131072) { \
         const i64 first = 0, last = (tasks); \
-        fault |= call; \
+        status |= call; \
     } else { \
-        _Pragma("omp parallel for num_threads(threads) reduction(|: fault)") \
+        _Pragma("omp parallel for num_threads(threads) reduction(|: status)") \
         for (int part = 0; part < threads; part++) { \
             const i64 first = (i64)(tasks) * part / threads; \
             const i64 last = (i64)(tasks) * (part + 1) / threads; \
-            fault |= call; \
+            status |= call; \
         } \
     }
 

@@ -87,8 +87,8 @@ OPS = {
     "quotient": Op("{1} == -1 ? -{0} : {0} / {1}", None, 40),
     "remainder": Op("{1} == -1 ? 0 : {0} % {1}", None, 40),
     # Checks. An NPU cannot raise without stalling, so there a bad label makes the loss NaN.
-    "valid_label": Op("(fault |= {1} ? 0 : 2, {0})", 'tl.where({1}, {0}, float("nan"))'),
-    "valid_divisor": Op("(fault |= {0} ? 0 : 4, {0} ? {0} : 1)", None),
+    "valid_label": Op("(status |= {1} ? 0 : 2, {0})", 'tl.where({1}, {0}, float("nan"))'),
+    "valid_divisor": Op("(status |= {0} ? 0 : 4, {0} ? {0} : 1)", None),
 }
 
 

@@ -1,4 +1,4 @@
-"""The cache and the compiler's driver under faults. The processes started here import no torch."""
+"""Failures of the cache and of the C compiler. The processes started here import no torch."""
 
 # ruff: noqa: F811  (a fixture is imported, and then named as an argument)
 
@@ -17,7 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from fault_support import cache_folder, wrapped_compiler  # noqa: F401
+from failure_support import cache_folder, wrapped_compiler  # noqa: F401
 
 from torch_ascend_backend._common import cache
 from torch_ascend_backend.kernels.host import c_compiler

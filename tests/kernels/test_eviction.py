@@ -6,7 +6,7 @@ import os
 import time
 
 import pytest
-from fault_support import cache_folder  # noqa: F401
+from failure_support import cache_folder  # noqa: F401
 
 from torch_ascend_backend._common import cache, eviction
 
@@ -71,7 +71,7 @@ def test_a_new_process_applies_a_lower_limit(monkeypatch):
 def test_only_entries_are_dropped(cache_folder):
     write(0)
     key = cache.key_of("other")
-    names = f"simulator/{key}", f"mismatches/{key}", f"faults/{key}.txt", "graphs/notes.txt"
+    names = f"simulator/{key}", f"mismatches/{key}", f"bugs/{key}.txt", "graphs/notes.txt"
     others = [cache_folder / name for name in names]
     for path in others:
         path.parent.mkdir(exist_ok=True)

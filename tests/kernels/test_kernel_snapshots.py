@@ -54,7 +54,7 @@ NEST int nest0(const u16 *restrict in0,
         const u16 *restrict in1,
         u16 *restrict out0,
         i64 first, i64 last) {
-    int fault = 0;
+    int status = 0;
     for (i64 task = first; task < last; task++) {
         const i64 i0 = task;
         float total_v2 = (float)0.0;
@@ -86,13 +86,13 @@ NEST int nest0(const u16 *restrict in0,
             }
         }
     }
-    return fault;
+    return status;
 }
 
 int run(const u16 *restrict in0, const u16 *restrict in1, u16 *restrict out0, int threads) {
-    int fault = 0;
+    int status = 0;
     SHARE(512, 512 * (0.0 + 20 + 4096 + 6144), nest0(in0, in1, out0, first, last))
-    return fault;
+    return status;
 }
 """,
     )

@@ -156,7 +156,7 @@ transposed_result.register_fake(torch.empty_like)
 short_result.register_fake(torch.empty_like)
 
 
-def test_wrongly_traced_strides_are_mended():
+def test_wrongly_traced_strides_are_corrected():
     check(lambda x: transposed_result(x + 1).exp() * x, torch.randn(5, 7), kernels=2, eager=None)
 
 

@@ -106,7 +106,7 @@ def freed():
         (lambda: TwoTensor(torch.ones(2, 3), torch.ones(2, 3)), "subclass"),
     ],
 )
-def test_what_no_copy_can_mend_is_refused(make, why):
+def test_what_no_copy_can_fix_is_refused(make, why):
     with pytest.raises(runtime.Unfit, match=why):
         runtime.admit(make(), (2, 3), (3, 1), torch.float32, CPU)
 

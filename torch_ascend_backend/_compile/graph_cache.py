@@ -142,7 +142,7 @@ def _may_be_stored(half: Half, key: Key) -> bool:
 
 def _has_bug(program: Program) -> bool:
     """One that was contained must warn in each process, so its program is not stored."""
-    return any(op.reason.cause is Cause.FAULT for op in program.eager_ops)
+    return any(op.reason.cause is Cause.BUG for op in program.eager_ops)
 
 
 def _storable_half(half: Half) -> Half | None:

@@ -54,7 +54,7 @@ _REPORT_IT = "please report it; the warning that was given says with what"
 _REMEDIES = {
     Cause.NOT_TRACED: 'compile a function that computes on tensors, with backend="ascend"',
     **dict.fromkeys((Cause.NO_TARGET, Cause.BUILD_FAILED), "run `ascend-backend doctor`"),
-    **dict.fromkeys((Cause.FAULT, Cause.WRONG), _REPORT_IT),
+    **dict.fromkeys((Cause.BUG, Cause.WRONG), _REPORT_IT),
     Cause.NO_NPU_KERNEL: "write it with operators that torch_npu has",
     Cause.CPU_OPS: "take it out of cpu_ops",
     Cause.OVERLAP: "pass tensors that share no memory",

@@ -33,9 +33,9 @@ def load(kernels: Sequence[ir.Kernel], chip: Chip, real: object) -> list[Loaded]
         return [BuildError("the simulator's clock cannot tell two tilings apart")] * len(kernels)
     on_host: Sequence[Loaded | None] = [None] * len(kernels)
     if session.mode() == "no-values":
-        on_host = [PartialKernel(_without_faults(kernel)) for kernel in kernels]
+        on_host = [PartialKernel(_without_label_errors(kernel)) for kernel in kernels]
     elif not session.mode():
-        on_host = HostTarget().load([_without_faults(kernel) for kernel in kernels])
+        on_host = HostTarget().load([_without_label_errors(kernel) for kernel in kernels])
     launcher = _TableLauncher if real is TableLauncher else _Launcher
     return [
         host if isinstance(host, BuildError) else launcher(kernel, chip, host)
@@ -169,7 +169,7 @@ def _buffers_written(nests: Sequence[ir.LoopNest]) -> list[ir.Buffer]:
     return [write.buffer for nest in nests for write in nest.all_writes()]
 
 
-def _without_faults(kernel: ir.Kernel) -> ir.Kernel:
+def _without_label_errors(kernel: ir.Kernel) -> ir.Kernel:
     """A copy in which a bad label gives NaN, as on the device, where the host's C would raise."""
     kernel = copy.deepcopy(kernel)
     for nest in kernel.nests():

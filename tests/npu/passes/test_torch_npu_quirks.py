@@ -34,7 +34,7 @@ def test_the_original_operators_give_the_strides_that_a_kernel_would():
     check_on_npu(fn, npu_leaf(6, 40), kernels=0, disable=["fuse"], tol=1e-4)
 
 
-def test_a_result_whose_strides_are_mended_can_be_updated_in_place():
+def test_a_result_whose_strides_are_corrected_can_be_updated_in_place():
     def gradient(run):
         x = torch.arange(4.0).view(2, 1, 2).to("npu").permute(2, 1, 0).requires_grad_()
         run(x, torch.tensor(3.0)).mul_(2).sum().backward()

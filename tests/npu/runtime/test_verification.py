@@ -208,7 +208,7 @@ def test_a_host_too_small_for_the_reference_leaves_the_kernel_unchecked(lenient)
     assert len(notices) == 1 and "runs unchecked" in notices[0]
 
 
-def test_a_fault_in_the_check_stops_nothing_and_updates_once(lenient):
+def test_a_bug_in_the_check_stops_nothing_and_updates_once(lenient):
     x = on_npu(4, 40)
     expected = triple(x)
     planted = mock.patch.object(reference.Reference, "run", side_effect=KeyError("planted"))
@@ -364,7 +364,7 @@ UNCURED = {
 @pytest.mark.slow
 @simulated_only
 @pytest.mark.parametrize(("helper", "words"), [("rounded", "skips a"), ("maximum", "given a NaN")])
-def test_the_faults_of_cann_8_5_are_seen_without_their_cures(helper, words, lenient, monkeypatch):
+def test_the_bugs_of_cann_8_5_are_seen_if_left_unfixed(helper, words, lenient, monkeypatch):
     if not installation.has_compiler("8.5"):
         pytest.skip("needs `ascend-backend simulate --setup --cann 8.5`")
     monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_MODE", "final-ir")

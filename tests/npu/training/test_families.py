@@ -117,6 +117,6 @@ def test_family_trains_as_in_eager(name, monkeypatch):
     ]
     if page := os.environ.get("FAMILIES_PAGE"):
         write_row(Path(page), name, cells)
-    assert not [x.message for x in caught if "This is a fault in the backend" in str(x.message)]
+    assert not [x.message for x in caught if "This is a bug in the backend" in str(x.message)]
     assert 0 < graphs[1] == graphs[-1], cells
     assert ours[-1].launches < eager[-1].launches, cells

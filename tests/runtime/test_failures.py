@@ -1,4 +1,4 @@
-"""Compiled functions under faults. Those of the cache itself are in test_cache.py."""
+"""Compiled functions when something fails. Those of the cache itself are in test_cache.py."""
 
 # ruff: noqa: F811  (a fixture is imported, and then named as an argument)
 
@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from fault_support import cache_folder, wrapped_compiler  # noqa: F401
+from failure_support import cache_folder, wrapped_compiler  # noqa: F401
 from support import assert_same, check, compiled, kernels_of, leaf, observe, reporting
 from torch import nn
 from training_support import LanguageModel, batches

@@ -41,7 +41,7 @@ def test_a_pass_that_raises(stage, monkeypatch):
     report, text = contained(kernels=0 if stage is pipeline.PER_GRAPH else 2)
     assert f"the {name} pass failed: KeyError('planted')" in text
     assert "in broken" in Path(re.search(r"with (\S+)$", text)[1]).read_text()
-    assert all(op.reason.cause is Cause.FAULT for op in report.eager_ops)
+    assert all(op.reason.cause is Cause.BUG for op in report.eager_ops)
     torch._dynamo.reset()
     with pytest.raises(Exception, match="planted"):
         compiled(fn)(leaf(3, 5))

@@ -1,4 +1,4 @@
-"""A fault in one rule, group or emitted kernel leaves only that in eager. Ctrl-C is no fault."""
+"""A bug in one rule, group or emitted kernel leaves only that in eager. Ctrl-C is no bug."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from fault_support import cache_folder, wrapped_compiler  # noqa: F401
+from failure_support import cache_folder, wrapped_compiler  # noqa: F401
 from support import check, compiled
 
 from torch_ascend_backend._compile import graph_cache
