@@ -223,6 +223,14 @@ class ExitsEarly(Stack):
         return x
 
 
+class PrintsInLoop(Stack):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+            print("next layer")
+        return x
+
+
 class Checkpoints(Stack):
     def forward(self, x):
         for layer in self.layers:
@@ -246,6 +254,7 @@ SIDE_EFFECT = "side effect" if torch.__version__ >= "2.13" else "move that line"
     ("make", "name", "line", "remedy"),
     [
         (lambda: ExitsEarly(lambda: nn.Linear(8, 8)), "forward", "x.sum() > 100", "torch.where"),
+        (lambda: PrintsInLoop(lambda: nn.Linear(8, 8)), "forward", "next layer", "print outside"),
         (lambda: Checkpoints(Counting), "checkpoints", "self.calls.append", SIDE_EFFECT),
         pytest.param(
             *(lambda: nn.Sequential(Disabled(), Disabled()), "Disabled.forward", "", "disable"),

@@ -19,7 +19,6 @@ import torch
 from torch.fx import GraphModule
 
 from .._common.notices import log
-from . import loop_breaks
 from .features import FRAMES
 
 _convert_frame = FRAMES.needs("torch._dynamo.convert_frame:")
@@ -30,6 +29,7 @@ _callback_handler = FRAMES.needs("torch._dynamo:callback_handler")
 _Unsupported = FRAMES.needs("torch._dynamo.exc:Unsupported")
 _UserError = FRAMES.needs("torch._dynamo.exc:UserError")
 _OptimizedModule = FRAMES.needs("torch._dynamo:OptimizedModule")
+_Translator = FRAMES.needs("torch._dynamo.symbolic_convert:InstructionTranslatorBase")
 _CheckpointVariable = FRAMES.needs(
     "torch._dynamo.variables.higher_order_ops:CheckpointHigherOrderVariable"
 )
@@ -79,7 +79,9 @@ def follow(backend: str, during: During, after: Callable[[Attempt], None]) -> No
     handler.end_callbacks = _Lasting(follower.end, handler.end_callbacks)
     # At the recompile limit Dynamo gives up before it runs any callback.
     _convert_frame.exceeds_recompile_limit = follower.exceeds_recompile_limit
-    _CheckpointVariable.call_function = follower.watching(_CheckpointVariable.call_function)
+    _CheckpointVariable.call_function = follower.for_checkpoints(_CheckpointVariable.call_function)
+    if torch.__version__ < "2.13":
+        _Translator.maybe_has_backedge = follower.for_loops(_Translator.maybe_has_backedge)
 
 
 class _Follower:
@@ -101,8 +103,6 @@ class _Follower:
         with _contained():
             if attempt := _current_attempt(self._backend):
                 self._underway.enter_context(self._during(attempt.code))
-                if loop_breaks.IS_NEEDED:
-                    self._underway.enter_context(loop_breaks.watching(self._note_break_in_loop))
 
     def end(self, *_: object) -> None:
         error = sys.exc_info()[1]  # Dynamo calls this from a `finally`.
@@ -124,7 +124,7 @@ class _Follower:
                 self._after(attempt)
         return answer
 
-    def watching(self, trace_checkpoint: Callable[..., object]) -> Callable[..., object]:
+    def for_checkpoints(self, trace_checkpoint: Callable[..., object]) -> Callable[..., object]:
         """A graph break's record does not say whether it came from inside a checkpoint."""
 
         def watched(*args: object, **kwargs: object) -> object:
@@ -136,8 +136,22 @@ class _Follower:
 
         return watched
 
-    def _note_break_in_loop(self, reason: str, stack: Sequence[traceback.FrameSummary]) -> None:
-        self._break_in_loop = ending_of(reason, stack)
+    def for_loops(self, is_in_loop: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        """At each graph break Dynamo asks whether it is in a loop, and if so skips the frame.
+
+        From torch 2.13 on `end` sees that as an exception, so dropping older releases retires this.
+        """
+
+        def watched(translator: Any) -> bool:
+            if not is_in_loop(translator):
+                return False
+            with _contained():
+                # Of all breaks, only a branch on a tensor raises nothing.
+                branch = ending_of("Data-dependent branching", [translator.frame_summary()])
+                self._break_in_loop = _failure_of(sys.exc_info()[1]) or branch
+            return True
+
+        return watched
 
 
 class _Lasting(list[Callable[..., None]]):
@@ -231,9 +245,13 @@ def _failure_of(error: BaseException | None) -> Ending | None:
 @FRAMES.or_else(str)
 def _last_failed_guard(code: CodeType) -> str:
     """Of the latest compile of `code`, since the earlier ones may differ in more ways."""
+    # Dynamo keeps a failed guard only as text.
     failures = [found for text in _guard_failures[code] if (found := _FAILED_GUARD.match(text))]
-    latest = max(reversed(failures), key=lambda found: int(found["compile"]), default=None)
-    return latest["guard"].partition("  #")[0].strip() if latest else "unknown"
+    if not failures:
+        return "unknown"
+    latest = max(reversed(failures), key=lambda found: int(found["compile"]))
+    guard, _, _comment = latest["guard"].partition("  #")
+    return guard.strip()
 
 
 @FRAMES.or_else(lambda: (0, 0.0))
@@ -247,10 +265,9 @@ def cost_of_compiling() -> tuple[int, float]:
 def ending_of(reason: str, stack: Sequence[traceback.FrameSummary]) -> Ending:
     """In a sentence or two, and at the innermost line outside torch."""
     lines = [line.strip() for line in reason.strip().splitlines()]
-    explanations = [
-        line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation")
-    ]
-    summary = ": ".join([*lines[:1], *explanations[:1]])
+    explanation = next((line for line in lines if line.startswith("Explanation: ")), "")
+    headline = lines[0] if lines else ""
+    summary = headline + explanation.removeprefix("Explanation")
     if not stack:
         return Ending(summary, None)
     outside_torch = [frame for frame in stack if not frame.filename.startswith(TORCH_FOLDER)]

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from ..kernels.ascend.chips import TYPICAL_RATES
 from . import session
 from .errors import SimulatorError
 from .step_model import Cost
@@ -46,9 +47,14 @@ class Launches(list[str]):
 
 _lock = threading.Lock()
 _records: dict[int, Launches] = {}
-# The clock that events read exists to exercise code that chooses by timing, and tests set its
-# constants. A launch takes its fixed cost plus bytes over bandwidth.
-model = {"launch_us": 10.0, "generated_launch_us": 10.0, "bytes_per_us": 1e6}
+# The clock that events read, and so what tuning chooses by: a fixed cost for each launch, plus
+# bytes over bandwidth. Every launch costs the same, so that a small model keeps the kernels that
+# it would keep at full size. Tests change these figures to make each candidate win.
+model = {
+    "launch_us": TYPICAL_RATES.host_launch * 1e6,
+    "generated_launch_us": TYPICAL_RATES.host_launch * 1e6,
+    "bytes_per_us": TYPICAL_RATES.bandwidth / 1e6,
+}
 clock_us: ctypes.c_double | None = None  # The runtime's. Set by activation.
 
 

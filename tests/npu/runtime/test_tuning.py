@@ -168,11 +168,11 @@ def test_an_unknown_chip_gets_one_notice_and_plain_operators():
 
 
 @simulated_only
-@pytest.mark.parametrize("rival_us", [0.5, 50])
-def test_a_close_second_tiling_is_timed_too(rival_us, empty_cache, monkeypatch):
+@pytest.mark.parametrize("second_us", [0.5, 50])
+def test_a_close_second_tiling_is_timed_too(second_us, empty_cache, monkeypatch):
     load, ran = NpuTarget.load, []
 
-    def load_either(target, kernels):  # The simulator refuses a rival, which it cannot time.
+    def load_either(target, kernels):  # The simulator refuses a candidate, which it cannot time.
         def noted(launch, is_tuning_candidate):
             return lambda *args: (ran.append(is_tuning_candidate), launch(*args))
 
@@ -184,7 +184,7 @@ def test_a_close_second_tiling_is_timed_too(rival_us, empty_cache, monkeypatch):
     def microseconds(call, *_):
         ran.clear()
         call()
-        return {(): 99, (False,): 1, (True,): rival_us}[tuple(ran)]
+        return {(): 99, (False,): 1, (True,): second_us}[tuple(ran)]
 
     monkeypatch.setattr(NpuTarget, "load", load_either)
     monkeypatch.setattr(npu_device, "microseconds", microseconds)
@@ -192,4 +192,4 @@ def test_a_close_second_tiling_is_timed_too(rival_us, empty_cache, monkeypatch):
     fn(x)
     ran.clear()
     torch.testing.assert_close(fn(x), (x * 2).softmax(-1))
-    assert ran == [rival_us < 1]
+    assert ran == [second_us < 1]

@@ -211,7 +211,7 @@ def _calls_with_a_nan(call: _Call) -> Iterator[_Call]:
 
 
 def dropped_nan(got: Effects, probe: _Call) -> str | None:
-    """The reference is asked first, and the device only if that finds fault."""
+    """The reference is asked first, and the device only if that disagrees."""
     if _first_to_drop_a_nan(got, probe.expected()) is None:
         return None
     if (n := _first_to_drop_a_nan(got, probe.effects_of(probe.original))) is None:
