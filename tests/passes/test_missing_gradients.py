@@ -8,8 +8,8 @@ from head_cases import assert_agrees, results_of
 from support import compiled, leaf
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_ascend_backend import _torch_private
 from torch_ascend_backend._compile import graph_cache, pruned_backward, stages
+from torch_ascend_backend._torch_private import features
 
 
 class Zeros(TorchDispatchMode):
@@ -187,7 +187,7 @@ def test_an_input_that_is_passed_through_keeps_its_own_backward():
     assert torch.equal(x.grad, torch.full((4,), 2.0))
 
 
-@pytest.mark.skipif(not _torch_private.CAN_CACHE_GRAPHS, reason="this torch stores no graphs")
+@pytest.mark.skipif(not features.GRAPH_CACHE.is_available, reason="this torch stores no graphs")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_graph_from_the_cache_can_still_be_pruned(dynamic, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_ASCEND_CACHE_DIR", str(tmp_path))

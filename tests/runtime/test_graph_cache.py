@@ -6,11 +6,11 @@ import torch
 from support import check, compiled, leaf
 from torch._dynamo.utils import counters
 
-from torch_ascend_backend import _torch_private
 from torch_ascend_backend._compile import graph_cache, graph_key
+from torch_ascend_backend._torch_private import features
 
 pytestmark = pytest.mark.skipif(
-    not _torch_private.CAN_CACHE_GRAPHS, reason="needs bundled_autograd_cache as in torch 2.13"
+    not features.GRAPH_CACHE.is_available, reason="needs bundled_autograd_cache as in torch 2.13"
 )
 
 

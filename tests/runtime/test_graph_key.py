@@ -16,11 +16,11 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from torch_ascend_backend import _torch_private
 from torch_ascend_backend._compile import graph_cache
+from torch_ascend_backend._torch_private import features
 
 pytestmark = pytest.mark.skipif(
-    not _torch_private.CAN_CACHE_GRAPHS, reason="needs bundled_autograd_cache as in torch 2.13"
+    not features.GRAPH_CACHE.is_available, reason="needs bundled_autograd_cache as in torch 2.13"
 )
 CHANGES = {}  # Each runs a program one way or, given 1, with one thing changed.
 NEVER_STORED = set()

@@ -1,4 +1,4 @@
-"""Every use of a private torch API. `features.py` says how to add one."""
+"""The names that we take from torch's private modules. `features.py` says how to add one."""
 
 import contextlib
 import functools
@@ -89,9 +89,8 @@ empty_on_cpu = SHORTCUTS.needs("torch._C:_dynamo.guards._empty_strided_cpu", _em
 
 decompositions = DECOMPOSITIONS.needs("torch._decomp:decomposition_table", {})
 set_versions = EXPLAIN.needs("torch._C:_autograd._unsafe_set_version_counter", _do_nothing)
-_storage_use_count = REPLAY.needs("torch._C:_storage_Use_Count")
-
-CAN_CACHE_GRAPHS = GRAPH_CACHE.is_available
+if torch.__version__ >= "2.9":  # See `storage_use_count`.
+    REPLAY.needs("torch._C:_storage_Use_Count")
 
 
 @functools.lru_cache(4096)
@@ -144,7 +143,9 @@ def _required(owner: object, attribute: str) -> Any:
 
 
 def shapes_of(module: GraphModule) -> Shapes:
-    values = [n.meta.get("val", n.meta.get("example_value")) for n in module.graph.nodes]
+    """What can be proved or estimated of the graph's symbolic sizes, without adding a guard."""
+    metas = [node.meta for node in module.graph.nodes]
+    values = [meta.get("val", meta.get("example_value")) for meta in metas]
     context = TracingContext.try_get()
     fakes = (x.fake_mode for x in values if isinstance(x, FakeTensor))
     mode = next(fakes, None) or (context and context.fake_mode)
@@ -158,7 +159,8 @@ def shapes_of(module: GraphModule) -> Shapes:
     def estimate(size: sympy.Expr) -> int:
         known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
         default = sympy.Integer(_UNKNOWN_SIZE)
-        return int(size.xreplace({s: known.get(s, default) for s in size.free_symbols}))
+        hints = {symbol: known.get(symbol, default) for symbol in size.free_symbols}
+        return int(size.xreplace(hints))
 
     return Shapes(proves, estimate)
 
@@ -200,7 +202,10 @@ def returned_count(outputs: int) -> int:
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:
-    return _storage_use_count(storage._cdata)
+    """In torch 2.7 only a CUDA build can count, so torch_npu brings the same function."""
+    name = "_storage_Use_Count"
+    count = getattr(torch._C, name, None) or getattr(sys.modules["torch_npu"]._C, name)
+    return count(storage._cdata)
 
 
 def _answer_dynamos_cuda_question() -> None:

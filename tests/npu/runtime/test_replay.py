@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import torch_npu
 from device_support import notices_given, npu_leaf, on_npu, simulated_only
 from support import compiled, reporting
 from torch import nn
@@ -75,6 +76,15 @@ def test_each_direction_is_one_launch():
 
 def test_training_on_new_batches_with_batch_norm():
     assert replayed(train(network(nn.BatchNorm1d(32)), plain_step)) == BOTH
+
+
+def test_a_torch_that_leaves_counting_references_to_torch_npu(monkeypatch):
+    """As a CPU build of torch 2.7 does."""
+    name = "_storage_Use_Count"
+    if count := getattr(torch._C, name, None):
+        monkeypatch.setattr(torch_npu._C, name, count, raising=False)
+        monkeypatch.delattr(torch._C, name)
+    assert replayed(train(network(), plain_step)) == BOTH
 
 
 def test_gradients_accumulate():

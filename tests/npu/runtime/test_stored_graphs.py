@@ -7,11 +7,11 @@ from recipe_support import language_model, one_step, padded_batch, with_checkpoi
 from support import assert_same, compiled, reporting
 from torch._dynamo.utils import counters
 
-from torch_ascend_backend import _torch_private
 from torch_ascend_backend._common import cache
 from torch_ascend_backend._compile import graph_cache
+from torch_ascend_backend._torch_private import features
 
-needs_cache = pytest.mark.skipif(not _torch_private.CAN_CACHE_GRAPHS, reason="needs torch 2.13")
+needs_cache = pytest.mark.skipif(not features.GRAPH_CACHE.is_available, reason="needs torch 2.13")
 
 
 @pytest.fixture
