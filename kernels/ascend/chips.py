@@ -1,4 +1,4 @@
-"""The Ascend chips that generated kernels run on: their cores, their buffers and their rates.
+"""The Ascend chips that generated kernels run on: their cores, buffers, memory and rates.
 
 This is the one description of the hardware. The fuser's costs, the tiling, tuning, the measure of
 a kernel and the model of a step all take their figures from here.
@@ -119,3 +119,26 @@ def find_chip(soc_name: str) -> Chip | None:
     series, variant = found.groups()
     cores = _CORES_OF_950.get(series) or _CORES_OF_950.get(series + variant)
     return Chip(soc_name, cores, _BUFFER_BYTES_OF_950) if cores else None
+
+
+# The chips whose memory is not 64 GiB, from the platform files of CANN's runtime (hicann/runtime).
+_GIBIBYTES = {
+    16: "950DT_950y",
+    24: "950DT_950x 950PR_950z",
+    32: "910A 910B 910ProA 910ProB 910PremiumA 910B4 910_9363",
+    56: "950DT_9578 950DT_9588",
+    84: "950DT_9574 950DT_9577 950DT_9584 950DT_9587 950PR_957c",
+    96: "950DT_9572 950DT_9575 950DT_9582 950DT_9582x 950DT_9585 950DT_9592 950DT_9595 "
+    "950DT_95A2 950PR_957d",
+    112: "950PR_957b 950PR_957bx 950PR_958b",
+    126: "950DT_9573 950DT_9583",
+    128: "950PR_9579 950PR_9589 950PR_9599",
+    144: "950DT_9571 950DT_9581 950DT_9581x 950DT_9591 950DT_95A1",
+}
+
+
+def memory_bytes(soc_name: str) -> int:
+    """Also of a chip that gets no kernels."""
+    model = soc_name.removeprefix("Ascend")
+    sizes = (size for size, models in _GIBIBYTES.items() if model in models.split())
+    return next(sizes, 64) << 30

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .._common.children import prepended
-from ..kernels.ascend.chips import find_chip
+from ..kernels.ascend.chips import find_chip, memory_bytes
 from . import installation
 from .errors import SimulatorError
 
@@ -14,20 +14,6 @@ DEFAULT_DEVICES = 2
 # How the command reaches its child, `stand_in.c` and `sitecustomize.py`. Not settings for users.
 _PREFIX = "_TORCH_ASCEND_SIMULATED_"
 MEMORY_VARIABLE = f"{_PREFIX}MEMORY"  # In bytes.
-# The chips whose memory is not 64 GiB, from the platform files of CANN's runtime (hicann/runtime).
-_GIBIBYTES = {
-    16: "950DT_950y",
-    24: "950DT_950x 950PR_950z",
-    32: "910A 910B 910ProA 910ProB 910PremiumA 910B4 910_9363",
-    56: "950DT_9578 950DT_9588",
-    84: "950DT_9574 950DT_9577 950DT_9584 950DT_9587 950PR_957c",
-    96: "950DT_9572 950DT_9575 950DT_9582 950DT_9582x 950DT_9585 950DT_9592 950DT_9595 "
-    "950DT_95A2 950PR_957d",
-    112: "950PR_957b 950PR_957bx 950PR_958b",
-    126: "950DT_9573 950DT_9583",
-    128: "950PR_9579 950PR_9589 950PR_9599",
-    144: "950DT_9571 950DT_9581 950DT_9581x 950DT_9591 950DT_95A1",
-}
 
 
 def is_simulated() -> bool:
@@ -73,7 +59,7 @@ def environment(
         "SOC": soc_name,
         "DEVICES": devices,
         "CORES": chip.cores if chip else 48,
-        "MEMORY": _memory_bytes(soc_name),
+        "MEMORY": memory_bytes(soc_name),
         "MODE": mode,
         "CANN": stack.cann,
         "CHECK": check_in,
@@ -101,9 +87,3 @@ def environment(
     simulated["ASCEND_OPP_PATH"] = str(toolkit)
     simulated["LD_LIBRARY_PATH"] = prepended([toolkit], os.environ.get("LD_LIBRARY_PATH", ""))
     return simulated
-
-
-def _memory_bytes(soc_name: str) -> int:
-    model = soc_name.removeprefix("Ascend")
-    sizes = (size for size, models in _GIBIBYTES.items() if model in models.split())
-    return next(sizes, 64) << 30
