@@ -45,6 +45,8 @@ verdicts: dict[tuple[str, Hashable], str | None] = {}
 class KernelSite:
     """Checks and times its kernel on the first real inputs, and then gets out of the way."""
 
+    _is_tunable = True
+
     def __init__(
         self,
         program: Program,
@@ -73,19 +75,23 @@ class KernelSite:
         self._updates = any(other.updated for other in program.kernels)
         # Ranks share their times, but one that lacks the memory to tune could not follow.
         is_replicated = self._updates and ranks.is_one_of_many()
-        self._must_tune = options.tune and is_on_npu and not is_replicated
+        self._must_tune = options.tune and self._is_tunable and is_on_npu and not is_replicated
         self._has_passed = False
         self._trial_calls = 0  # Those that wrote anything.
         self._tilings = TilingWatch(lambda key: (self._fingerprint, key) in verdicts)
+        self._bind(launcher)
 
+    def _bind(self, launcher: Loaded) -> None:
+        """Give the generated module the names that it calls."""
         if isinstance(launcher, BuildError):
             self._fail_to_build(launcher)
             return
-        names[f"run_{plan.number}"] = self._watched(launcher, plan.kernel)
+        number = self.plan.number
+        self._names[f"run_{number}"] = self._watched(launcher, self.plan.kernel)
         if self._verify == "off" and not self._must_tune:
             self._accept_kernel()
         else:
-            names[f"kernel_{plan.number}"] = self._on_trial
+            self._names[f"kernel_{number}"] = self._on_trial
 
     @functools.cached_property
     def _fingerprint(self) -> str:

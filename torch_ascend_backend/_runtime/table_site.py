@@ -7,16 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._codegen.program import KernelPlan, Program
-from ..fx_passes.graph.context import Options
 from ..kernels.ascend.table import NpuTableTarget
 from ..kernels.schedule.build import Scratch
 from ..kernels.target import Loaded
 from . import npu_device
 from .checking import verification
 from .checking.reference import Arguments
-from .interrupts import Interrupts
-from .kernel_site import KernelSite, Names
+from .kernel_site import KernelSite
 from .support import obstacle_to_kernels
 
 Columns = Sequence[Sequence[Any]]  # For each input of the kernel, a tensor or a float a row.
@@ -30,22 +27,14 @@ _MORE_ROWS_THAN_CORES = 9
 class TableSite(KernelSite):
     """Its kernel is checked on a copy of part of one row, so that takes little memory."""
 
-    def __init__(
-        self,
-        program: Program,
-        plan: KernelPlan,
-        launcher: Loaded,
-        names: Names,
-        options: Options,
-        interrupts: Interrupts,
-    ) -> None:
-        # The time of one row says nothing of the launches that a table saves.
-        options = dataclasses.replace(options, tune=False)
-        super().__init__(program, plan, launcher, names, options, interrupts)
-        assert plan.table
-        self._table = plan.table
-        self._is_built = plan.target.name == "c"  # Triton builds at the first launch.
-        names[f"kernel_{plan.number}_table"] = self
+    _is_tunable = False  # The time of one row says nothing of the launches that a table saves.
+
+    def _bind(self, launcher: Loaded) -> None:
+        super()._bind(launcher)
+        assert self.plan.table
+        self._table = self.plan.table
+        self._is_built = self.plan.target.name == "c"  # Triton builds at the first launch.
+        self._names[f"kernel_{self.plan.number}_table"] = self
 
     def __call__(self, *given: Sequence[Any]) -> tuple[Tensor, ...]:
         """A column that all rows share is given as one item."""
