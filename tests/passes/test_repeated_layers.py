@@ -187,3 +187,33 @@ def test_the_first_layer_is_shared_though_it_shows_two_sizes_to_be_one():
     with reporting() as report:
         assert_same(observe(run, args), observe(fn, args))
     assert set(shared_by(report())) == {DEPTH}
+
+
+def test_layers_whose_weights_are_views_of_one_buffer_are_shared():
+    """As under ZeRO-2, where all gradients would otherwise be alive at once."""
+    model = Stack(checkpointed)
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    assert model.layers[1].weight.storage_offset()
+    x = leaf(3, 5, 8)
+    with reporting() as report:
+        loss = compiled(model)(x)[0]
+    assert shared_by(report()) == [DEPTH]
+    got, want = (torch.autograd.grad(y, list(model.parameters())) for y in (loss, model(x)[0]))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_weight_in_a_buffer_that_a_layer_changes_keeps_the_graph_whole():
+    def clamping(layer, x, mask):
+        with torch.no_grad():
+            layer.weight.clamp_(max=0.5)
+        return layer(x, mask)
+
+    model = Stack(clamping)
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    with reporting() as report:
+        compiled(model, disable=["fuse"])(leaf(3, 5, 8))
+    assert shared_by(report()) == []
+    assert max(layer.weight.max() for layer in model.layers) == 0.5

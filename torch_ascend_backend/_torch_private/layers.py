@@ -43,7 +43,15 @@ def is_plain(value: object) -> bool:
 
 
 def was_changed(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_inference() and value._version > 0
+    if not isinstance(value, torch.Tensor) or value.is_inference():
+        return False
+    return value._version > int(_was_put_in_a_buffer(value))
+
+
+def _was_put_in_a_buffer(value: torch.Tensor) -> bool:
+    """As ZeRO's weights are. Dynamo makes such a fake with `set_`, which counts as a change."""
+    is_weight = isinstance(value, torch.nn.Parameter) and value._base is None
+    return is_weight and isinstance(offset := value.storage_offset(), int) and offset > 0
 
 
 def notes_on(owner: Node | GraphModule) -> Hashable:

@@ -33,7 +33,10 @@ def can_cut(graph: Graph) -> bool:
         values = tree_leaves(nodes.fake_value(node))
         if node.op == "call_module" or node.meta.get("unbacked_bindings"):
             return False
-        is_changed = node.op == "placeholder" and any(map(marks.was_changed, values))
+        # The first weight in a buffer may seem changed. If it really is, compiling its piece shows.
+        is_weight = isinstance(nodes.fake_value(node), torch.nn.Parameter)
+        is_input = node.op == "placeholder" and not is_weight
+        is_changed = is_input and any(map(marks.was_changed, values))
         sets_state = is_work(node) and not node.all_input_nodes and not nodes.tensors_of(node)
         if is_changed or sets_state or not all(map(marks.is_plain, values)):
             return False

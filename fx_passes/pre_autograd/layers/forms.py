@@ -33,7 +33,9 @@ def compiled_form(node: object) -> Hashable:
         return nodes.size_of(value)
     if not isinstance(value, torch.Tensor):
         return str(type(value))
-    layout = nodes.shape_of(value), nodes.strides_of(value), nodes.offset_of(value)
+    # ZeRO makes every weight a view of one buffer. Dynamo has no guard on where a view begins.
+    offset = 0 if isinstance(value, torch.nn.Parameter) else nodes.offset_of(value)
+    layout = nodes.shape_of(value), nodes.strides_of(value), offset
     return layout, value.dtype, value.device, value.requires_grad, value.is_conj(), value.is_neg()
 
 
