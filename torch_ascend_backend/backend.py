@@ -6,6 +6,7 @@ from torch.fx import GraphModule
 
 from . import _tracing
 from ._codegen.program import Compiled
+from ._compile import handover
 from ._compile.driver import compile_captured
 from ._options import parse_options
 from ._runtime import kernel_site
@@ -31,7 +32,8 @@ def ascend(
     if calls.are_in(captured):  # Clipping, or an optimizer's step.
         return calls.compile_around(captured, settings)
     require_rules_were_applied(captured.graph, example_inputs)
-    return compile_captured(captured, example_inputs, settings)
+    turns = handover.mark_turns(captured)
+    return handover.in_turn(compile_captured(captured, example_inputs, settings), turns)
 
 
 def _reset() -> None:

@@ -21,7 +21,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..._torch_private import layers as marks
 from ...kernels.ir.sizes import product
 from ..graph import Context, kind, nodes
-from .layers import cutting
+from .layers import cutting, turns
 from .layers.forms import compiled_form, form_of
 
 Segment = list[Node]
@@ -109,14 +109,17 @@ def _node_count(node: Node, context: Context) -> int:
 def _segments(graph: Graph, context: Context) -> list[Segment]:
     segments: list[Segment] = []
     checkpoint: Node | None = None  # The last node, but for its results, if it is a whole layer.
+    weights_read = turns.WeightsRead(graph)
     for node in filter(cutting.is_work, graph.nodes):
         is_its_result = node.target is operator.getitem and node.args[0] is checkpoint
         if not is_its_result:
             is_layer = _node_count(node, context) >= _SMALLEST_LAYER
-            if not segments or checkpoint or is_layer or kind(node) in _MATMULS:
+            ends_a_kernel = checkpoint or is_layer or kind(node) in _MATMULS
+            if not segments or (ends_a_kernel and weights_read.allow_a_seam):
                 segments.append([])
             checkpoint = node if is_layer else None
         segments[-1].append(node)
+        weights_read.follow(node)
     return segments
 
 

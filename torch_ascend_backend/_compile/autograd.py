@@ -18,7 +18,7 @@ from .._torch_private import gradients
 from ..fx_passes.graph.context import Options, Rewrite
 from ..fx_passes.partition.budget import Halves
 from ..fx_passes.simplify import missing_gradients
-from . import autocast, graph_cache, stages
+from . import autocast, graph_cache, handover, stages
 from .halves import Backward, Forward, Half, PrunableBackward
 from .pruned_backward import PrunedBackward
 
@@ -32,7 +32,7 @@ def compile_with_gradient(
     def compile_it(module: GraphModule) -> Compiled:
         return _Compilation(module, inputs, options, annotate).run(inputs)
 
-    return autocast.compile_outside(module, compile_it)
+    return handover.without_idle_weights(autocast.compile_outside(module, compile_it), module)
 
 
 class _Compilation:

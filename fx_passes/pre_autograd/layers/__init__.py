@@ -1,1 +1,1 @@
-"""What `repeated_layers` works with: a way to tell like code, and a way to cut a graph."""
+"""What `repeated_layers` works with: a way to tell like code, and how and where to cut."""
