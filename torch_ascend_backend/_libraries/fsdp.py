@@ -1,4 +1,4 @@
-"""What a block needs in order to be compiled under FSDP1. Tested with torch 2.13."""
+"""What a model needs in order to be compiled under FSDP1. Tested with torch 2.13."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ def with_weights_gathered(block: nn.Module, run: Callable[[], Any]) -> Any:
     """
     if not vars(block).get("_is_fsdp_managed_module"):
         return run()
-    _allow_flat_weights(block)
+    allow_flat_weights(block)
     units = list(_inner_units(block))
     casts_inputs = any(unit.wrapper.mixed_precision.cast_forward_inputs for unit in units)
     if casts_inputs or len(units) > _MOST_INNER_UNITS:
@@ -46,15 +46,15 @@ def with_weights_gathered(block: nn.Module, run: Callable[[], Any]) -> Any:
     return call()
 
 
-def _allow_flat_weights(block: nn.Module) -> None:
+def allow_flat_weights(module: nn.Module) -> None:
     """Dynamo refuses FSDP1 without `use_orig_params`, since it cannot trace the flattening.
 
-    Inside a block's forward that is over, and the weights are plain views. Only Dynamo reads this
+    It never traces a wrapper, and inside one the weights are plain views. Only Dynamo reads this
     mark. It can go when Dynamo refuses the wrapper alone.
     """
-    if vars(block).get("_fsdp_use_orig_params") is False:
-        for module in block.modules():
-            vars(module)["_fsdp_use_orig_params"] = True
+    if vars(module).get("_fsdp_use_orig_params") is False:
+        for part in module.modules():
+            vars(part)["_fsdp_use_orig_params"] = True
 
 
 def _inner_units(block: nn.Module) -> Iterator[_InnerUnit]:

@@ -59,7 +59,7 @@ class Attempt:
     """One try at compiling a frame."""
 
     code: CodeType
-    modules: list[torch.nn.Module]  # Those being called, and those that the frame names.
+    modules: list[torch.nn.Module]  # Those being called, from the innermost, and those it names.
     is_outermost: bool  # Whether it is the function that the user compiled.
     failure: Ending | None = None  # If set, the frame runs in eager from now on.
     is_at_limit: bool = False
@@ -67,7 +67,7 @@ class Attempt:
     breaks: list[Ending] = field(default_factory=list)
 
 
-During = Callable[[CodeType], contextlib.AbstractContextManager[Any]]
+During = Callable[[Attempt], contextlib.AbstractContextManager[Any]]
 
 
 @FRAMES.or_else(lambda: None)
@@ -102,7 +102,7 @@ class _Follower:
         self._lost_a_checkpoint = False
         with _contained():
             if attempt := _current_attempt(self._backend):
-                self._underway.enter_context(self._during(attempt.code))
+                self._underway.enter_context(self._during(attempt))
 
     def end(self, *_: object) -> None:
         error = sys.exc_info()[1]  # Dynamo calls this from a `finally`.

@@ -15,7 +15,7 @@ from .._libraries import (
     npu_attention,
     npu_operators,
 )
-from .._torch_private import dynamo_hooks, features, operators
+from .._torch_private import dynamo_hooks, features, operators, sharded_gradients
 from ..fx_passes import lowering
 from . import optimizers
 
@@ -29,6 +29,7 @@ def install() -> None:
     if not features.COMPILING.is_available:
         return
     _once(operators.fix_traced_division)
+    _once(sharded_gradients.leave_off_fake_tensors)
     if features.OPTIMIZER_STEPS.is_available:
         _once(optimizers.install)
     _once(hugging_face_tracing.log_once_while_tracing)

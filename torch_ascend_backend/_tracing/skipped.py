@@ -5,6 +5,7 @@ import inspect
 import re
 import weakref
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -14,7 +15,7 @@ from .._common.notices import warn_once
 from .._common.progress import showing
 from .._runtime import recordings
 from .._torch_private import dynamo_settings, frames
-from . import remedies
+from . import engines, remedies
 
 _MUCH = 1 / 3
 _FUNCTION_IN_A_REASON = re.compile(r"<function (?:\S*<locals>\.)?(\S+)")
@@ -43,7 +44,12 @@ _given_up: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 @functools.cache
 def install() -> None:
-    frames.follow("ascend", lambda code: showing(f"compiling {_name(code)}"), _note)
+    frames.follow("ascend", _begin, _note)
+
+
+def _begin(attempt: frames.Attempt) -> AbstractContextManager[object]:
+    engines.prepare_for(attempt)
+    return showing(f"compiling {_name(attempt.code)}")
 
 
 def forget() -> None:
@@ -89,7 +95,7 @@ def _note(attempt: frames.Attempt) -> None:
         for recording in recordings.active:
             recording.skipped.append(uncompiled)
         if finding.share >= _MUCH:
-            _warn(uncompiled, "new calls run" if attempt.is_at_limit else "much of the model runs")
+            _warn(uncompiled, "new calls run" if attempt.is_at_limit else engines.MUCH_IN_EAGER)
 
 
 def _warn(uncompiled: Uncompiled, topic: str) -> None:
