@@ -63,15 +63,20 @@ PER_GRAPH: Stage = {
 }
 PASSES: Stage = PRE_AUTOGRAD | JOINT | PER_GRAPH
 # Disabling the second of a pair disables the first.
-_PART_OF = {"inner_copies": "tidy_views", "head_slices": "head_and_loss"}
-_PART_OF |= {"many_tensors": "fuse", "recompute": "fuse"}
+_PART_OF = {
+    "inner_copies": "tidy_views",
+    "head_slices": "head_and_loss",
+    "many_tensors": "fuse",
+    "recompute": "fuse",
+}
 # These are left out if torch has moved a private name that they use.
 _NEEDS = {"repeated_layers": features.REPEATED_LAYERS, "many_tensors": features.MANY_TENSORS}
 
 
 def run_passes(captured: Graph, context: Context, stage: Stage) -> Iterator[tuple[str, Graph]]:
     """The graph as captured, then after each pass. `captured` itself is left as it was."""
-    graph, disable = copy_of(captured), context.options.disable
+    graph = copy_of(captured)
+    disable = context.options.disable
     yield "captured", graph
     for name, run in stage.items():
         if name in _NEEDS and not _NEEDS[name].is_available:

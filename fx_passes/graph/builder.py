@@ -1,8 +1,10 @@
 """Adds ATen nodes to a graph, and works out their fake values.
 
-build = Builder(node)
-total = build(aten.sum.dim_IntList, build.cast(x, torch.float32), [-1])
-build.replace(node, total)
+To have `node` sum `x` in float32:
+
+    build = Builder(node)
+    total = build(aten.sum.dim_IntList, build.cast(x, torch.float32), [-1])
+    build.replace(node, total)
 """
 
 import operator

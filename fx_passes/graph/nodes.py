@@ -98,8 +98,11 @@ def same_layout(a: Node, b: Node) -> bool:
     """
     if not is_tensor(b):
         return False
-    flags = {(x.dtype, x.is_conj(), x.is_neg()) for x in (*tensors_of(a), *tensors_of(b))}
-    return len(flags) == 1 and layout_of(a) == layout_of(b) and offset_of(a) == offset_of(b)
+    tensors = tensors_of(a) + tensors_of(b)
+    flags = {(x.dtype, x.is_conj(), x.is_neg()) for x in tensors}
+    if len(flags) != 1:
+        return False
+    return layout_of(a) == layout_of(b) and offset_of(a) == offset_of(b)
 
 
 # What a node does
@@ -239,7 +242,8 @@ def add_filled(model: Node, number: object) -> Node:
     """A tensor like `model` that holds `number` everywhere. Its sizes may be symbolic."""
     value = fake_value(model)
     sizes = add_sizes(model, value.shape)
-    return add_like(model, aten.full.default, sizes, number, dtype=value.dtype, device=value.device)
+    options = {"dtype": value.dtype, "device": value.device}
+    return add_like(model, aten.full.default, sizes, number, **options)
 
 
 def symbolic_size(expression: str) -> int:

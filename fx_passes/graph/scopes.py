@@ -76,7 +76,7 @@ class Scopes:
     def outer(self, node: Node) -> Node:
         """What a body's input is outside that body."""
         while node.op == "placeholder" and node.graph in self._callers:
-            given = self._callers[node.graph].args[1 + _inputs(node.graph).index(node)]
+            given = self._callers[node.graph].args[_position_in_call(node)]
             if not isinstance(given, Node):
                 break
             node = given
@@ -134,7 +134,8 @@ class Scopes:
     def _readable_by(self, anchor: Node, args: tuple[object, ...]) -> tuple[object, ...]:
         """`args`, with each node and size as a node that `anchor` could read."""
         args = tree_map_only(Node, lambda node: self._inside(node, anchor.graph), args)
-        return tuple(tree_map_only(torch.SymInt, lambda size: self._size_for(anchor, size), args))
+        args = tree_map_only(torch.SymInt, lambda size: self._size_for(anchor, size), args)
+        return tuple(args)
 
     def _size_for(self, anchor: Node, size: torch.SymInt) -> Node | int:
         if isinstance(plain := size_of(size), int):
@@ -167,7 +168,7 @@ class Scopes:
         """Takes the input's argument from the checkpoint's call, and gives it if it is a node."""
         caller = self._callers[body_input.graph]
         arguments = list(caller.args)
-        dropped = arguments.pop(1 + _inputs(body_input.graph).index(body_input))
+        dropped = arguments.pop(_position_in_call(body_input))
         caller.args = tuple(arguments)
         return [dropped] if isinstance(dropped, Node) else []
 
@@ -181,6 +182,7 @@ def add(place: Node, model: Node, build: Build, *args: object) -> list[Node]:
         results = build(*tree_map_only(Node, lambda x: Proxy(x, tracer), args))
         made = [result.node for result in tree_leaves(results)]
 
+    # Tracing gave the new nodes no fake values, so run each on those of its operands.
     like = fake_value(model)
     while (node := node.next) is not place:
         node.meta.update({key: model.meta[key] for key in _NOTES if key in model.meta})
@@ -210,6 +212,7 @@ def readers(node: Node) -> list[Node]:
 
 
 def reads_values(node: Node) -> bool:
+    """Whether it looks at more than its first operand's shape and type."""
     kind = match.kind(node) or ""
     return kind not in ("size", "new_zeros", "new_ones", "new_full") and not kind.endswith("_like")
 
@@ -229,6 +232,11 @@ def _storage(node: object) -> Hashable:
 
 def _inputs(graph: Graph) -> list[Node]:
     return sorted(graph.find_nodes(op="placeholder"))
+
+
+def _position_in_call(body_input: Node) -> int:
+    """A checkpoint's first argument is its body."""
+    return 1 + _inputs(body_input.graph).index(body_input)
 
 
 def _first_step(graph: Graph) -> Node:

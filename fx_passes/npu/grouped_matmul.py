@@ -74,15 +74,14 @@ def _is_supported(node: Node, a: Node, b: Node, offsets: Node | None, context: C
     if left.dim() != 2 or right.dtype != left.dtype or left.dtype not in _types_on(left.device):
         return False
 
-    grouped, width = shape_of(a)
     if right.dim() == 2:  # The groups split the summed dimension.
-        grouped, width = width, grouped
-    hint = context.shapes.hint
-    return (
-        _is_at_least_two(grouped)
-        and 1 < hint(shape_of(offsets)[0]) <= _MOST_GROUPS
-        and all(1 < hint(size) <= _WIDEST for size in (width, shape_of(b)[-1]))
-    )
+        width, grouped = shape_of(a)
+    else:
+        grouped, width = shape_of(a)
+    groups = context.shapes.hint(shape_of(offsets)[0])
+    widths = map(context.shapes.hint, (width, shape_of(b)[-1]))
+    is_in_range = 1 < groups <= _MOST_GROUPS and all(1 < size <= _WIDEST for size in widths)
+    return is_in_range and _is_at_least_two(grouped)
 
 
 def _is_at_least_two(size: Size) -> bool:
@@ -131,8 +130,9 @@ def _replace_loop(build: Builder, node: Node, ends: Node) -> None:
         """The loop leaves zeros in the rows after the last group, where CANN writes nothing."""
         rows = build.extent(a, 0)
         row = build(aten.arange.default, rows, dtype=torch.int32, device=fake_value(a).device)
-        last = build.cast(build(aten.slice.Tensor, argument(node, 2, "offs"), 0, -1), torch.int32)
-        is_spare = build(aten.unsqueeze.default, build(aten.ge.Tensor, row, last), 1)
+        last_end = build(aten.slice.Tensor, argument(node, 2, "offs"), 0, -1)
+        is_spare = build(aten.ge.Tensor, row, build.cast(last_end, torch.int32))
+        is_spare = build(aten.unsqueeze.default, is_spare, 1)
         return build(aten.masked_fill.Scalar, _product(build, a, b, ends), is_spare, 0)
 
     if nodes.op_name(node) == _LOOP:

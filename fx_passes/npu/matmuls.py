@@ -21,7 +21,9 @@ def flatten(matmul: Node) -> None:
 def split_gradient(node: Node) -> None:
     """Give each gradient that a `matmul_backward` computes an `mm` of its own."""
     build = Builder(node)
-    grad, x, weight = (argument(node, position) for position in range(3))
+    grad = argument(node, 0)
+    x = argument(node, 1)
+    weight = argument(node, 2)
     grad_rows = _rows(build, grad)
 
     def mm(left: Node, right: Node) -> Node:
@@ -30,13 +32,12 @@ def split_gradient(node: Node) -> None:
     def transposed(matrix: Node) -> Node:
         return build(aten.t.default, matrix)
 
-    for result in [user for user in node.users if user.users and nodes.is_tensor(user)]:
-        is_transposed_back = all(match.kind(user) == "t" for user in result.users)
-        if result.args[1] == 0:
+    used_results = [user for user in node.users if user.users and nodes.is_tensor(user)]
+    for result in used_results:
+        is_for_x = result.args[1] == 0
+        if is_for_x:
             build.replace(result, mm(grad_rows, transposed(weight)))
-        elif is_transposed_input(weight) or (
-            is_transposed_back and not nodes.is_contiguous(weight)
-        ):
+        elif _is_wanted_transposed(result, weight):
             # Laid out as the weight is, its gradient needs no copy, and each slice is contiguous.
             gradient = transposed(mm(transposed(grad_rows), _rows(build, x)))
             nodes.replace(result, gradient)
@@ -46,11 +47,16 @@ def split_gradient(node: Node) -> None:
     nodes.remove_unused(node.graph, [*node.users, node])
 
 
+def _is_wanted_transposed(gradient: Node, weight: Node) -> bool:
+    is_transposed_back = all(match.kind(user) == "t" for user in gradient.users)
+    return is_transposed_input(weight) or (is_transposed_back and not nodes.is_contiguous(weight))
+
+
 def is_transposed_input(weight: Node) -> bool:
     """Whether it is a parameter turned round, so that no view needs its gradient as it is now."""
     given = match.source(weight, lambda x: match.is_cast(x) or match.kind(x) in _TRANSPOSES)
-    down, across = nodes.strides_of(weight)
-    return given.op == "placeholder" and down == 1 and across != 1
+    row_stride, column_stride = nodes.strides_of(weight)
+    return given.op == "placeholder" and row_stride == 1 and column_stride != 1
 
 
 def _rows(build: Builder, x: Node) -> Node:

@@ -31,10 +31,7 @@ def run(graph: Graph, context: Context) -> Graph:
     regions = _Regions(graph)
     names = []
     for node in list(graph.nodes):
-        # Tracing turns a batch norm with no history into an overload that torch_npu lacks.
-        if node.target is aten._native_batch_norm_legit.no_stats and nodes.is_on_npu(node):
-            node.target = aten.native_batch_norm.default
-            node.args = (*node.args[:3], None, None, *node.args[3:])
+        _restore_batch_norm(node)
         if reason := _why_on_cpu(node, context.options.cpu_ops):
             regions.move(node, reason)
             names.append(nodes.op_name(node))
@@ -42,6 +39,17 @@ def run(graph: Graph, context: Context) -> Graph:
         listed = ", ".join(dict.fromkeys(names))
         context.record(f"moved {listed} to the CPU, with {regions.finish()} transfer(s)")
     return graph
+
+
+def _restore_batch_norm(node: Node) -> None:
+    """Tracing turns one with no running statistics into an overload that has no NPU kernel.
+
+    Eager's own overload stays on the NPU. A kernel for the other in torch_npu would retire this.
+    """
+    if node.target is aten._native_batch_norm_legit.no_stats and nodes.is_on_npu(node):
+        x, weight, bias, *settings = node.args
+        node.target = aten.native_batch_norm.default
+        node.args = (x, weight, bias, None, None, *settings)
 
 
 def _why_on_cpu(node: Node, cpu_ops: tuple[str, ...]) -> Reason | None:
@@ -72,10 +80,14 @@ def _lacks_npu(op: OpOverload) -> bool:
         return has_kernel(op, "CPU")
     # Such an operator allocates its result on any device, and then calls its `out` form.
     forms = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
-    outs = [form for form in forms if any(formal.is_out for formal in form._schema.arguments)]
-    on_npu = any(has_kernel(form, "PrivateUse1") for form in outs)
-    is_copy = torch.Tag.view_copy in op.tags
-    return not on_npu and not is_copy and any(has_kernel(form, "CPU") for form in outs)
+    out_forms = list(filter(_takes_out, forms))
+    on_npu = any(has_kernel(form, "PrivateUse1") for form in out_forms)
+    on_cpu = any(has_kernel(form, "CPU") for form in out_forms)
+    return on_cpu and not on_npu and torch.Tag.view_copy not in op.tags
+
+
+def _takes_out(op: OpOverload) -> bool:
+    return any(formal.is_out for formal in op._schema.arguments)
 
 
 @functools.lru_cache(4096)
@@ -118,11 +130,14 @@ class _Regions:
         self.transfers: list[Node] = []
 
     def move(self, node: Node, reason: Reason) -> None:
-        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: self._twin(x, node))
+        """Run `node` on the CPU. Each of its results gets a transfer back, which may go unused."""
+        on_cpu = functools.partial(self._twin, user=node)
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), on_cpu)
         self._convert_statistics(node)
         if "device" in node.kwargs:
             node.update_kwarg("device", _CPU)
-        for result in [node] if nodes.is_tensor(node) else list(node.users):
+        results = [node] if nodes.is_tensor(node) else list(node.users)
+        for result in results:
             if nodes.is_tensor(result) and not fake_value(result).is_cpu:
                 self._send_back(result)
         if not nodes.is_tensor(node):
@@ -155,18 +170,21 @@ class _Regions:
 
     def _twin(self, value: Node, user: Node) -> Node:
         """`value` on the CPU. A view of what is there already is taken again, with no transfer."""
-        if value not in self.twins and any(not x.is_cpu for x in tensors_of(value)):
-            is_view = nodes.is_alias(value) and not nodes.written_by(value)
-            if is_view and nodes.storage_root(value) in self.returns:
-                with self.graph.inserting_before(user):
-                    twin = self.graph.node_copy(value, lambda arg: self._twin(arg, user))
-                twin.meta[EAGER_REASON] = _TRANSFER
-            else:
-                twin = self._transfer(value, device=_CPU)
-                user.prepend(twin)
-            twin.meta["val"] = tree_map_only(Tensor, _on_cpu, fake_value(value))
-            self.twins[value] = twin
-        return self.twins.get(value, value)
+        if value in self.twins:
+            return self.twins[value]
+        if all(x.is_cpu for x in tensors_of(value)):
+            return value
+        is_view = nodes.is_alias(value) and not nodes.written_by(value)
+        if is_view and nodes.storage_root(value) in self.returns:
+            with self.graph.inserting_before(user):
+                twin = self.graph.node_copy(value, lambda arg: self._twin(arg, user))
+            twin.meta[EAGER_REASON] = _TRANSFER
+        else:
+            twin = self._transfer(value, device=_CPU)
+            user.prepend(twin)
+        twin.meta["val"] = tree_map_only(Tensor, _on_cpu, fake_value(value))
+        self.twins[value] = twin
+        return twin
 
     def _transfer(self, value: Node, **where: object) -> Node:
         transfer = nodes.add_like(value, aten._to_copy.default, value, **where)

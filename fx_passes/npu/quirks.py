@@ -1,4 +1,7 @@
-"""Where an operator on the NPU is not what its schema, its tags or its fake kernel say."""
+"""Where an operator on the NPU is not what its schema, its tags or its fake kernel say.
+
+A row can go when the oldest supported torch_npu describes that operator as it runs.
+"""
 
 import operator
 from dataclasses import dataclass, replace
@@ -16,9 +19,9 @@ class Quirk:
     untraced_results: tuple[int, ...] = ()
     # Why no kernel may compute it.
     stays_eager: str | None = None
-    # It draws random numbers unless the argument of this name has this value, whatever its tags.
-    draws_unless: tuple[str, float] | None = None
-    # When it draws, it passes its seed to its gradient through the host.
+    # It is random unless the argument of this name has this value, whatever its tags say.
+    random_unless: tuple[str, float] | None = None
+    # When it is random, it passes its seed to its gradient through the host.
     seed_on_host: bool = False
     # Unless it is given `sync=True`, it makes a second stream wait, and never rejoins that stream.
     forks_stream: bool = False
@@ -37,7 +40,7 @@ _INSEPARABLE = Quirk(inseparable=True)
 _SAVES_A_MASK = Quirk(untraced_results=(1,), inseparable=True)
 _ATTENTION = Quirk(
     untraced_results=(1, 2, 3, 4, 5),
-    draws_unless=_KEEPS_ALL,
+    random_unless=_KEEPS_ALL,
     seed_on_host=True,
     takes_host_tensors=True,
 )
@@ -74,8 +77,8 @@ TABLE: dict[str, Quirk] = {
     "ascend.fusion_attention": _ATTENTION,
     "ascend.fusion_attention_dropout": _ATTENTION,
     "ascend.fusion_attention_grad": _ATTENTION_GRADIENT,
-    "npu.npu_fused_attention_score": Quirk(draws_unless=_KEEPS_ALL),
-    "npu.npu_fused_attention_score_fwd": Quirk(untraced_results=(2,), draws_unless=_KEEPS_ALL),
+    "npu.npu_fused_attention_score": Quirk(random_unless=_KEEPS_ALL),
+    "npu.npu_fused_attention_score_fwd": Quirk(untraced_results=(2,), random_unless=_KEEPS_ALL),
     # Others
     "aten.log_sigmoid_forward": _SAVES_A_MASK,
     "aten._ctc_loss": _INSEPARABLE,
@@ -90,8 +93,10 @@ def of(node: Node) -> Quirk:
 
 def draws_random_numbers(node: Node) -> bool:
     """Whether this call takes numbers from a generator. A tag cannot depend on the arguments."""
-    unless = of(node).draws_unless
-    return nodes.is_random(node) if unless is None else not _is_given(node, *unless)
+    unless = of(node).random_unless
+    if unless is None:
+        return nodes.is_random(node)
+    return not _is_given(node, *unless)
 
 
 def needs_seed_on_host(node: Node) -> bool:
@@ -107,7 +112,8 @@ def _is_given(node: Node, name: str, value: object) -> bool:
     """Whether the argument of that name has that value, perhaps by default."""
     formals = node.target._schema.arguments  # type: ignore[union-attr]
     position = [formal.name for formal in formals].index(name)
-    return bool(nodes.argument(node, position, name, formals[position].default_value) == value)
+    given = nodes.argument(node, position, name, default=formals[position].default_value)
+    return bool(given == value)
 
 
 def is_untraced(result: Node) -> bool:

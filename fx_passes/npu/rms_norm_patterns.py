@@ -61,7 +61,8 @@ def _product(root: Node, atoms: Collection[Node], x: Node) -> tuple[Size, Counte
 
     product = match.product_of(root, is_factor, is_transparent)
     tensors = product.tensors() or Counter([root])
-    return product.coefficient(), Counter(match.source(n, _repeats) for n in tensors.elements())
+    factors = Counter(match.source(factor, _repeats) for factor in tensors.elements())
+    return product.coefficient(), factors
 
 
 def _is_product(root: Node, factors: list[Node], x: Node) -> bool:
@@ -69,7 +70,9 @@ def _is_product(root: Node, factors: list[Node], x: Node) -> bool:
 
 
 def _reduced_dims(node: Node) -> set[int]:
-    return {dim % max(fake_value(node.args[0]).dim(), 1) for dim in argument(node, 1, "dim") or ()}
+    rank = max(fake_value(node.args[0]).dim(), 1)
+    dims = argument(node, 1, "dim") or ()
+    return {dim % rank for dim in dims}
 
 
 def _reduces_rows(node: Node) -> bool:
@@ -111,12 +114,13 @@ _WEIGHTED = Op("mul", Var("grad", is_tensor), Var("weight"))
 
 
 def forward_at(rstd: Node) -> Forward | None:
+    """`rstd` is `r`. Looks after it for the product that is `y`."""
     if kind(rstd) != "rsqrt" or not (found := match.match(_RSTD, rstd, _repeats)):
         return None
     x = found["x"]
     for node in _downstream(rstd):
         if kind(node) == "mul" and shape_of(node) == shape_of(x):
-            factors = _product(node, [x, rstd], x)[1]
+            _, factors = _product(node, [x, rstd], x)
             weight = next((factor for factor in factors if _is_weight(factor, x)), None)
             if weight and _is_product(node, [x, rstd, weight], x):
                 return Forward(x, weight, found["epsilon"], _with_final_cast(node, x), rstd)
@@ -183,13 +187,16 @@ def _rstd_of(terms: list[_Term], total: Node, x: Node) -> Node | None:
     if shape_of(rstd) != shape_of(total):
         return None
     is_cubic = all(term.factors == Counter({total: 1, x: 1, rstd: 3}) for term in terms)
-    error = sympy.sympify(sum(term.coefficient for term in terms) * shape_of(x)[-1] + 1)
+    coefficient = sum(term.coefficient for term in terms)
+    error = sympy.sympify(coefficient * shape_of(x)[-1] + 1)  # 0 if it is -1 / n.
     return rstd if is_cubic and error.is_number and abs(error) < 1e-9 else None
 
 
 def _weight_grad(grad: Node, x: Node, rstd: Node) -> Node | None:
+    """The sum that is `dw`, if the graph has one."""
+    leading_dims = set(range(fake_value(x).dim() - 1))
     for node in _downstream(rstd):
-        if kind(node) == "sum" and _reduced_dims(node) == set(range(fake_value(x).dim() - 1)):
+        if kind(node) == "sum" and _reduced_dims(node) == leading_dims:
             summed = node.all_input_nodes[0]
             if shape_of(summed) == shape_of(x) and _is_product(summed, [grad, x, rstd], x):
                 return node

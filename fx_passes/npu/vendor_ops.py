@@ -41,7 +41,8 @@ def alternative_to(original: Graph) -> tuple[Graph, str | None]:
 def _substitute(graph: Graph, is_wanted_on: Callable[[torch.device], bool]) -> Iterator[str]:
     for node in [node for node in graph.nodes if nodes.is_on_npu(node)]:
         for name, (find, rewrite) in TABLE.items():
-            if node._erased or not (match := find(node)) or not _is_within_limits(match):
+            match = None if node._erased else find(node)
+            if match is None or not _is_within_limits(match):
                 continue
             device = fake_value(node).device
             op = getattr(torch.ops.npu, name, None)
@@ -85,7 +86,8 @@ def _rewrite_rms_norm_backward(op: OpOverload, match: Backward) -> bool:
         weight_grad = None  # It stays as it is.
     build = Builder(first)
     grad, x, weight = _in_one_type(build, match.result, *operands)
-    dx, dw = _call(build, op, (grad, x, weight, build.cast(match.rstd, torch.float32)), x, weight)
+    rstd = build.cast(match.rstd, torch.float32)
+    dx, dw = _call(build, op, (grad, x, weight, rstd), x, weight)
     build = Builder(match.result)
     for addend in match.addends:
         dx = build(aten.add.Tensor, build.cast(dx, fake_value(match.result).dtype), addend)
@@ -115,7 +117,7 @@ def _in_one_type(build: Builder, result: Node, *operands: Node) -> list[Node]:
 
 
 def _call(build: Builder, op: OpOverload, args: Sequence[Any], x: Node, wide: Node) -> list[Node]:
-    """Its results are like `x`, and like `wide` in fp32."""
+    """Both operators give two results: one like `x`, and one like `wide` but in fp32."""
     values = (
         build.empty_value(x, fake_value(x).shape),
         build.empty_value(wide, fake_value(wide).shape, torch.float32),

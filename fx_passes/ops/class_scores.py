@@ -43,9 +43,10 @@ def _counted(label: Tensor, classes: int, ignored: int | None) -> Tensor:
     """0 for the ignored label and 1 for a class. Any other raises, or on a device gives NaN."""
     is_class = (label >= 0) & (label < classes)
     counts = torch.ones_like(is_class) if ignored is None else label != ignored
-    if label.is_cpu and (counts & ~is_class).any():
+    is_bad = counts & ~is_class
+    if label.is_cpu and is_bad.any():
         raise IndexError("Target is out of bounds.")
-    return counts.float().masked_fill_(counts & ~is_class, torch.nan).contiguous()
+    return counts.float().masked_fill_(is_bad, torch.nan).contiguous()
 
 
 def _matmul_into(whole: Tensor, a: Tensor, b: Tensor, start: int) -> Tensor:

@@ -52,7 +52,8 @@ def gated_delta_rule(
         corrections = written - erased @ states[:-1]
 
     result = (query * log_decay.exp()) @ states[:-1] + scores @ corrections
-    return result.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length], states[-1]
+    by_token = result.permute(1, 0, 3, 2, 4).flatten(1, 2)  # Undoes `_in_chunks`.
+    return by_token[:, :length], states[-1]
 
 
 def _in_chunks(x: Tensor, chunk: int) -> Tensor:
@@ -60,24 +61,32 @@ def _in_chunks(x: Tensor, chunk: int) -> Tensor:
     batch, length, heads, width = x.shape
     count = length // chunk + 1  # Always some padding, or whole chunks would need a second graph.
     padded = F.pad(x, (0, 0, 0, 0, 0, count * chunk - length))
-    return padded.reshape(batch, count, chunk, heads, width).permute(1, 0, 3, 2, 4).contiguous()
+    chunks = padded.reshape(batch, count, chunk, heads, width)
+    return chunks.permute(1, 0, 3, 2, 4).contiguous()
 
 
 def _inverse(system: Tensor) -> Tensor:
     """Of the identity plus the part of `system` below its diagonal.
 
-    The inverses of diagonal blocks are joined in pairs, so 64 rows take 6 rounds and not 63.
+    The inverses of diagonal blocks are joined in pairs, so 64 rows take 6 rounds and not 63:
+
+        inverse([[A, 0], [C, B]]) = [[A', 0], [-B' @ C @ A', B']], where ' is the inverse.
     """
     size = system.size(-1)
     matrices = system.reshape(-1, size, size)
     row = torch.arange(size, device="cpu")[:, None]
     column = row.T
-    widths = [1 << level for level in range((size - 1).bit_length())]
-    joins = [(row // width == column // width + 1) & (row // width % 2 == 1) for width in widths]
-    identity, *joins = torch.stack([row == column, *joins]).to(system.device, system.dtype)
+    masks = [row == column]
+    for level in range((size - 1).bit_length()):  # Each round's mask picks every `C`.
+        block_row = row >> level
+        block_column = column >> level
+        masks.append((block_row == block_column + 1) & (block_row % 2 == 1))
+    identity, *corners = torch.stack(masks).to(system.device, system.dtype)  # In one transfer.
+
     inverse = identity.expand_as(matrices).contiguous()
-    for join in joins:
-        inverse = torch.baddbmm(inverse, torch.bmm(inverse, matrices * join), inverse, alpha=-1)
+    for corner in corners:
+        left = torch.bmm(inverse, matrices * corner)
+        inverse = torch.baddbmm(inverse, left, inverse, alpha=-1)
     return inverse.view(system.shape)
 
 
@@ -99,7 +108,8 @@ def _recurrence(
     states[count if reverse else 0] = first
     matrices, terms, slots = (x.flatten(1, -3) for x in (transitions, inputs, states))
     for step in reversed(range(count)) if reverse else range(count):
-        source, target = (step + 1, step) if reverse else (step, step + 1)
+        source = step + 1 if reverse else step
+        target = step if reverse else step + 1
         torch.baddbmm(terms[step], matrices[step], slots[source], out=slots[target])
     return states
 

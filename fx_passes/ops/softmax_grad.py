@@ -72,7 +72,9 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return *gradients, None
 
 
-for _name, _scale in (("softmax_grad_ext", "Tensor?"), ("softmax_grad_ext.Scalar", "Scalar")):
-    _schema = f"{_name}(Tensor grad, Tensor y, {_scale} scale, int dim) -> Tensor"
+for _schema in (
+    "softmax_grad_ext(Tensor grad, Tensor y, Tensor? scale, int dim) -> Tensor",
+    "softmax_grad_ext.Scalar(Tensor grad, Tensor y, Scalar scale, int dim) -> Tensor",
+):
     _operator = define(_schema, _compute, _fake)
     torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=library)

@@ -55,7 +55,8 @@ def _groups(graph: Graph, scopes: Scopes) -> list[list[Node]]:
         x, weight = node.all_input_nodes
         values = map(fake_value, (x, weight, node))
         types = tuple((value.dtype, value.requires_grad) for value in values)
-        groups[match.source(x, match.is_same_values), mode, types, outputs].append(node)
+        source = match.source(x, match.is_same_values)
+        groups[source, mode, types, outputs].append(node)
     return list(groups.values())
 
 
@@ -104,11 +105,15 @@ def _is_adapter(node: Node) -> bool:
     x, down = node.all_input_nodes
     if fake_value(x).dim() < 2 or down.op != "placeholder":
         return False
-    shapes = shape_of(down), shape_of(second.args[1])
-    if not all(len(shape) == 2 and all(isinstance(n, int) for n in shape) for shape in shapes):
+    if not (_is_static_matrix(down) and _is_static_matrix(second.args[1])):
         return False
     rank, width = shape_of(down)
     return 0 < rank * _NARROWER <= width
+
+
+def _is_static_matrix(weight: object) -> bool:
+    shape = shape_of(weight)
+    return len(shape) == 2 and all(isinstance(size, int) for size in shape)
 
 
 def _merge(adapters: list[Node], scopes: Scopes) -> None:
@@ -119,15 +124,20 @@ def _merge(adapters: list[Node], scopes: Scopes) -> None:
     leading = range(fake_value(x).dim() - 1)
 
     def narrow(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        pieces = torch.mm(torch.cat(weights), x.flatten(0, -2).t()).split(ranks)
+        joined = torch.cat(weights)
+        columns = x.flatten(0, -2).t()
+        pieces = torch.mm(joined, columns).split(ranks)
         return [pieces[number].t() for number in range(len(ranks))]
 
     def widen(rows: Tensor, weight: Tensor, x: Tensor, width: int) -> Tensor:
-        return torch.mm(rows, weight.t()).view(*(x.size(dim) for dim in leading), width)
+        product = torch.mm(rows, weight.t())
+        sizes = [x.size(dim) for dim in leading]
+        return product.view(*sizes, width)
 
     for node, rows in zip(adapters, add(first, first, narrow, x, weights)):
         (second,) = node.users
-        (new,) = add(second, second, widen, rows, second.args[1], x, fake_value(second).shape[-1])
+        width = fake_value(second).shape[-1]
+        (new,) = add(second, second, widen, rows, second.args[1], x, width)
         second.replace_all_uses_with(new)
         second.graph.erase_node(second)
         scopes.remove(node)

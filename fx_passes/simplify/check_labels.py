@@ -35,9 +35,10 @@ def _add_check(loss: Node) -> None:
     counted = loss if loss.target is COUNTED else _counted(build, loss)
     classes = counted.args[1]
     is_bad = build.cast(build(aten.isnan.default, counted), torch.int32)
-    indices = build(aten.mul.Tensor, is_bad, classes)  # So the device's message has their number.
+    # A bad label's index is the number of classes, which the device's message then shows.
+    indices = build(aten.mul.Tensor, is_bad, classes)
 
-    build = Builder(loss.graph.output_node(), indices)  # There it parts no two kernels.
+    build = Builder(loss.graph.output_node(), indices)  # At the end, it splits no kernel in two.
     device = fake_value(indices).device
     table = build(aten.empty.memory_format, [classes], dtype=torch.float32, device=device)
     check = build(aten.index_select.default, table, 0, build.view(indices, [-1]))
@@ -45,6 +46,10 @@ def _add_check(loss: Node) -> None:
 
 
 def _counted(build: Builder, nll_loss: Node) -> Node:
-    scores, target = argument(nll_loss, 0), argument(nll_loss, 1)
-    classes = build.extent(scores, min(1, fake_value(scores).dim() - 1))
-    return build(COUNTED, build.cast(target, torch.int64), classes, argument(nll_loss, 4))
+    """For a loss that `head_and_loss` has left as it was."""
+    scores = argument(nll_loss, 0)
+    labels = argument(nll_loss, 1)
+    ignore_index = argument(nll_loss, 4)
+    class_dim = 1 if fake_value(scores).dim() > 1 else 0
+    classes = build.extent(scores, class_dim)
+    return build(COUNTED, build.cast(labels, torch.int64), classes, ignore_index)

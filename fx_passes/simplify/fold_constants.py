@@ -31,7 +31,8 @@ def run(graph: Graph, context: Context) -> Graph:
             values[node] = value
 
     # Views are left in place over the folded tensor, so its layout is theirs too.
-    needed = {storage_root(node) for node in values if not values.keys() >= node.users.keys()}
+    read_by_others = [node for node in values if any(user not in values for user in node.users)]
+    needed = set(map(storage_root, read_by_others))
     for node in reversed(values):
         is_returned = node in returned
         if node in needed and not node._erased and _is_worth_folding(node, is_returned):
@@ -63,9 +64,11 @@ def _can_be_folded(node: Node) -> bool:
     """Whether it always gives the same small tensor, when its operands are the same."""
     if getattr(node.target, "namespace", "") != "aten" or not nodes.is_pure(node):
         return False
-    if not _is_plain(node) or nodes.op_name(node).removeprefix("aten.").startswith(_UNINITIALISED):
+    name = nodes.op_name(node).removeprefix("aten.")
+    if not _is_plain(node) or name.startswith(_UNINITIALISED):
         return False
-    is_static = all(isinstance(size, int) for size in (*shape_of(node), *nodes.strides_of(node)))
+    layout = shape_of(node) + nodes.strides_of(node)
+    is_static = all(isinstance(size, int) for size in layout)
     return is_static and math.prod(shape_of(node)) <= _MAX_ELEMENTS
 
 

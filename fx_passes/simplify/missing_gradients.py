@@ -16,6 +16,7 @@ becomes None, and any other reader, such as a concat with a real gradient, is gi
 import itertools
 import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -78,6 +79,10 @@ def run(graph: Graph, context: Context) -> Graph:
 
 
 def _find_missing(graph: Graph, stand_ins: list[Node]) -> set[Node]:
+    """The nodes that eager would not run, or that would give zeros.
+
+    A *formula* is the nodes that were traced for one node of autograd's own graph.
+    """
     missing = set(stand_ins)
     present = {node for node in gradient_inputs(graph).values() if is_tensor(node)}
     derived = nodes.reached(missing | present, _gradient_readers) - missing - present
@@ -119,12 +124,8 @@ def _do_without(user: Node, gradient: Node, missing: set[Node]) -> None:
     if user.op == "output":
         user.args = torch.fx.map_arg(user.args, lambda x: None if x is gradient else x)
     elif nodes.packet_of(user) in (aten.sym_size, aten.sym_stride, aten.sym_numel):
-        size = nodes.add_size(user, fake_value(user))
-        for reader in list(user.users):
-            arguments = (reader.args, reader.kwargs)
-            reader.args, reader.kwargs = torch.fx.map_arg(
-                arguments, lambda x: size if x is user else x
-            )
+        size: Any = nodes.add_size(user, fake_value(user))  # A plain int will do as an argument.
+        nodes.replace_all({user: size})
         user.graph.erase_node(user)
     elif (other := _other_term(user, gradient)) is not None and other not in missing:
         user.replace_all_uses_with(Builder(user).like(user, other))

@@ -46,7 +46,8 @@ def _split(node: Node, context: Context) -> None:
     build = Builder(node)
     dim = nodes.argument(node, 1, "dim", 0) % fake_value(node).dim()
     edges = [len(pieces) * part // count for part in range(count + 1)]
-    parts = [build(node.target, list(pieces[start:end]), dim) for start, end in pairwise(edges)]
+    runs = [list(pieces[start:end]) for start, end in pairwise(edges)]
+    parts = [build(node.target, run, dim) for run in runs]
     context.record(f"{len(pieces)} pieces are joined in {count} parts")
     node.target = aten.cat.default
     node.args = (parts, dim)

@@ -15,7 +15,7 @@ def _used(w, a):
     return w[: a.shape[1], : a.shape[1]]
 
 
-# These mean the same on the valid cells only if every column is valid.
+# These mean the same on the valid elements only if every column is valid.
 ROW_TAIL = {
     "reshape": lambda a, b, w: (a.reshape(-1, 3, 4).sum(1), b.view(-1, 6).exp(), a.flatten() * 2),
     "unflatten": lambda a, b, w: a.unflatten(1, (3, 4)).softmax(1).flatten(1).reshape_as(b) + b,

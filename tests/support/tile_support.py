@@ -21,7 +21,7 @@ def padded(valid, shape):
     return ascend.view(source, shape, [0] * len(shape), valid_shape=valid.shape)
 
 
-def valid_cells(tile):
+def valid_elements(tile):
     out = torch.full(ascend.valid_shape(tile), UNTOUCHED, device=tile.device).to(tile.dtype)
     ascend.assemble(tile, [0] * tile.dim(), out)
     return out
@@ -32,7 +32,7 @@ def on_tiles(fn, *shapes):
 
     def run(*args):
         tiles = [padded(x, shape) for x, shape in zip(args, shapes)]
-        return [valid_cells(x) for x in tree_leaves(fn(*tiles, *args[len(shapes) :]))]
+        return [valid_elements(x) for x in tree_leaves(fn(*tiles, *args[len(shapes) :]))]
 
     return run
 

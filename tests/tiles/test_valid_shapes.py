@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import compiled, kernels_of, leaf, reporting
 from tile_cases import ANY_TAIL, ROW_TAIL, TOKENS, check_mhc_pre, random_program
-from tile_support import UNTOUCHED, Counting, assert_agrees, on_tiles, padded, valid_cells
+from tile_support import UNTOUCHED, Counting, assert_agrees, on_tiles, padded, valid_elements
 from versions import needs_torch
 
 import torch_ascend_backend as ascend
@@ -72,7 +72,7 @@ def test_the_names_load_while_dynamo_traces():
         for name in (*ROW_TAIL, *ANY_TAIL)
     ],
 )
-def test_one_graph_equals_the_operator_on_the_valid_cells(name):
+def test_one_graph_equals_the_operator_on_the_valid_elements(name):
     fn, backend = {**ROW_TAIL, **ANY_TAIL}[name], Counting()
     tiled = on_tiles(torch.compile(fn, backend=backend, fullgraph=True), [8, 12], [8, 12])
     with reporting() as report:
@@ -288,14 +288,14 @@ def test_inference_mode_and_autocast(mode):
 
     x, w = torch.randn(3, 4), torch.randn(4, 4)
     with mode():
-        got = valid_cells(compiled(fn, fullgraph=True)(padded(x, [8, 4]), w))
+        got = valid_elements(compiled(fn, fullgraph=True)(padded(x, [8, 4]), w))
         torch.testing.assert_close(got, fn(x, w), rtol=3e-2, atol=3e-2)
 
 
 def test_a_reshape_that_leaves_no_box_raises_from_the_same_graph():
     backend = Counting()
     step = torch.compile(lambda t: t.reshape(8, 4, 4) + 1, backend=backend, fullgraph=True)
-    assert valid_cells(step(padded(torch.ones(2, 8), [8, 16]))).shape == (2, 2, 4)
+    assert valid_elements(step(padded(torch.ones(2, 8), [8, 16]))).shape == (2, 2, 4)
     with pytest.raises(ascend.ValidShapeError, match=r"valid shape \[2, 6\] to \[8, 4, 4\]"):
         step(padded(torch.ones(2, 6), [8, 16]))
     assert backend.graphs == 1
@@ -334,7 +334,7 @@ def test_random_programs_compiled(seed):
         if seed % 2 == 0:
             return on_tiles(step, [8, 12])(x, w)
         memory = F.pad(x, [0, 0, 0, 9 - len(x)], value=torch.nan)
-        return [valid_cells(tile) for tile in step(memory, len(x), w)]
+        return [valid_elements(tile) for tile in step(memory, len(x), w)]
 
     step = compiled(made_inside if seed % 2 else program, dynamic=None, fullgraph=True)
     with reporting() as report:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import leaf
 from tile_cases import ANY_TAIL, ROW_TAIL
-from tile_support import UNTOUCHED, assert_agrees, on_tiles, padded, valid_cells
+from tile_support import UNTOUCHED, assert_agrees, on_tiles, padded, valid_elements
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend.fx_passes.ops.tile_algebra import apply_rule
@@ -27,7 +27,7 @@ def shapes_of_24(ranks):
 
 
 def boxes_in(shape):
-    """Each valid shape, with the row-major positions of its cells."""
+    """Each valid shape, with the row-major positions of its elements."""
     positions = torch.arange(math.prod(shape)).view(shape)
     return {
         box: frozenset(positions[tuple(map(slice, box))].flatten().tolist())
@@ -43,14 +43,14 @@ def outcome(function, *args):
 
 
 @pytest.mark.parametrize("step", [17, pytest.param(1, marks=pytest.mark.slow)])
-def test_reshape_rule_agrees_with_a_mask_for_shapes_of_24_cells(step):
+def test_reshape_rule_agrees_with_a_mask_for_shapes_of_24_elements(step):
     boxes = {shape: boxes_in(shape) for shape in shapes_of_24([1, 2, 3, 4])}
     assert len(boxes) == 119
     for old, new in list(itertools.product(boxes, boxes))[::step]:
         possible = set(boxes[new].values())
-        for valid, cells in boxes[old].items():
+        for valid, elements in boxes[old].items():
             got = outcome(apply_rule, "reshape", valid, old, new)
-            want = cells if cells in possible else None
+            want = elements if elements in possible else None
             assert (got and boxes[new][got]) == want, (old, valid, new)
 
 
@@ -59,13 +59,13 @@ def test_reshaping_a_tile_agrees_with_a_mask(step):
     boxes = {shape: boxes_in(shape) for shape in shapes_of_24([1, 2, 3, 4])}
     for old, new in list(itertools.product(boxes, boxes))[::step]:
         possible = set(boxes[new].values())
-        for valid, cells in boxes[old].items():
+        for valid, elements in boxes[old].items():
             tile = ascend.view(torch.empty(old), old, [0] * len(old), valid)
             got = outcome(lambda x, shape: ascend.valid_shape(x.reshape(shape)), tile, new)
-            assert (got and boxes[new][got]) == (cells if cells in possible else None)
+            assert (got and boxes[new][got]) == (elements if elements in possible else None)
 
 
-def test_an_explicit_valid_shape_is_accepted_exactly_when_its_cells_are_valid():
+def test_an_explicit_valid_shape_is_accepted_exactly_when_its_elements_are_valid():
     boxes = {shape: boxes_in(shape) for shape in [*shapes_of_24([1, 2]), (2, 3, 4), (4, 1, 6)]}
     for old, new in list(itertools.product(boxes, boxes))[::2]:
         for valid, wanted in itertools.product(boxes[old], boxes[new]):
@@ -89,17 +89,17 @@ def test_view_takes_what_lies_inside(offsets, valid):
     x = torch.randn(5, 6)
     tile = ascend.view(x, [4, 4], offsets)
     assert (tile.shape, ascend.valid_shape(tile)) == ((4, 4), valid)
-    assert torch.equal(valid_cells(tile), x[offsets[0] :, offsets[1] :][:4, :4])
+    assert torch.equal(valid_elements(tile), x[offsets[0] :, offsets[1] :][:4, :4])
 
 
-def test_view_of_a_tile_takes_only_its_valid_cells():
+def test_view_of_a_tile_takes_only_its_valid_elements():
     tile = ascend.view(padded(torch.ones(3, 8), [8, 8]), [4, 4], [2, 6])
     assert ascend.valid_shape(tile) == (1, 2)
     assert ascend.valid_shape(torch.ones(2, 3)) == (2, 3)
 
 
 @pytest.mark.parametrize("name", [*ROW_TAIL, *ANY_TAIL])
-def test_operator_equals_itself_on_the_valid_cells(name):
+def test_operator_equals_itself_on_the_valid_elements(name):
     fn = {**ROW_TAIL, **ANY_TAIL}[name]
     tails = [(8, 12), (5, 12), (2, 12), *([(3, 7), (8, 2)] if name in ANY_TAIL else [])]
     for valid in tails:
@@ -145,7 +145,7 @@ def test_indices_are_physical():
         tile[3, 0]
 
 
-def test_reducing_no_cells_gives_the_identity():
+def test_reducing_no_elements_gives_the_identity():
     tile = padded(torch.ones(0, 2), [4, 2])
     assert (tile.sum().item(), tile.prod().item(), tile.max().item()) == (0, 1, -math.inf)
     assert tile.mean().isnan()
@@ -179,7 +179,7 @@ def test_gradient_with_respect_to_a_tile_is_a_tile():
     x = torch.rand(3, 2).requires_grad_()
     tile = padded(x, [4, 4])
     (grad,) = torch.autograd.grad(tile.log().sum(), tile)
-    torch.testing.assert_close(valid_cells(grad), 1 / x)
+    torch.testing.assert_close(valid_elements(grad), 1 / x)
     tile.log().backward(torch.ones(4, 4))
     torch.testing.assert_close(x.grad, 1 / x)
 

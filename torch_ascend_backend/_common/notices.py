@@ -31,7 +31,7 @@ class Cause(enum.Enum):
     BUILD_FAILED = enum.auto()
     WRONG = enum.auto()  # Its kernel failed verification.
     TUNED = enum.auto()  # Something else was faster.
-    BUG = enum.auto()  # This package raised.
+    BUG = enum.auto()  # This package raised an exception, which was contained.
 
     def because(self, words: str) -> Reason:
         """Words that have a cause already keep it."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from .._codegen.program import EagerOp
 from . import screen
-from .records import KernelLaunch, Records, Replay
+from .records import GraphBreak, KernelLaunch, Records, Replay
 from .screen import Finding, Lines, counted, section, short_line, tally
 
-_SCREEN = 50
+_SCREEN = 50  # Lines.
+_KEPT_FOR_THE_REST = 12  # Of those, what the list of findings must leave to the other sections.
 _SHOWN_LINES = 4
 
 
@@ -30,13 +31,11 @@ class Report(Records):
 
     def details(self) -> str:
         """Every kernel and operator."""
-        whole = (Finding(x.name, x.line, x.reason, x.remedy) for x in self.uncompiled)
-        breaks = ([(1, place.reason), *_source_lines([place.line])] for place in self.graph_breaks)
         sections = {
-            "Not traced": (line for row in whole for line in row.lines()),
+            "Not traced": _finding_lines(screen.untraced(self)),
             "Kernels": _kernel_lines(self.kernels),
             "Left in eager": _eager_lines(self.eager_ops),
-            "Graph breaks": itertools.chain(*breaks),
+            "Graph breaks": _break_lines(self.graph_breaks),
             "Replay": _repeated(map(_outcome, self.replays)),
             "Rewrites": self._rewrite_lines(),
         }
@@ -47,15 +46,8 @@ class Report(Records):
         return _repeated(f"{done.pass_name}: {done.description}" for done in self.rewrites)
 
     def __str__(self) -> str:
-        rows = screen.rows(self)
-        for count in range(min(len(rows), _SCREEN // 4), -1, -1):
-            shown = [line for row in rows[:count] for line in row.lines()]
-            rest = len(rows) - count
-            shown += [(1, f"and {counted(rest, 'cheaper place')}")] if rest else []
-            lines = [f"{screen.verdict(self)} {self.summary()}"]
-            lines += section("Not compiled, costliest first", shown, longest=3)
-            if len(lines) <= _SCREEN - 12:
-                break
+        """One screen. A section that does not fit is given in brief, or cut short."""
+        lines = [f"{screen.verdict(self)} {self.summary()}", *self._costliest_findings()]
         kinds = len({tuple(kernel.ops) for kernel in self.kernels})
         passes = tally(rewrite.pass_name for rewrite in self.rewrites)
         for title, whole, brief in (
@@ -68,8 +60,33 @@ class Report(Records):
             block = section(title, whole, longest=2)
             if brief and len(block) > room:
                 block = section(title, [(1, brief)], longest=2)
-            lines += block[:room] if room > 2 else []
+            if room > 2:  # For more than a blank line and a title.
+                lines += block[:room]
         return "\n".join([*lines, "", "report.details() lists every kernel and operator."])
+
+    def _costliest_findings(self) -> list[str]:
+        """As many as fit."""
+        findings = screen.rows(self)
+        most = min(len(findings), _SCREEN // 4)  # Each takes about four lines.
+        for count in range(most, -1, -1):
+            shown = list(_finding_lines(findings[:count]))
+            if rest := len(findings) - count:
+                shown.append((1, f"and {counted(rest, 'cheaper place')}"))
+            lines = section("Not compiled, costliest first", shown, longest=3)
+            if len(lines) < _SCREEN - _KEPT_FOR_THE_REST:
+                break
+        return lines
+
+
+def _finding_lines(findings: Iterable[Finding]) -> Lines:
+    for finding in findings:
+        yield from finding.lines()
+
+
+def _break_lines(graph_breaks: Iterable[GraphBreak]) -> Lines:
+    for place in graph_breaks:
+        yield 1, place.reason
+        yield from _source_lines([place.line])
 
 
 def _kernel_lines(kernels: list[KernelLaunch]) -> Lines:
@@ -94,7 +111,8 @@ def _eager_lines(operators: list[EagerOp]) -> Lines:
         yield 1, reason[:1].upper() + reason[1:]
         listed = list(group)
         for phase in dict.fromkeys(operator.phase for operator in listed):
-            yield 2, f"{phase}: {tally(o.op for o in listed if o.phase == phase)}"
+            names = [operator.op for operator in listed if operator.phase == phase]
+            yield 2, f"{phase}: {tally(names)}"
         yield from _source_lines(operator.line for operator in listed)
 
 
@@ -105,7 +123,8 @@ def _outcome(replay: Replay) -> str:
 
 
 def _repeated(texts: Iterable[str]) -> Lines:
-    return ((1, text + f" (x{times})" * (times > 1)) for text, times in Counter(texts).items())
+    for text, times in Counter(texts).items():
+        yield 1, text if times == 1 else f"{text} (x{times})"
 
 
 def _source_lines(lines: Iterable[str | None]) -> Lines:

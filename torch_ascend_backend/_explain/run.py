@@ -95,7 +95,9 @@ def _launches_of(site: KernelSite, phase: str) -> list[KernelLaunch]:
 
 
 def _run_backward(result: object) -> None:
-    roots = [x for x in reachable_from(result) if isinstance(x, Tensor) and x.grad_fn is not None]
+    """From every result that has a history, without touching any `.grad`."""
+    tensors = [x for x in reachable_from(result) if isinstance(x, Tensor)]
+    roots = [x for x in tensors if x.grad_fn is not None]
     leaves = _leaves_behind(roots)
     if not leaves:
         return
@@ -105,8 +107,10 @@ def _run_backward(result: object) -> None:
             # Retained, because the inputs may belong to a graph that the caller still needs.
             torch.autograd.grad(roots, leaves, ones, retain_graph=True, allow_unused=True)
         except RuntimeError as error:
+            # `fn` may have run its own backward, which is in the report already. Only these words
+            # tell that apart, until autograd can be asked whether a graph has been freed.
             if "backward through the graph a second time" not in str(error):
-                raise  # Otherwise `fn` has run its own backward, which is in the report already.
+                raise
 
 
 def _leaves_behind(roots: list[Tensor]) -> list[Tensor]:

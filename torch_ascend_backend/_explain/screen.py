@@ -45,16 +45,21 @@ def counted(number: int, noun: str) -> str:
 
 
 def size_text(count: float) -> str:
-    power = min((len(str(int(count))) - 1) // 3, 4)
-    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+    units = "bytes", "kB", "MB", "GB", "TB"
+    digits = len(str(int(count)))
+    power = min((digits - 1) // 3, len(units) - 1)
+    return f"{count / 1000**power:.3g} {units[power]}"
 
 
+_ASK_THE_DOCTOR = "run `ascend-backend doctor`"
 _REPORT_IT = "please report it; the warning that was given says with what"
 # In order of harm. The causes that are missing are by design.
 _REMEDIES = {
     Cause.NOT_TRACED: 'compile a function that computes on tensors, with backend="ascend"',
-    **dict.fromkeys((Cause.NO_TARGET, Cause.BUILD_FAILED), "run `ascend-backend doctor`"),
-    **dict.fromkeys((Cause.BUG, Cause.WRONG), _REPORT_IT),
+    Cause.NO_TARGET: _ASK_THE_DOCTOR,
+    Cause.BUILD_FAILED: _ASK_THE_DOCTOR,
+    Cause.BUG: _REPORT_IT,
+    Cause.WRONG: _REPORT_IT,
     Cause.NO_NPU_KERNEL: "write it with operators that torch_npu has",
     Cause.CPU_OPS: "take it out of cpu_ops",
     Cause.OVERLAP: "pass tensors that share no memory",
@@ -94,33 +99,51 @@ def verdict(report: Records) -> str:
 
 
 def rows(report: Records, least: float = 0.0) -> list[Finding]:
-    """One for each cause and line, so that like layers share theirs.
+    """All that the user could act on, the most harmful first.
 
     Operators that are merely unfused need `least` of the bytes that eager operators move.
     """
-    total = sum(op.bytes for op in report.eager_ops)
+    groups = sorted(_alike_operators(report), key=_bytes_moved, reverse=True)
+    serious = [ops for ops in groups if _cause_of(ops) not in _MERELY_UNFUSED]
+    serious.sort(key=lambda ops: list(_REMEDIES).index(_cause_of(ops)))
+    unfused = [ops for ops in groups if _cause_of(ops) in _MERELY_UNFUSED]
+    fewest_bytes = least * _bytes_moved(report.eager_ops)
+    return [
+        *untraced(report),
+        *map(_finding_for, serious),
+        *_other_graph_breaks(report),
+        *(_finding_for(ops) for ops in unfused if _bytes_moved(ops) >= fewest_bytes),
+    ]
+
+
+def untraced(report: Records) -> list[Finding]:
+    return [Finding(code.name, code.line, code.reason, code.remedy) for code in report.uncompiled]
+
+
+def _alike_operators(report: Records) -> list[list[EagerOp]]:
+    """Those with a remedy, by reason and line, so that like layers share one finding."""
     groups: dict[tuple[str, str | None], list[EagerOp]] = defaultdict(list)
     for op in report.eager_ops:
         if op.reason.cause in _REMEDIES:
             is_local = op.reason.cause in (*_MERELY_UNFUSED, Cause.NO_NPU_KERNEL, Cause.CPU_OPS)
             groups[op.reason, op.line if is_local else None].append(op)
-    by_harm = [cause for cause in _REMEDIES if cause not in _MERELY_UNFUSED]
-    ranked: list[tuple[tuple[int, int], Finding]] = []
-    for ops in groups.values():
-        first = ops[0]
-        cause = first.reason.cause
-        moved = sum(op.bytes for op in ops)
-        if cause not in by_harm and moved < least * total:
-            continue
-        what = tally(op.op for op in ops) + (f" ({size_text(moved)})" if moved else "")
-        harm = by_harm.index(cause) if cause in by_harm else len(by_harm)
-        ranked.append(((harm, -moved), Finding(what, first.line, first.reason, _REMEDIES[cause])))
-    before_the_unfused = (len(by_harm) - 1, 1)
-    ranked += [(before_the_unfused, finding) for finding in _other_graph_breaks(report)]
-    ranked.sort(key=lambda pair: pair[0])
+    return list(groups.values())
 
-    untraced = [Finding(x.name, x.line, x.reason, x.remedy) for x in report.uncompiled]
-    return untraced + [finding for _, finding in ranked]
+
+def _cause_of(alike: list[EagerOp]) -> Cause:
+    return alike[0].reason.cause
+
+
+def _bytes_moved(ops: list[EagerOp]) -> int:
+    return sum(op.bytes for op in ops)
+
+
+def _finding_for(alike: list[EagerOp]) -> Finding:
+    what = tally(op.op for op in alike)
+    if moved := _bytes_moved(alike):
+        what += f" ({size_text(moved)})"
+    first = alike[0]
+    return Finding(what, first.line, first.reason, _REMEDIES[first.reason.cause])
 
 
 def _other_graph_breaks(report: Records) -> Iterator[Finding]:
@@ -133,10 +156,13 @@ def _other_graph_breaks(report: Records) -> Iterator[Finding]:
 
 
 def by_design(report: Records) -> Lines:
+    """The operators that are meant to run in eager, such as matmuls."""
     groups: dict[str, list[str]] = defaultdict(list)
     for op in sorted(report.eager_ops, key=lambda op: -op.bytes):
         if op.reason.cause not in _REMEDIES:
-            is_tuned = op.reason.cause is Cause.TUNED
-            groups[op.reason.partition(" (")[0] if is_tuned else op.reason].append(op.op)
+            reason: str = op.reason
+            if op.reason.cause is Cause.TUNED:  # Without the times, which differ for each kernel.
+                reason = reason.partition(" (")[0]
+            groups[reason].append(op.op)
     for reason, operators in groups.items():
         yield 1, f"{tally(operators)}: {reason}"

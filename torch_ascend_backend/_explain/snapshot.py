@@ -43,7 +43,8 @@ class Snapshot(contextlib.ExitStack):
                 for table in (item._parameters, item._buffers):
                     self.callback(_refill, table, dict(table))
             elif isinstance(item, torch.optim.Optimizer):  # A first step creates its state.
-                self.callback(_refill, item.state, {k: dict(v) for k, v in item.state.items()})
+                state = {weight: dict(entries) for weight, entries in item.state.items()}
+                self.callback(_refill, item.state, state)
 
     def _save_tensor(self, tensor: Tensor) -> None:
         if tensor.is_leaf or tensor.retains_grad:
@@ -64,7 +65,8 @@ def _restore(tensor: Tensor, data: Tensor, copy: Tensor, version: int | None) ->
     # Whatever its version says: batch norm and `.data` change a tensor without counting.
     with ignoring_subclasses(), torch.inference_mode(version is None):
         if not torch.equal(data.cpu(), copy):
-            distinct_elements(data, data.stride()).copy_(distinct_elements(copy, data.stride()))
+            strides = data.stride()
+            distinct_elements(data, strides).copy_(distinct_elements(copy, strides))
         if (tensor.shape, tensor.stride()) != (data.shape, data.stride()):
             tensor.data = data
         if version is not None and tensor._version != version:

@@ -1,7 +1,8 @@
 """What a `transformers` layer needs in order to be compiled alone, in one graph for all layers.
 
 Tested with transformers 5.6 to 5.27. Where a release has moved one of these names, the layer is
-compiled as it stands, and may take a graph of its own.
+compiled as it stands, and may take a graph of its own. This module can go when a layer is called
+inside its checkpoint, and is handed its own entry of the cache and its own lists of outputs.
 """
 
 import contextlib

@@ -143,8 +143,9 @@ def _mask_in_place_of(original: Callable[..., Tensor | None]) -> Callable[..., T
 
     def traced(*args: Any, **kwargs: Any) -> Tensor | None:
         mask = kwargs.get("attention_mask")
-        is_on_npu = mask is not None and mask.device.type == "npu" and mask.dim() == 2
-        is_whole = is_on_npu and mask.size(1) == kwargs.get("q_length") == kwargs.get("kv_length")  # type: ignore[union-attr]
+        if mask is None or mask.device.type != "npu" or mask.dim() != 2:
+            return original(*args, **kwargs)
+        is_whole = mask.size(1) == kwargs.get("q_length") == kwargs.get("kv_length")
         if is_whole and _may_put_off_looking():
             return _unless_full(mask)  # type: ignore[no-any-return]
         return original(*args, **kwargs)
@@ -269,12 +270,21 @@ def _read_batch(
     return plan_of(Facts(Form.BAND, band, query_ends, key_ends), device)  # type: ignore[arg-type]
 
 
-def _plan(*arguments: Any) -> tuple[Tensor, ...]:
-    *tensors, band, drops, full_is_none = arguments
+def _plan(
+    mask: Tensor | None,
+    position_ids: Tensor | None,
+    query_ends: Tensor | None,
+    key_ends: Tensor | None,
+    band: list[Any],
+    drops: bool,
+    full_is_none: bool,
+) -> tuple[Tensor, ...]:
+    """Every layer asks, and only the first reads the batch."""
+    tensors = mask, position_ids, query_ends, key_ends
     given = [x for x in tensors if x is not None]
     settings = Band(*band), drops, full_is_none, given[0].device
     question = *(x is None for x in tensors), *settings
-    read = functools.partial(_read_batch, *tensors, *settings)  # type: ignore[call-arg]
+    read = functools.partial(_read_batch, *tensors, *settings)
     # A user's capture would fix this batch's plan for good. Its read is refused, as eager's is.
     plan = read() if vendor.is_capturing() else _plans.get(question, given, read)
     return tuple(x.detach() for x in plan)

@@ -1,6 +1,7 @@
 """Spellings that Dynamo can trace, for functions of single models and adapters that it cannot.
 
-Tested with transformers 5.27 and PEFT 0.22.
+Each can go when its library's own spelling traces in one graph for every length. Tested with
+transformers 5.27 and PEFT 0.22.
 """
 
 import inspect
@@ -58,11 +59,14 @@ def _chunked_delta_rule(
     dtype = query.dtype
     batch, _length, heads, value_width = value.shape
     key_width = key.size(-1)
-    query, key = (x.float() for x in (query, key))
+    query = query.float()
+    key = key.float()
     if use_qk_l2norm_in_kernel:
-        query, key = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (query, key))
+        query = _unit_length(query)
+        key = _unit_length(key)
     if key.size(2) != heads:
-        query, key = (x.repeat_interleave(heads // x.size(2), dim=2) for x in (query, key))
+        query = query.repeat_interleave(heads // query.size(2), dim=2)
+        key = key.repeat_interleave(heads // key.size(2), dim=2)
     if initial_state is None:
         initial_state = key.new_zeros(batch, heads, key_width, value_width)
     query = query * key_width**-0.5
@@ -72,7 +76,11 @@ def _chunked_delta_rule(
     return result.to(dtype).contiguous(), state.clone() if output_final_state else None
 
 
-def spare_doras_empty_cache() -> None:
+def _unit_length(x: Tensor) -> Tensor:
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)
+
+
+def skip_clearing_doras_empty_cache() -> None:
     """DoRA clears a cache at each call, and Dynamo refuses any such write inside a checkpoint."""
     layer = getattr(sys.modules.get("peft.tuners.lora.dora"), "DoraLinearLayer", None)
     if clear := getattr(layer, "_cache_clear", None):

@@ -1,7 +1,8 @@
 """Lets Dynamo trace those habits of Hugging Face's libraries that would cut the graph.
 
 Nothing here imports those libraries or changes what they do in eager. Where a later release has
-moved one of these, the graph breaks there again, and `explain` says so.
+moved one of these, the graph breaks there again, and `explain` says so. Each can go when the oldest
+release that we support traces without it. Tested with transformers 5.6 to 5.27.
 """
 
 import sys
@@ -16,9 +17,9 @@ from . import hugging_face_models, peft_parameters
 
 _CAPTURING = "transformers.utils.output_capturing"
 PACKAGES = ("transformers", "peft")
-_ONLY_THAT = ("requires_grad_",)
 _substituted: set[Callable[..., object]] = set()
 
+# For `_JoinAutograd`. This module may be imported while tracing, or under `inference_mode`.
 with real_tensors(), torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
@@ -59,12 +60,13 @@ def install_collectors_while_tracing() -> None:
 def substitute_what_is_met() -> None:
     """Hooks are new closures each time, and each model has its own copy of a shared function."""
     peft_parameters.trace_without_parametrizations()
-    hugging_face_models.spare_doras_empty_cache()
+    hugging_face_models.skip_clearing_doras_empty_cache()
     found = dynamo_hooks.function_being_looked_up()
     if type(found) is not types.FunctionType or found in _substituted:
         return
     code = found.__code__
-    if code.co_name.startswith("make_inputs_require_grad") and code.co_names == _ONLY_THAT:
+    does_nothing_else = code.co_names == ("requires_grad_",)
+    if code.co_name.startswith("make_inputs_require_grad") and does_nothing_else:
         _substitute_for_us(found, _require_grad)
     elif code.co_name == "output_capturing_hook":
         # It appends to a list that is closed after the forward, so eager does not repeat it.

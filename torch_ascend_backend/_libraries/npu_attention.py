@@ -34,10 +34,15 @@ _as_written: Any = None  # torch_npu's own overload, which has no substitute.
 def install() -> None:
     """Needs torch_npu to have been imported."""
     while_tracing(_SDPA, _scaled_dot_product)
-    for name, kernel in (("", _older_version), ("_grad", _older_gradient)):
-        for version in ("", "_v2"):
-            if packet := getattr(torch.ops.npu, f"npu_fusion_attention{name}{version}", None):
-                while_tracing(packet.default, functools.partial(kernel, packet.default))
+    kernels = {
+        "npu_fusion_attention": _older_version,
+        "npu_fusion_attention_v2": _older_version,
+        "npu_fusion_attention_grad": _older_gradient,
+        "npu_fusion_attention_grad_v2": _older_gradient,
+    }
+    for name, kernel in kernels.items():
+        if packet := getattr(torch.ops.npu, name, None):
+            while_tracing(packet.default, functools.partial(kernel, packet.default))
     if features.ATTENTION_SUBSTITUTES.is_available:
         global _as_written
         _as_written = torch.ops.npu.npu_fusion_attention.default
@@ -94,11 +99,13 @@ def _scaled_dot_product(
 def _is_valid(operands: tuple[Tensor, ...], mask: Tensor | None, is_causal: bool) -> bool:
     query = operands[0]
     is_alike = all((x.dtype, x.device) == (query.dtype, query.device) for x in operands)
-    is_plain = query.device.type == "npu" and all(x.dim() > 1 and not x.is_nested for x in operands)
+    is_plain = all(x.dim() > 1 and not x.is_nested for x in operands)
+    if not (query.device.type == "npu" and is_alike and is_plain):
+        return False
     if mask is None:
-        return is_alike and is_plain
+        return True
     fits = mask.dtype in (torch.bool, query.dtype) and mask.dim() <= query.dim()
-    return is_alike and is_plain and fits and not is_causal
+    return fits and not is_causal
 
 
 # A user's own call of a version before the third
@@ -133,7 +140,7 @@ def _with_our_operator(given: dict[str, Any], facts: Tensor | None) -> tuple[Any
 
 def _users_call(*args: Any, **kwargs: Any) -> Any:
     """What Dynamo traces for `npu_fusion_attention`, before the ends are made constants."""
-    results = _packed_call(*args, **kwargs) if _is_ours() else None
+    results = _packed_call(*args, **kwargs) if substitutes.is_for_us() else None
     if results is None:
         return _as_written(*args, **kwargs)
     return *results, 0, 0, 0
@@ -189,11 +196,6 @@ def _packed_call(
 def _on_host(ends: Any) -> Tensor:
     ends = substitutes.as_tensor_if_unused(ends)
     return ends if isinstance(ends, Tensor) else _ends_on_host(list(ends or ()))
-
-
-@torch.compiler.assume_constant_result
-def _is_ours() -> bool:
-    return substitutes.options_being_compiled() is not None
 
 
 def _facts_of(query_ends: Tensor, key_ends: Tensor) -> Tensor:

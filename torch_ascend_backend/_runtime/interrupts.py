@@ -28,6 +28,6 @@ class Interrupts:
             self.is_pending = False
 
     def put_off(self) -> bool:
-        """Call it on catching one. False if it must be raised now."""
+        """Call it on catching a KeyboardInterrupt. False if that must be raised now."""
         self.is_pending = self._can_wait
         return self._can_wait

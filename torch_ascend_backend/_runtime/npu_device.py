@@ -34,7 +34,8 @@ def has_private_format(*tensors: Tensor) -> bool:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # Older releases of torch_npu raise a plain RuntimeError.
+    # Older releases of torch_npu raise a plain RuntimeError, as torch's CPU allocator does. Only
+    # its words tell, until both raise OutOfMemoryError.
     is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_typed or any(words in str(error) for words in ("out of memory", "can't allocate"))
 

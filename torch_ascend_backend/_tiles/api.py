@@ -85,8 +85,10 @@ def assemble(tile: Tensor, offsets: Sequence[int], out: Tensor) -> None:
     if isinstance(out, Tile) or not isinstance(out, Tensor):
         raise TypeError(f"assemble writes into a plain tensor, not a {type(out).__name__}")
     if out.dim() != len(x.extents):
-        misfit = f"a tile of shape {x.shape} does not fit in a tensor of shape {list(out.shape)}"
-        raise ValidShapeError(f"{misfit}: reshape it to as many dimensions first")
+        raise ValidShapeError(
+            f"a tile of shape {x.shape} does not fit in a tensor of shape {list(out.shape)}: "
+            "reshape it to as many dimensions first"
+        )
     if out.device != x.data.device:
         raise ValueError(f"assemble: the tile is on {x.data.device}, but out is on {out.device}")
     offsets = _integers(offsets, "offsets", out.dim())

@@ -26,6 +26,7 @@ def reshaped(x: Padded, data: Tensor, wanted: Sizes | None = None) -> Padded:
 
     extents: list[Tensor | None] = []
     general = None  # What the general rule gives. It may raise, so it is asked only if need be.
+    # Where a group's extents can be told without the general rule, more of them stay None.
     for before, after in reshape_groups(old, new):
         dims = [dim for dim in before if x.extents[dim] is not None or old[dim] != 1]
         old_extents = [x.extents[dim] for dim in dims]
@@ -83,6 +84,7 @@ def _movedim(func: object, input: Padded, source: Any, destination: Any) -> Padd
     data = input.data.movedim(source, destination)
     pairs = zip(as_list([source]), as_list([destination]))
     comes_from = {new % rank: old % rank for old, new in pairs}
+    # The other dimensions fill the places that are left, in their order.
     rest = [dim for dim in range(rank) if dim not in comes_from.values()]
     order = [comes_from[dim] if dim in comes_from else rest.pop(0) for dim in range(rank)]
     return Padded(data, [input.extents[dim] for dim in order])
@@ -135,9 +137,10 @@ def _getitem(func: object, x: Any, index: Any) -> Padded:
     for part in parts:
         is_basic = part is None or part is Ellipsis or isinstance(part, (slice, int, torch.SymInt))
         if not is_basic or isinstance(part, bool):
-            rule = "__getitem__ has a valid-shape rule only for integers, slices, None and `...`"
-            remedy = "To index by a tensor, a list or a tile, assemble the tile first"
-            raise ValidShapeError(f"{rule}. {remedy}.")
+            raise ValidShapeError(
+                "__getitem__ has a valid-shape rule only for integers, slices, None and `...`. "
+                "To index by a tensor, a list or a tile, assemble the tile first."
+            )
     indexing = [part for part in parts if part is not None and part is not Ellipsis]
     unindexed = x.rank - len(indexing)
     if unindexed < 0:

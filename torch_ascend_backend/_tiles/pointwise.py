@@ -45,8 +45,9 @@ def pointwise(func: Function, *args: Any, divides: bool = False, **kwargs: Any) 
         # Masked after it is expanded, so that its gradient is masked before it is summed.
         return mask(_as_peer(x.data, shaped).expand(shape), extents)
 
-    result = func(*[prepare(x) for x in args], **{key: prepare(x) for key, x in kwargs.items()})
-    return masked(result, extents)
+    positional = [prepare(x) for x in args]
+    named = {key: prepare(x) for key, x in kwargs.items()}
+    return masked(func(*positional, **named), extents)
 
 
 def _as_peer(x: Tensor, shaped: list[Tensor]) -> Tensor:

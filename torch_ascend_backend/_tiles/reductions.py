@@ -103,7 +103,8 @@ def _count(x: Padded, dims: list[int]) -> Any:
 
 
 def _sum_divided(x: Padded, dims: list[int], keepdim: bool, count: Any) -> Padded:
-    return _reduced(x, mask(x.data, x.extents).sum(dims, keepdim) / count, dims)
+    total = mask(x.data, x.extents).sum(dims, keepdim)
+    return _reduced(x, total / count, dims)
 
 
 def average(x: Padded, dims: list[int], keepdim: bool) -> Padded:
@@ -150,7 +151,8 @@ def _std(func: object, input: Padded, *args: Any, **kwargs: Any) -> Padded:
     variance = _wide_variance(input, *args, **kwargs)
     # Where the variance is 0, eager's gradient is 0 too, and that of `sqrt` is not.
     is_flat = variance.data == 0
-    root = torch.where(is_flat, 0, torch.where(is_flat, 1, variance.data).sqrt())
+    positive = torch.where(is_flat, 1, variance.data)
+    root = torch.where(is_flat, 0, positive.sqrt())
     return masked(root.to(input.data.dtype), variance.extents)
 
 

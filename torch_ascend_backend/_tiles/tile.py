@@ -121,7 +121,10 @@ def _reconnect(tile: Tile) -> None:
 
 @torch.compiler.assume_constant_result
 def _is_in_custom_function() -> bool:
-    """Whether Dynamo is now tracing the inside of an `autograd.Function`."""
+    """Whether Dynamo is now tracing the inside of an `autograd.Function`.
+
+    This can go when Dynamo follows a gradient to a tensor that a subclass holds as an attribute.
+    """
     tracer: Any = private.InstructionTranslator.current_tx().output.current_tracer
     while tracer is not None and "autograd" not in str(tracer.source_target):
         tracer = tracer.parent

@@ -1,4 +1,8 @@
-"""The private places where Dynamo takes a registration."""
+"""The private places where Dynamo takes a registration.
+
+Public hooks would retire this module: one for when a package is first traced, and one that allows a
+function's side effects inside a checkpoint.
+"""
 
 import collections
 import itertools
@@ -11,7 +15,7 @@ import torch
 
 from . import InstructionTranslator
 from .features import LATE_REGISTRATION, OPTIMIZER_STEPS, Feature
-from .substitutes import unsubstituted
+from .substitutes import trace_method_instead, unsubstituted
 
 _lazy_module_init = LATE_REGISTRATION.needs(
     "torch._dynamo.trace_rules:_lazy_module_init", collections.defaultdict(list)
@@ -65,7 +69,10 @@ def whenever_dynamo_meets(package: str, callback: Callable[[], None]) -> None:
 
 @LATE_REGISTRATION.or_else(lambda: None)
 def function_being_looked_up() -> Any:
-    """In a callback of `whenever_dynamo_meets`: what Dynamo has met."""
+    """In a callback of `whenever_dynamo_meets`: what Dynamo has met.
+
+    Dynamo passes its callbacks nothing, so this is read from its frame. An argument would do.
+    """
     code = _init_lazy_module.__code__
     callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 7)
     return next((frame.f_locals.get("obj") for frame, _ in callers if frame.f_code is code), None)
@@ -82,8 +89,7 @@ def allow_context_variable(variable: type) -> None:
         method = getattr(variable, name)
         if name not in _UNMARKED:
             _UNMARKED[name] = unsubstituted(method)
-            # `substitute_in_graph` does not reach methods. This mark does, if it is no closure.
-            method._torchdynamo_inline = traced
+            trace_method_instead(method, traced)
 
 
 def _traced_set(self: object, value: object) -> object:
@@ -114,6 +120,9 @@ def log_while_tracing(methods: Collection[str], applies: Callable[[], bool]) -> 
 
 
 def take_foreach_devices_as_constant() -> None:
-    """torch_npu's version asks the device for its name, which would cut every optimizer's graph."""
+    """torch_npu's version asks the device for its name, which would cut every optimizer's graph.
+
+    This can go when torch_npu marks the function itself.
+    """
     function = sys.modules["torch.optim.optimizer"]._get_foreach_kernels_supported_devices
     torch.compiler.assume_constant_result(function)

@@ -26,7 +26,10 @@ def has_kernel(op: OpOverload, *keys: str) -> bool:
 
 
 def never_merge(operator: OpOverload) -> None:
-    """Keep the partitioner from taking two like calls for one. It goes by a list, not by tags."""
+    """Keep the partitioner from taking two like calls for one.
+
+    It goes by a list of random operators. This can go when it goes by their tag.
+    """
     if not RANDOM_DRAWS.is_available:
         RANDOM_DRAWS.refuse()
     if operator.overloadpacket not in _random_operators:
@@ -40,7 +43,7 @@ def replace_fake_kernel(operator: OpOverload, kernel: Callable[..., object]) -> 
 
 
 def fix_traced_division() -> None:
-    """Before torch 2.13, a short cut for symbolic sizes makes an integer of `int / int`."""
+    """A short cut for symbolic sizes makes an integer of `int / int`. torch 2.13 retires this."""
     if torch.__version__ < "2.13":
         fake_impls = torch._subclasses.fake_impls
         fake_impls.get_fast_op_impls().pop(torch.ops.aten.div.Tensor, None)
@@ -69,6 +72,10 @@ def end_graph_before(op: OpOverload) -> None:
 
 def by_name(op: OpOverload, *args: object, **kwargs: object) -> dict[str, object]:
     """The arguments of a call, without those that were left at their defaults."""
-    formals = {formal.name: formal.default_value for formal in op._schema.arguments}
-    given = dict(zip(formals, args)) | kwargs
-    return {key: x for key, x in given.items() if isinstance(x, torch.Tensor) or x != formals[key]}
+    defaults = {formal.name: formal.default_value for formal in op._schema.arguments}
+    given = dict(zip(defaults, args)) | kwargs
+    return {
+        name: value
+        for name, value in given.items()
+        if isinstance(value, torch.Tensor) or value != defaults[name]
+    }

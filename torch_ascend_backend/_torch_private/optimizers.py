@@ -9,6 +9,7 @@ import torch
 from torch.optim import SGD, Adam, Optimizer
 
 from .features import OPTIMIZER_STEPS
+from .substitutes import unsubstituted
 
 ComptimeContext: Any = OPTIMIZER_STEPS.needs("torch._dynamo.comptime:ComptimeContext")
 _rule_map = OPTIMIZER_STEPS.needs("torch._dynamo.trace_rules:get_torch_obj_rule_map")
@@ -87,7 +88,7 @@ def has_pending_changes(context: ComptimeContext, objects: Collection[object] = 
     )
 
 
-def copy_of_clip_grad_norm() -> tuple[FunctionType, FunctionType]:
+def copy_of_clip_grad_norm() -> tuple[FunctionType, Callable[..., Any]]:
     """The function beneath its `no_grad` wrapper, and its code under another identity."""
     function = inspect.unwrap(torch.nn.utils.clip_grad_norm_)
-    return function, FunctionType(function.__code__, function.__globals__, function.__name__)
+    return function, unsubstituted(function)

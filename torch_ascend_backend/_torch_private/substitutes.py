@@ -1,4 +1,7 @@
-"""What a function that Dynamo traces in another's place may ask of the trace that it is in."""
+"""What a function that Dynamo traces in another's place may ask of the trace that it is in.
+
+Much of it can go when `substitute_in_graph` takes methods and operators, and can name a backend.
+"""
 
 import types
 from collections.abc import Callable, Mapping

@@ -62,19 +62,19 @@ class _Finding(NamedTuple):
 
 _ok = partial(_Finding, "ok")
 _note = partial(_Finding, "note")
-_fault = partial(_Finding, "FAULT")
+_problem = partial(_Finding, "FAULT")
 
 
 def report() -> int:
-    """Print each finding as it is made. The exit status is 1 if any is a fault."""
-    faults = 0
+    """Print each finding as it is made. The exit status is 1 if any is a problem."""
+    problems = 0
     for finding in _examine():
-        faults += finding.state == "FAULT"
+        problems += finding.state == "FAULT"
         print(f"{finding.state:<6}{finding.subject:<14}{finding.detail}", flush=True)
         if finding.remedy:
             print(f"{'':<20}-> {finding.remedy}")
-    print(f"\n{faults} to fix." if faults else "\nNothing to fix.")
-    return 1 if faults else 0
+    print(f"\n{problems} to fix." if problems else "\nNothing to fix.")
+    return 1 if problems else 0
 
 
 def _examine() -> Iterator[_Finding]:
@@ -141,7 +141,7 @@ def _torch(version: str | None) -> _Finding:
     if version and stacks.release(version) >= stacks.release(_OLDEST_TORCH):
         return _ok("torch", version)
     detail = f"{version} is too old" if version else "not installed"
-    return _fault("torch", detail, stacks.TORCH_INSTALL_COMMAND)
+    return _problem("torch", detail, stacks.TORCH_INSTALL_COMMAND)
 
 
 def _torch_npu(version: str | None, torch: str | None, stack: stacks.Stack | None) -> _Finding:
@@ -150,7 +150,7 @@ def _torch_npu(version: str | None, torch: str | None, stack: stacks.Stack | Non
         remedy = remedy and f"on a machine with an NPU and CANN: {remedy}"
         return _note("torch_npu", "not installed, so only the CPU is used", remedy)
     if torch and not stacks.fits(version, torch):
-        return _fault("torch_npu", f"{version} does not fit torch {torch}", remedy)
+        return _problem("torch_npu", f"{version} does not fit torch {torch}", remedy)
     return _ok("torch_npu", version)
 
 
@@ -166,13 +166,14 @@ def _torch_npu_remedy(torch: str, stack: stacks.Stack | None) -> str:
 def _failed_import(probe: _Answer, has_torch_npu: bool) -> _Finding:
     if _BESIDE_CUDA.search(probe["log"]):
         remedy = "install the CPU build of this torch, as PyTorch's installation page describes"
-        return _fault("import torch", "torch_npu cannot load beside a CUDA build of torch", remedy)
+        detail = "torch_npu cannot load beside a CUDA build of torch"
+        return _problem("import torch", detail, remedy)
     if missing := _MISSING_CANN.search(probe["log"]):
         detail = f"torch_npu cannot load {missing[0]}, so `import torch` fails"
-        return _fault("CANN", detail, _cann_remedy())
+        return _problem("CANN", detail, _cann_remedy())
     packages = "torch torch-npu" if has_torch_npu else "torch"
     remedy = f"see `python -c 'import torch'`; to start afresh: pip uninstall {packages}"
-    return _fault("import torch", probe["error"], remedy)
+    return _problem("import torch", probe["error"], remedy)
 
 
 def _cann_remedy() -> str:
@@ -188,7 +189,7 @@ def _cann(version: str | None) -> _Finding:
     if session.is_simulated():
         return _note("CANN", "the simulator's stand-in")
     if "ASCEND_HOME_PATH" not in os.environ:
-        return _fault("CANN", "ASCEND_HOME_PATH is not set", _cann_remedy())
+        return _problem("CANN", "ASCEND_HOME_PATH is not set", _cann_remedy())
     version = version or "an unknown version"
     return _ok("CANN", f"{version} in {os.environ['ASCEND_HOME_PATH']}")
 
@@ -196,13 +197,13 @@ def _cann(version: str | None) -> _Finding:
 def _chip(device: _Answer, stack: stacks.Stack | None) -> _Finding:
     if "soc" not in device:
         remedy = "run `npu-smi info`; check ASCEND_RT_VISIBLE_DEVICES and access to /dev/davinci*"
-        return _fault("chip", "torch_npu sees no NPU", remedy)
+        return _problem("chip", "torch_npu sees no NPU", remedy)
     found = f"{device['count']} x {device['soc']}"
     if session.is_simulated():
         found += " (simulated)"
     if chip := find_chip(device["soc"]):
         if lack := stacks.lacking_compiler(stack, chip):
-            return _fault("chip", f"{found} gets no fused kernels", lack)
+            return _problem("chip", f"{found} gets no fused kernels", lack)
         sizes = f"{chip.cores} vector cores, {chip.buffer_bytes // 1024} KiB of buffer each"
         return _ok("chip", f"{found}: {sizes}")
     return _note("chip", f"{found} is older or unknown: torch_npu's operators are used")
@@ -218,14 +219,14 @@ def _triton(needed: bool, stack: stacks.Stack | None) -> _Finding:
         if not needed:
             return _note("Triton", f"{found}; only an NPU needs triton-ascend")
         remedy = reinstall if upstream else install
-        return _fault("Triton", f"{found}, so the NPU gets no fused kernels", remedy)
+        return _problem("Triton", f"{found}, so the NPU gets no fused kernels", remedy)
     # From 3.2.1 it requires upstream Triton, and means to overwrite it.
     is_exclusive = stacks.release(ascend) < (3, 2, 1)
     if upstream and is_exclusive and _location("triton") == _location("triton-ascend"):
         detail = f"triton {upstream} and triton-ascend {ascend} have overwritten each other"
-        return _fault("Triton", detail, reinstall)
+        return _problem("Triton", detail, reinstall)
     if needed and not stacks.installed("pybind11"):
-        return _fault("Triton", "it needs pybind11", "pip install pybind11")
+        return _problem("Triton", "it needs pybind11", "pip install pybind11")
     return _ok("Triton", f"triton-ascend {ascend}")
 
 
@@ -257,7 +258,7 @@ def _compiler(subject: str, command: str, package: str, needed: bool) -> _Findin
     install = f"apt install {package} (or dnf install {package.replace('g++', 'gcc-c++')})"
     remedy = "unset CC, or point it at a compiler" if os.environ.get("CC") else install
     if needed:
-        return _fault(subject, f"`{command}` does not run", remedy)
+        return _problem(subject, f"`{command}` does not run", remedy)
     needed_by = "only an NPU, or the simulator on a CUDA build of torch, needs it"
     return _note(subject, f"`{command}` does not run; {needed_by}")
 
@@ -266,11 +267,11 @@ def _kernel(device: str, autoload: bool) -> _Finding:
     subject = f"{device.upper()} kernel"
     answer = _probe(f"device = {device!r}\n{_KERNEL_PROBE}", autoload)
     if "InvalidBackend" in answer.get("log", ""):
-        remedy = "pip install torch-ascend-backend, or `pip install -e .` in its source folder"
-        return _fault(subject, 'torch.compile does not know "ascend"', remedy)
+        remedy = "run `pip install .` in the source folder of torch-ascend-backend"
+        return _problem(subject, 'torch.compile does not know "ascend"', remedy)
     if not answer.get("kernels"):
         detail = answer.get("error", "the test function ran, but with no generated kernel")
-        return _fault(subject, detail, "fix the faults above; if none, report this")
+        return _problem(subject, detail, "fix the problems above; if none, report this")
     where = " (simulated)" if device == "npu" and session.is_simulated() else ""
     return _ok(subject, f"builds, runs and agrees with eager{where}")
 

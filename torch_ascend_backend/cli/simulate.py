@@ -96,10 +96,11 @@ def _run(parsed: argparse.Namespace, check_in: str = "") -> int:
     if parsed.mode != "no-values" or parsed.unprotected:
         return children.run(command, environment)
 
+    result_files = [path for path in map(Path, command[1:]) if _is_for_the_caller(path)]
     return sandbox.run(
         sandbox.Job(command, environment, writes_zeros=True),
         writable=[Path(check_in)] if check_in else [],
-        kept=sandbox.Kept(parsed.keep, [*filter(_is_for_the_caller, map(Path, command[1:]))]),
+        kept=sandbox.Kept(parsed.keep, result_files),
     )
 
 
@@ -111,10 +112,10 @@ def _is_for_the_caller(argument: Path) -> bool:
     temporary = Path(tempfile.gettempdir())
     if not argument.is_relative_to(temporary) or os.path.lexists(argument):
         return False
+    if ".." in argument.parts or not os.path.isdir(argument.parent):
+        return False
     is_in_working_folder = argument.is_relative_to(Path.cwd()) and temporary in Path.cwd().parents
-    return (
-        ".." not in argument.parts and os.path.isdir(argument.parent) and not is_in_working_folder
-    )
+    return not is_in_working_folder
 
 
 def _run_and_check(parsed: argparse.Namespace) -> int:

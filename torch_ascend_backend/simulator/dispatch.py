@@ -17,7 +17,8 @@ from .errors import SimulatorError
 
 Kernel = Callable[..., object]
 
-# Before 2.9, Python cannot get at a kernel. This files it again under a key that no tensor has.
+# `torch.library.get_kernel` came with torch 2.9, so dropping older releases retires this C++. It
+# registers a kernel again, under a dispatch key that no tensor has.
 # An operator such as `copy_` is replaced on the NPU and on the CPU, so each needs a key.
 _SPARE_FOR_NPU = "TESTING_ONLY_GenericWrapper"
 _SPARE_FOR_CPU = "TESTING_ONLY_GenericMode"

@@ -99,9 +99,10 @@ def _default_generator(index: int | None = None) -> torch.Generator:
 def install() -> None:
     """Extend torch_npu's `NPUGraph`, whose own methods still check streams and manage memory."""
     graph_class = torch.get_device_module("npu").NPUGraph
-    for extension in (_capture_begin, _capture_end, _replay):
-        name = extension.__name__.lstrip("_")
-        setattr(graph_class, name, functools.partialmethod(extension, getattr(graph_class, name)))
+    extensions = {"capture_begin": _capture_begin, "capture_end": _capture_end, "replay": _replay}
+    for name, extension in extensions.items():
+        original = getattr(graph_class, name)
+        setattr(graph_class, name, functools.partialmethod(extension, original))
 
 
 def _capture_begin(graph: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,8 @@ def run(program: Program, arguments: Sequence[object]) -> None:
     # Lanes past the end hold anything, and the interpreter's loops use a deprecated conversion.
     with numpy.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
-        _defined(program.source, program.name)[(program.grid,)](*pointers, **program.constants)
+        kernel = _defined(program.source, program.name)
+        kernel[(program.grid,)](*pointers, **program.constants)
 
 
 def _as_pointer(argument: object) -> object:
@@ -32,6 +33,7 @@ def _as_pointer(argument: object) -> object:
 
 @functools.cache
 def _fix_interpreter() -> None:
+    """Each fix can go when the interpreter of the oldest supported triton-ascend has it."""
     from triton.runtime import interpreter
 
     interpreter._convert_float = _convert_float
@@ -52,8 +54,9 @@ def _convert_float(array: Any, source: Any, result: Any, _rounding: object) -> A
     types = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
     bits = {32: torch.int32, 16: torch.int16}
     signed = array.copy().reshape(-1).view(f"int{source.primitive_bitwidth}")
-    converted = torch.from_numpy(signed).view(types[source.name]).to(types[result.name])
-    return converted.view(bits[result.primitive_bitwidth]).numpy().reshape(array.shape)
+    values = torch.from_numpy(signed).view(types[source.name])
+    converted = values.to(types[result.name]).view(bits[result.primitive_bitwidth])
+    return converted.numpy().reshape(array.shape)
 
 
 def _reduce_by_halves(reduction: Any, operands: tuple[Any, ...]) -> Any:
@@ -61,7 +64,9 @@ def _reduce_by_halves(reduction: Any, operands: tuple[Any, ...]) -> Any:
     (operand,) = operands
     array = operand.handle.data
     while (length := array.shape[reduction.axis]) > 1:
-        *halves, odd = numpy.split(array, [length // 2, length // 2 * 2], reduction.axis)
+        middle = length // 2
+        *halves, odd = numpy.split(array, [middle, 2 * middle], reduction.axis)
         pair = [reduction.to_tensor(half, operand.dtype) for half in halves]
-        array = numpy.concatenate([reduction.combine_fn.fn(*pair).handle.data, odd], reduction.axis)
+        combined = reduction.combine_fn.fn(*pair).handle.data
+        array = numpy.concatenate([combined, odd], reduction.axis)
     return reduction.to_tensor(array.squeeze(reduction.axis)[()], operand.dtype)

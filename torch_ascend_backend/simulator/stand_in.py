@@ -54,7 +54,11 @@ def build(torch_npu: Path, into: Path) -> None:
 
 
 def _placeholders(torch_npu: Path) -> dict[str, str]:
-    """A C definition, by name, for each CANN function that the wheel needs."""
+    """A C definition, by name, for each CANN function that the wheel needs.
+
+    Each only returns a value: 0 for success, or 8 as a handle that is never looked into. A kernel
+    logs its name, and any other function says that it is not simulated.
+    """
     libraries = [*torch_npu.glob("_C.*.so"), *torch_npu.glob("lib/*.so")]
     undefined = _run(["nm", "-D", "-u", *map(str, libraries)])
     linked = re.findall(r" U ((?:acl|rt[A-Z]|Hccl|Msprof|_ZNK?2ge)\w*)$", undefined, re.MULTILINE)
@@ -66,7 +70,8 @@ def _placeholders(torch_npu: Path) -> dict[str, str]:
         bodies |= {f"aclCreate{kind}": "8", f"aclDestroy{kind}": "0"}
     # Kernels are looked up at run time, so their names are strings and not symbols.
     strings = (torch_npu / "lib" / "libtorch_npu.so").read_bytes()
-    for name in map(bytes.decode, re.findall(rb"(acl(?:nn|[A-Z])\w+?)GetWorkspaceSize\0", strings)):
+    kernel_names = re.findall(rb"(acl(?:nn|[A-Z])\w+?)GetWorkspaceSize\0", strings)
+    for name in map(bytes.decode, kernel_names):
         bodies |= {name: f'sim_launch("{name}")', f"{name}GetWorkspaceSize": "0"}
     return {name: f"long {name}(void) {{ return {body}; }}" for name, body in bodies.items()}
 

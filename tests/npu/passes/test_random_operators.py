@@ -99,6 +99,6 @@ def test_every_operator_of_torch_npu_with_a_dropout_is_known_as_random():
         if formals & {"keep_prob", "dropout_prob", "dropout", "generator"} and not only_uses_a_mask:
             seen += 1
             is_tagged = torch.Tag.nondeterministic_seeded in op.tags
-            if not (is_tagged or quirks.TABLE.get(f"npu.{stem}", quirks.NONE).draws_unless):
+            if not (is_tagged or quirks.TABLE.get(f"npu.{stem}", quirks.NONE).random_unless):
                 unknown.add(stem)
     assert seen > 5 and not unknown

@@ -42,10 +42,15 @@ def wrong_elements(
 def typical_magnitude(flat: Tensor, zeros: bool = False) -> float:
     """A quantile: a mean or a maximum would be that of a mask's -1e9, and excuse anything."""
     sample = evenly_spread(flat, _TYPICAL_FROM).float().abs()
-    sample = sample[sample.isfinite() & ((sample > 0) | zeros)]
-    return float(sample.quantile(0.75 if zeros else 0.25)) if len(sample) else 0.0
+    sample = sample[sample.isfinite()]
+    if not zeros:
+        sample = sample[sample > 0]
+    if not len(sample):
+        return 0.0
+    return float(sample.quantile(0.75 if zeros else 0.25))
 
 
 def evenly_spread(flat: Tensor, count: int) -> Tensor:
     """About `count` elements. The stride is odd, so that they do not all lie in one column."""
-    return flat[:: len(flat) // count | 1]
+    stride = (len(flat) // count) | 1
+    return flat[::stride]

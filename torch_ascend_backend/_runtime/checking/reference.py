@@ -43,7 +43,8 @@ def moved(x: Tensor, device: torch.device = _CPU) -> Tensor:
 def require_room_for(tensors: Sequence[Tensor]) -> None:
     sizes = [4 * distinct_elements(x, x.stride()).numel() for x in tensors]
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # They all check at the same time.
-    if 2 * sum(sizes) + _TEMPORARIES * max(sizes, default=0) > _free_host_bytes() / ranks:
+    needed = 2 * sum(sizes) + _TEMPORARIES * max(sizes, default=0)
+    if needed > _free_host_bytes() / ranks:
         raise MemoryError("the host is out of memory")
 
 
@@ -70,9 +71,15 @@ class Reference:
         self.roundings = 0  # How many casts to a half type the last run met.
 
     def run(self, nudge: float = 0, seed: int = 0, unrounded: Collection[int] = ()) -> list[Tensor]:
-        """The results, then the updated arguments. `unrounded` numbers the casts to leave out."""
-        shake = partial(_nudged, step=nudge, generator=torch.Generator().manual_seed(seed))
+        """The results, then the updated arguments.
+
+        `nudge` moves each operand up or down by that fraction, which shows how much rounding could
+        change the results. `unrounded` numbers the casts to leave out.
+        """
+        generator = torch.Generator().manual_seed(seed)
+        shake = partial(_nudged, step=nudge, generator=generator)
         updated = self._plan.updated
+        # Even with no nudge, what is updated must be a copy.
         args = [shake(x) if nudge or n in updated else x for n, x in enumerate(self._args)]
         mode = _InFloat32(self._plan.device, unrounded, shake if nudge else None)
         with torch.autocast("cpu", enabled=False), mode:

@@ -43,7 +43,7 @@ def timings(kernel: Function, others: Others, plan: KernelPlan, args: Arguments)
     One result serves all sizes of about the same magnitude, and all the ranks of a job, which must
     make the same choice.
     """
-    magnitude = _bytes_of(args).bit_length() // 3
+    magnitude = _bytes_of(args).bit_length() // 3  # In steps of a factor of eight.
     subject = fingerprint(plan), plan.vendor, magnitude
     key = cache.key_of(*subject, npu_device.installation())
 
@@ -79,7 +79,8 @@ def _timings_within_memory(
     if _TEMPORARIES * traffic > room:
         # The others would raise the step's peak, which only a slow kernel is worth.
         alone = _measure({KERNEL: kernel}, plan, args)
-        if alone[KERNEL] <= _LAUNCH_US * len(plan.kernel.stages) + traffic / _BYTES_PER_US:
+        near_the_limit = _LAUNCH_US * len(plan.kernel.stages) + traffic / _BYTES_PER_US
+        if alone[KERNEL] <= near_the_limit:
             return alone
     return _measure({KERNEL: kernel, **others()}, plan, args)
 

@@ -161,8 +161,11 @@ def _skipped_rounding(got: Effects, plain: Effects, call: _Call) -> str | None:
     if not every_cast or all(got[n].equal(plain[n].to(got[n].dtype)) for n in floats):
         return None
 
-    single_casts = [[cast] for cast in every_cast[:_MOST_CASTS]] if len(every_cast) > 1 else []
-    for skipped in [every_cast, *single_casts]:
+    # All the casts are left out first. Only if the answer is mixed is each left out alone.
+    trials: list[Sequence[int]] = [every_cast]
+    if len(every_cast) > 1:
+        trials += [[cast] for cast in every_cast[:_MOST_CASTS]]
+    for skipped in trials:
         without = call.expected(unrounded=skipped)
         tallies = {n: _tally(got[n], plain[n], without[n]) for n in floats}
         for n, tally in tallies.items():
@@ -183,7 +186,8 @@ def _tally(got: Tensor, rounded: Tensor, unrounded: Tensor) -> _Tally:
     is_telling = gap.isfinite() & (gap > noise)
 
     def following(expected: Tensor) -> int:
-        return int((is_telling & ((got.float() - expected).abs() < gap / 8)).sum())
+        is_near = (got.float() - expected).abs() < gap / 8
+        return int((is_telling & is_near).sum())
 
     return _Tally(int(is_telling.sum()), following(rounded), following(unrounded))
 

@@ -49,7 +49,8 @@ class _Block:
         some = outputs[self.first]
         self.storage = some.untyped_storage()
         self.address = self.storage.data_ptr()
-        self.whole = some.as_strided([self.storage.nbytes() // some.element_size()], [1], 0)
+        elements = self.storage.nbytes() // some.element_size()
+        self.whole = some.as_strided([elements], [1], 0)
         self.uses_by_capture = 0  # Any more references to the storage are a caller's.
 
     def is_held(self) -> bool:
@@ -166,6 +167,7 @@ def _end_capture(captured: Any, pool: tuple[int, int]) -> None:
 
     `replay_plan.py` avoids each refusal that we know of. After any other, torch_npu before 2.13
     still takes its allocator and its generator to be capturing, and every later dropout raises.
+    Dropping those releases retires this.
     """
     try:
         captured.capture_end()

@@ -25,7 +25,7 @@ from .capture import Capture, is_on_npu, storage_id
 
 _MOST_SIGNATURES = 8  # Each capture has a memory pool of its own.
 _REMEMBERED_SIGNATURES = 256
-_WASTED_CAPTURES = 8  # And one more for each so many replays.
+_WASTED_CAPTURES = 8  # That many may be discarded, and one more for every 8 replays.
 _SHARE_OF_MEMORY = 0.25  # For all captures together, beyond the first of each graph.
 
 # The storages that forward captures lend, or read parameters from: a backward reads them in place.
@@ -98,6 +98,7 @@ class Replayer:
                 return capture
             if max(held) >= self._plan.returned:
                 return "the backward of an earlier call still needs what that call saved"
+            # The caller keeps these outputs, so a new capture will hand out copies of them.
             self._kept.update(held)
             self._discard([key])
         return self._why_not_yet(signature) or self._capture(key, args)
@@ -108,15 +109,17 @@ class Replayer:
             return True
         if self._phase == "backward" and storage_id(x) in _anchors:
             return True
-        if position not in self._moving:
-            if position not in self._first_places:
-                weak = private.StorageWeakRef(x.untyped_storage())
-                self._first_places[position] = weak, x.data_ptr()
-            storage, address = self._first_places[position]
-            if (storage.cdata, address) != (storage_id(x), x.data_ptr()):
-                self._moving.add(position)
-                self._discard([key for key in self._captures if key.addresses[position] == address])
-        return position not in self._moving
+        if position in self._moving:
+            return False
+        if position not in self._first_places:
+            weak = private.StorageWeakRef(x.untyped_storage())
+            self._first_places[position] = weak, x.data_ptr()
+        storage, address = self._first_places[position]
+        if storage.cdata == storage_id(x) and address == x.data_ptr():
+            return True
+        self._moving.add(position)
+        self._discard([key for key in self._captures if key.addresses[position] == address])
+        return False
 
     def _why_not_yet(self, signature: Hashable) -> str | None:
         if signature not in self._seen:
@@ -129,7 +132,8 @@ class Replayer:
         self._discard([key for key, capture in self._captures.items() if capture.is_stale()])
         if self._wasted > _WASTED_CAPTURES + self._replays // _WASTED_CAPTURES:
             return "its parameters, or the inputs that it changes, keep moving in memory"
-        if len({signature, *(key.signature for key in self._captures)}) > _MOST_SIGNATURES:
+        signatures = {key.signature for key in self._captures} | {signature}
+        if len(signatures) > _MOST_SIGNATURES:
             return f"it has been captured for {_MOST_SIGNATURES} other sets of sizes and numbers"
         if self._captures:
             total = npu_device.module().get_device_properties(self._plan.device).total_memory

@@ -17,7 +17,8 @@ class Kept:
 
 
 def keep(overlay: Overlay, kept: Kept, environment: Mapping[str, str]) -> None:
-    written: list[tuple[str, str]] = []
+    """Move what is to be kept from scratch to its real place. No download replaces a file."""
+    written: list[tuple[str, str]] = []  # Each real path, and its copy in scratch.
     for top in map(os.path.realpath, kept.paths):
         written += overlay.written_under(top)
     for file in map(os.path.realpath, kept.files):
@@ -39,7 +40,7 @@ def _from_hugging_face(
     home = environment.get("HF_HOME") or f"{caches}/huggingface"
     hub = _resolved(environment.get("HF_HUB_CACHE") or f"{home}/hub")
     for path, copy in overlay.written_under(hub):
-        section = Path(path).relative_to(hub).parts[1:2]
+        section = Path(path).relative_to(hub).parts[1:2]  # As in `models--NAME/blobs/HASH`.
         if section in (("blobs",), ("refs",)) or os.path.islink(copy):
             yield path, copy
 

@@ -90,19 +90,33 @@ LARGE_WRITE = 1 << 20
 
 @dataclass(frozen=True)
 class Processor:
-    """The last five are positions in the kernel's array of registers."""
-
     column: int  # Of `NUMBERS`.
-    audit_code: int
-    registers: int
+    audit_code: int  # By which seccomp names it.
+    registers: int  # How many the kernel's array has. The rest are positions in that array.
     arguments: tuple[int, ...]
     number: int
     result: int
     stack_pointer: int
 
 
-_X86_64 = Processor(0, 0xC000003E, 27, (14, 13, 12, 7, 9, 8), 15, 10, 19)
-_AARCH64 = Processor(1, 0xC00000B7, 34, (0, 1, 2, 3, 4, 5), 8, 0, 31)
+_X86_64 = Processor(
+    column=0,
+    audit_code=0xC000003E,
+    registers=27,
+    arguments=(14, 13, 12, 7, 9, 8),
+    number=15,
+    result=10,
+    stack_pointer=19,
+)
+_AARCH64 = Processor(
+    column=1,
+    audit_code=0xC00000B7,
+    registers=34,
+    arguments=(0, 1, 2, 3, 4, 5),
+    number=8,
+    result=0,
+    stack_pointer=31,
+)
 _PROCESSOR = _AARCH64 if platform.machine() == "aarch64" else _X86_64
 _NAMES = {numbers[_PROCESSOR.column]: name for name, numbers in NUMBERS.items()}
 
@@ -231,8 +245,10 @@ _RETURN = 0x06
 _ALLOW = 0x7FFF0000
 _TRACE = 0x7FF00000
 _REFUSE = 0x00050000 | errno.ENOSYS
+# Offsets in the kernel's `seccomp_data`.
 _NUMBER_FIELD = 0
 _PROCESSOR_FIELD = 4
+_FIRST_ARGUMENT_FIELD = 16
 # Calls that matter only for some values of an argument: its position, a test, and whether to
 # trace if that holds. `fstat` is a `newfstatat` with an empty path.
 _CONDITIONS = {
@@ -263,7 +279,7 @@ def _tracing(name: str) -> list[bytes]:
         return [_instruction(_RETURN, _TRACE)]
     position, test, operand, traces_if_true = _CONDITIONS[name]
     return [
-        _instruction(_LOAD, 16 + 8 * position),
+        _instruction(_LOAD, _FIRST_ARGUMENT_FIELD + 8 * position),
         _instruction(test, operand, skip_if_false=1),
         _instruction(_RETURN, _TRACE if traces_if_true else _ALLOW),
         _instruction(_RETURN, _ALLOW if traces_if_true else _TRACE),

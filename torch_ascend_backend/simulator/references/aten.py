@@ -85,8 +85,9 @@ def _batched_product(left: Tensor, right: Tensor, output: Tensor | None) -> Tens
 
 def _in_fp32(op: OpOverload, **fixed: object) -> None:
     """Its type arguments are fixed, since storing converts the results."""
+    names = [argument.name for argument in op._schema.arguments]
 
-    @reference(op.name(), takes=" ".join(argument.name for argument in op._schema.arguments))
+    @reference(op.name(), takes=" ".join(names))
     def compute(**given: object) -> object:
         return op(**{name: widened(value) for name, value in (given | fixed).items()})
 
@@ -108,8 +109,10 @@ def histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
 
 @reference("npu::_npu_dropout", is_random=True)
 def npu_dropout(self: Tensor, p: float, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The mask has one bit for each element, lowest bit first, and is padded."""
+    is_kept = torch.rand(self.shape, dtype=torch.float32) >= p
     bits = torch.zeros(outputs[1].numel() * 8, dtype=torch.uint8)
-    bits[: self.numel()] = torch.rand(self.shape, dtype=torch.float32).flatten() >= p
+    bits[: self.numel()] = is_kept.flatten()
     mask = (bits.view(-1, 8) << torch.arange(8)).sum(1, dtype=torch.uint8)
     return npu_dropout_backward(self, mask, p), mask
 
@@ -129,8 +132,10 @@ def npu_dropout_backward(grad_output: Tensor, mask: Tensor, p: float) -> Tensor:
 def native_dropout_backward(grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
     if mask.dtype != torch.uint8 or mask.numel() * 8 < grad_output.numel():
         raise RuntimeError("a dropout mask on the NPU is uint8, with one bit for each element")
-    bits = (mask.reshape(-1, 1) >> torch.arange(8, dtype=torch.uint8) & 1).bool().flatten()
-    return grad_output * bits[: grad_output.numel()].view(grad_output.shape) * scale
+    shifted = mask.reshape(-1, 1) >> torch.arange(8, dtype=torch.uint8)
+    bits = (shifted & 1).bool().flatten()
+    is_kept = bits[: grad_output.numel()].view(grad_output.shape)
+    return grad_output * is_kept * scale
 
 
 def _gradient(name: str, takes: str = "") -> Callable[[Callable[..., Tensor]], None]:
@@ -174,7 +179,7 @@ def cross_entropy(self: Tensor, target: Tensor, reduction: str, ignore_index: in
     require(in_range, "npu_cross_entropy_loss", "labels in range: a negative one is never ignored")
     log_probabilities = self.float().log_softmax(-1)
     loss = F.nll_loss(log_probabilities, target, ignore_index=ignore_index, reduction=reduction)
-    return loss, log_probabilities, None, None
+    return loss, log_probabilities, None, None  # The last two are for a z-loss.
 
 
 @reference("npu::npu_cross_entropy_loss_backward", ignored="grad_zloss lse_for_zloss")

@@ -129,7 +129,8 @@ class Evaluation:
     def _resize_and_fill(self, operands: Given, outputs: Any) -> None:
         """Never captured: torch_npu waits for the stream to learn these sizes."""
         with plain_cpu():
-            results = self.op(**operands | {out: operands[out].new_empty(0) for out in self.outs})
+            resizable = {out: operands[out].new_empty(0) for out in self.outs}
+            results = self.op(**(operands | resizable))
             for output, result in zip(tensors_in(outputs), tensors_in(results)):
                 host_view(output.resize_(result.shape)).copy_(result)
 

@@ -1,5 +1,6 @@
 """torch_npu's fused operators, within CANN's documented limits."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -42,7 +43,9 @@ def rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> 
     unit = self * rstd
     scaled = dy.float() * gamma
     along_unit = (scaled * unit).mean(axes, keepdim=True)
-    return (scaled - unit * along_unit) * rstd, (dy * unit).sum_to_size(gamma.shape)
+    x_grad = (scaled - unit * along_unit) * rstd
+    gamma_grad = (dy * unit).sum_to_size(gamma.shape)
+    return x_grad, gamma_grad
 
 
 @reference("npu::npu_add_rms_norm")
@@ -121,7 +124,9 @@ def _quarter_turn(x: Tensor, mode: str) -> Tensor:
     if mode == "half":
         first, second = x.chunk(2, -1)
         return torch.cat((-second, first), -1)
-    return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    even = x[..., ::2]
+    odd = x[..., 1::2]
+    return torch.stack((-odd, even), -1).flatten(-2)
 
 
 @reference("npu::npu_rotary_mul")
@@ -160,10 +165,12 @@ def grouped_matmul(x: list[Tensor], weight: list[Tensor], group_list: Tensor, **
     require(not (chip and chip.is_950 and a.dtype == torch.float32), name, "a half type on the 950")
 
     require(group_list.dtype == torch.int64 and len(group_list) <= 1024, name, "int64 groups")
-    ends = (group_list.cumsum(0) if mode["group_list_type"] == 1 else group_list).tolist()
-    groups = list(map(slice, [0, *ends], ends))
+    has_sizes = mode["group_list_type"] == 1  # And not ends.
+    ends = group_list.cumsum(0).tolist() if has_sizes else group_list.tolist()
+    groups = [slice(start, end) for start, end in pairwise([0, *ends])]
     rows = a.size(0 if group_type == _ROWS else 1)
-    require(ends == sorted(ends) and ends[0] >= 0 and ends[-1] <= rows, name, "ordered groups")
+    is_ordered = ends == sorted(ends) and ends[0] >= 0 and ends[-1] <= rows
+    require(is_ordered, name, "ordered groups")
 
     if group_type == _SUMS:
         require(a.T.is_contiguous() and b.is_contiguous(), name, "x transposed, and not weight")

@@ -27,11 +27,16 @@ class _TorchNpuFinder:
         return spec
 
 
+def _run_hidden_sitecustomize() -> None:
+    """Python runs only the first file of this name, so each hands on to the next."""
+    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+    hidden = importlib.machinery.PathFinder.find_spec(__name__, later)
+    if hidden and hidden.loader:
+        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+
+
 if __name__ == "sitecustomize":
     # Last, so that these only fill in for packages that the user lacks.
     sys.path.append(os.environ.get("_TORCH_ASCEND_SIMULATED_SUPPORT", os.devnull))
     sys.meta_path.insert(0, _TorchNpuFinder())
-    # The file of this name that this one hides.
-    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
-    if (hidden := importlib.machinery.PathFinder.find_spec(__name__, later)) and hidden.loader:
-        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+    _run_hidden_sitecustomize()
