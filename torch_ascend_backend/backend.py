@@ -12,12 +12,12 @@ from ._options import parse_options
 from ._runtime import kernel_site
 from ._tiles.tile import require_rules_were_applied
 from ._torch_private import features
-from ._tracing import skipped
+from ._tracing import attempts, peers, skipped
 from ._update import calls
 from .fx_passes.ops.attention import verification as attention_verification
 
 _tracing.install()  # `torch.compile` imports this module before Dynamo starts on any frame.
-skipped.install()
+attempts.follow()
 
 
 def ascend(
@@ -33,7 +33,11 @@ def ascend(
         return calls.compile_around(captured, settings)
     require_rules_were_applied(captured.graph, example_inputs)
     turns = handover.mark_turns(captured)
-    return handover.in_turn(compile_captured(captured, example_inputs, settings), turns)
+
+    def compile_it() -> Compiled:
+        return handover.in_turn(compile_captured(captured, example_inputs, settings), turns)
+
+    return peers.compile_together(captured, compile_it)
 
 
 def _reset() -> None:

@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import sys
+import time
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -16,21 +18,30 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 
-from torch_ascend_backend._common.notices import warn_once
+from torch_ascend_backend._common.notices import Cause, warn_once
+from torch_ascend_backend._runtime.checking import consensus, verification
 from torch_ascend_backend._runtime.checking.consensus import RanksDisagree
+from torch_ascend_backend._tracing import eager_steps
+from torch_ascend_backend.fx_passes import pipeline
 from torch_ascend_backend.kernels.host.c_compiler import Compiler
 from torch_ascend_backend.kernels.host.target import HostTarget
 from torch_ascend_backend.kernels.target import BuildError
 
 RANK = int(os.environ.get("RANK", "0"))
-CASES = []
+CASES = {"quick": [], "slow": []}
 
 
 def case(function):
-    CASES.append(function)
+    CASES["quick"].append(function)
+    return function
+
+
+def slow_case(function):
+    CASES["slow"].append(function)
     return function
 
 
@@ -154,16 +165,127 @@ def one_rank_of_a_machine_warns():
     assert sorted(gathered(len(caught))) == [1, 2]
 
 
-def main(folder):
+def order_of_gradients(model, run):
+    order = []
+    for name, weight in model.named_parameters():
+        weight.register_post_accumulate_grad_hook(lambda _, name=name: order.append(name))
+    run(torch.ones(3 + RANK, 4)).sum().backward()
+    return order
+
+
+def at_the_limit_on(rank):
+    """As if that rank alone had met too many shapes."""
+    return torch._dynamo.config.patch(recompile_limit=0 if rank == RANK else 8)
+
+
+@case
+def a_rank_in_eager_gets_its_gradients_in_the_same_order():
+    model = SmallModel()
+    with at_the_limit_on(1), reporting() as report:
+        first, second = gathered(order_of_gradients(model, compiled(model)))
+    assert first == second == ["down.bias", "down.weight", "up.bias", "up.weight"]
+    assert bool(report().kernels) == (RANK == 0)
+
+
+class ParallelModel(nn.Module):
+    """Both ranks compute the norm, and nothing averages its gradient."""
+
+    def __init__(self, width):
+        super().__init__()
+        torch.manual_seed(0)
+        self.norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 2 * width)
+        self.down = nn.Linear(2 * width, width)
+        plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        parallelize_module(self, init_device_mesh("cpu", (2,)), plan)
+
+    def forward(self, x):
+        return self.down(self.up(self.norm(x).tanh())).sin().sum()
+
+
+def kernels_in_tensor_parallel(width, mishap=contextlib.nullcontext, **options):
+    """Requires that the ranks' replicated gradients have the same bits. Rank 1 has the mishap."""
+    model = ParallelModel(width)  # With a width of its own, a case has kernels of its own.
+    x = torch.randn(16, width)
+    want = torch.autograd.grad(model(x), list(model.norm.parameters()))
+    with mishap() if RANK else contextlib.nullcontext(), reporting() as report:
+        loss = compiled(model, strict=False, **options)(x)
+        got = torch.autograd.grad(loss, list(model.norm.parameters()))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert all(map(torch.equal, *gathered(got)))
+    return len(report().kernels)
+
+
+def failing_late(*_):
+    time.sleep(0.2)  # Rank 0 has passed the kernel by then.
+    return "it is wrong here"
+
+
+@slow_case
+def tensor_parallel_ranks_use_kernels():
+    assert kernels_in_tensor_parallel(32) > 0
+
+
+@slow_case
+def tensor_parallel_ranks_drop_a_kernel_that_fails_on_one():
+    mishap = functools.partial(mock.patch.object, verification, "find_mismatch", failing_late)
+    assert kernels_in_tensor_parallel(24, mishap, verify="first") == 0
+
+
+@slow_case
+def tensor_parallel_ranks_drop_a_graph_that_one_cannot_compile():
+    assert kernels_in_tensor_parallel(40, functools.partial(at_the_limit_on, 1)) == 0
+    torch._dynamo.reset()
+    broken = functools.partial(
+        mock.patch.dict, pipeline.PRE_AUTOGRAD, adapters=mock.Mock(side_effect=MemoryError)
+    )
+    assert kernels_in_tensor_parallel(32, broken) == 0
+
+
+@case
+def a_tensor_parallel_rank_that_drops_a_kernel_later_and_alone_raises():
+    wrong = Cause.WRONG.because("it fails at a new size")
+    with mock.patch.object(consensus, "peers", {1 - RANK}):
+        for kernel in ("first", "second"):
+            assert consensus.agreed_objection(kernel, None, updates=False) is None
+        assert consensus.agreed_objection("first", wrong, updates=False) == wrong
+        if RANK:
+            with mock.patch.object(consensus._poll, "seconds", 0), pytest.raises(RanksDisagree):
+                consensus.agreed_objection("second", wrong, updates=False)
+
+
+@slow_case
+def a_rank_that_alone_would_step_in_eager_raises():
+    weight = weight_with_a_gradient()
+    optimizer = SGD([weight], lr=0.5, momentum=0.5)
+
+    @compiled
+    def step(name):
+        if name:
+            optimizer.step()
+
+    step("compiled on both ranks")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        step("in eager on both")
+        stepped = weight.tolist()
+        if RANK:
+            with mock.patch.object(eager_steps._poll, "seconds", 0), pytest.raises(RanksDisagree):
+                step("in eager on one")
+    assert weight.tolist() == stepped == [-0.25] * 3
+    dist.barrier()
+
+
+def main(folder, kind):
     store = dist.FileStore(str(folder / "store"), 2)
     patience = datetime.timedelta(minutes=2)
     dist.init_process_group("gloo", store=store, rank=RANK, world_size=2, timeout=patience)
-    for function in CASES:
+    for function in CASES[kind]:
         torch._dynamo.reset()
+        consensus.peers.clear()
         function()
         (folder / f"{function.__name__} {RANK}").touch()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
 import ranks_job
 
 
-def test_two_ranks(tmp_path):
+@pytest.mark.parametrize("kind", ["quick", pytest.param("slow", marks=pytest.mark.slow)])
+def test_two_ranks(tmp_path, kind):
     """One test, so that parallel test processes do not each start the job."""
-    command = [sys.executable, ranks_job.__file__, tmp_path]
+    command = [sys.executable, ranks_job.__file__, tmp_path, kind]
     ranks = []
     for rank in range(2):
         settings = {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -19,5 +21,5 @@ def test_two_ranks(tmp_path):
     statuses = [process.wait() for process in ranks]
     logs = "\n".join(path.read_text()[-4000:] for path in tmp_path.glob("log *"))
     assert statuses == [0, 0], logs
-    for case in ranks_job.CASES:
+    for case in ranks_job.CASES[kind]:
         assert len(list(tmp_path.glob(f"{case.__name__} *"))) == 2

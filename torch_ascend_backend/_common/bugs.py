@@ -5,6 +5,8 @@ import traceback
 from . import cache
 from .notices import Cause, MovedName, Reason, warn_once
 
+contained: list[str] = []  # In this process, each in a few words.
+
 
 def report_bug(error: Exception, place: str, outcome: str) -> Reason:
     """Warn once of an exception of ours in `place`, and save its traceback for a bug report."""
@@ -12,6 +14,7 @@ def report_bug(error: Exception, place: str, outcome: str) -> Reason:
         return Cause.BUG.because(str(error))
     details = "".join(traceback.format_exception(error))
     summary = f"{place} failed: {error!r}"
+    contained.append(summary)
     try:
         path = cache.cache_root() / "bugs" / f"{cache.key_of(details)}.txt"
         path.parent.mkdir(exist_ok=True)

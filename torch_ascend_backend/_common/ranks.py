@@ -1,15 +1,17 @@
-"""Lets the ranks of a distributed job make the same choices, without waiting for each other.
+"""Lets the ranks of a distributed job make the same choices, through the job's key-value store.
 
 A kernel and the operators that it replaces differ in their last bits, so replicas of a weight stay
 equal only if every rank runs the same one. A collective could settle that, but ranks meet kernels
 at different times, or never, and would hang. So the first rank to answer a question writes its
-answer to the job's key-value store, and the others take it from there.
+answer to the store, and the others take it from there. Only ranks that are known to work in step
+wait for each other, in a `Poll`.
 """
 
 import hashlib
 import json
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 Answer = TypeVar("Answer")  # Whatever JSON can hold.
@@ -27,7 +29,7 @@ def first_answer(question: str, answer: Callable[[], Answer]) -> Answer:
     """The answer of whichever rank had one first. `answer` is called only if none has yet."""
     if (store := _store()) is None:
         return answer()
-    key = f"torch-ascend-backend/{hashlib.sha256(question.encode(errors='replace')).hexdigest()}"
+    key = _key_of(question)
     store_is_gone = sys.modules["torch.distributed"].DistError  # With rank 0, which has finished.
     try:
         if store.check([key]):
@@ -35,6 +37,51 @@ def first_answer(question: str, answer: Callable[[], Answer]) -> Answer:
         return json.loads(store.compare_set(key, "", json.dumps(answer())))
     except store_is_gone:
         return answer()
+
+
+def is_answered(question: str) -> bool:
+    try:
+        return (store := _store()) is not None and store.check([_key_of(question)])
+    except sys.modules["torch.distributed"].DistError:
+        return False
+
+
+def announce(question: str, answer: Answer) -> Answer:
+    """Give this rank's own answer. The first stays, even one that a `Poll` gave in its name."""
+    return first_answer(_put_to(rank(), question), lambda: answer)
+
+
+class Poll:
+    """Waits for what other ranks announce. Each silence halves its patience, to bound the sum."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def answers(self, question: str, ranks: Iterable[int], if_silent: Answer) -> dict[int, Answer]:
+        questions = {number: _put_to(number, question) for number in ranks}
+        deadline = time.monotonic() + (self.seconds if _is_store_shared() else 0)
+        pending = list(questions.values())
+        while pending := [x for x in pending if not is_answered(x)]:
+            if time.monotonic() >= deadline:
+                self.seconds /= 2
+                break
+            time.sleep(0.02)
+        return {number: first_answer(x, lambda: if_silent) for number, x in questions.items()}
+
+
+def _put_to(number: int, question: str) -> str:
+    return f"{question}, on rank {number}"
+
+
+def _key_of(question: str) -> str:
+    return f"torch-ascend-backend/{hashlib.sha256(question.encode(errors='replace')).hexdigest()}"
+
+
+def _is_store_shared() -> bool:
+    store = _store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store is not None and not isinstance(store, sys.modules["torch.distributed"].HashStore)
 
 
 def _store() -> Any:

@@ -74,7 +74,7 @@ class KernelSite:
         self._verify = options.verify or ("first" if is_on_npu else "off")
         self._updates = any(other.updated for other in program.kernels)
         # Ranks share their times, but one that lacks the memory to tune could not follow.
-        is_replicated = self._updates and ranks.is_one_of_many()
+        is_replicated = (self._updates and ranks.is_one_of_many()) or consensus.peers
         self._must_tune = options.tune and self._is_tunable and is_on_npu and not is_replicated
         self._has_passed = False
         self._trial_calls = 0  # Those that wrote anything.

@@ -16,6 +16,7 @@ from .._torch_private import dynamo_hooks, graph_break, optimizers as private, r
 from .._torch_private.dynamo_hooks import comptime
 from .._torch_private.optimizers import ComptimeContext
 from .._update import calls, stepping
+from . import eager_steps
 
 _CLIP, _clip_as_written = private.copy_of_clip_grad_norm()
 _is_covered = False  # Of the call that is being traced. Dynamo's compile lock is held.
@@ -87,6 +88,7 @@ def _look_at_step(context: ComptimeContext) -> None:
         return
     _is_covered = True
     calls.optimizers[id(optimizer)] = optimizer
+    eager_steps.note_compiled(optimizer)
     private.note_step_for_schedulers(optimizer)
     with real_tensors():
         stepping.make_state(optimizer)  # The rest of the function may read it.

@@ -1,18 +1,15 @@
 """Notes the code that Dynamo leaves in eager, and warns when that is much of a model."""
 
-import functools
 import inspect
 import re
 import weakref
 from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import CodeType
 
 from torch import nn
 
 from .._common.notices import warn_once
-from .._common.progress import showing
 from .._runtime import recordings
 from .._torch_private import dynamo_settings, frames
 from . import engines, remedies
@@ -42,16 +39,6 @@ _findings: dict[Uncompiled, _Finding] = {}
 _given_up: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
-@functools.cache
-def install() -> None:
-    frames.follow("ascend", _begin, _note)
-
-
-def _begin(attempt: frames.Attempt) -> AbstractContextManager[object]:
-    engines.prepare_for(attempt)
-    return showing(f"compiling {_name(attempt.code)}")
-
-
 def forget() -> None:
     _findings.clear()
     _given_up.clear()
@@ -75,7 +62,7 @@ def known(met: Collection[object], reached: Iterable[object]) -> list[Uncompiled
     return sorted(relevant, key=lambda uncompiled: -_findings[uncompiled].share)
 
 
-def _note(attempt: frames.Attempt) -> None:
+def note(attempt: frames.Attempt) -> None:
     endings = [*attempt.breaks, attempt.failure] if attempt.failure else attempt.breaks
     left = [uncompiled for ending in endings if (uncompiled := _left_by(ending, attempt))]
     if not left:
@@ -118,18 +105,18 @@ def _left_by(ending: frames.Ending, attempt: frames.Attempt) -> Uncompiled | Non
         reason = f"it hit Dynamo's recompile limit, and the last guard to fail was `{reason}`"
         is_users = not remedies.is_a_librarys(line) and not dynamo_settings.is_sharing_graphs()
         remedy = remedies.FOR_THE_LIMIT if is_users else remedies.for_a_library()
-        return Uncompiled(_name(code), reason, line, remedy)
+        return Uncompiled(name_of(code), reason, line, remedy)
     if attempt.lost_a_checkpoint:
-        return Uncompiled(f"the code that {_name(code)} checkpoints", reason, line, remedy)
+        return Uncompiled(f"the code that {name_of(code)} checkpoints", reason, line, remedy)
     if ending is attempt.failure:
-        return Uncompiled(_name(code), reason, line, remedy)
+        return Uncompiled(name_of(code), reason, line, remedy)
     if "disable" in reason:
         function = _FUNCTION_IN_A_REASON.search(reason)
         name = function[1] if function else "a function"
         return Uncompiled(name, "it is wrapped in torch.compiler.disable", line, remedy)
     if reason == "step_unsupported":
         reason = "Dynamo cannot resume after a graph break that follows this line"
-        return Uncompiled(f"the rest of {_name(code)}", reason, line, remedy)
+        return Uncompiled(f"the rest of {name_of(code)}", reason, line, remedy)
     return None
 
 
@@ -170,7 +157,7 @@ def _code_of(item: object) -> CodeType | None:
     return getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
 
 
-def _name(code: CodeType) -> str:
+def name_of(code: CodeType) -> str:
     if _is_torchs(code):
         return "the model's forward"
     name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]

@@ -118,7 +118,7 @@ class Kernels:
         try:
             kernel = _kernel_for(row, self._options)
         except Exception as error:
-            if self._options.strict or isinstance(error, Warning):
+            if self._options.strict or isinstance(error, Warning | consensus.RanksDisagree):
                 raise
             kernel = report_bug(error, f"making the kernel {row.formula.name}", "it runs in eager")
         first = row.vectors[0]
