@@ -59,6 +59,21 @@ def _parameter_gradients(grad: Expr, normal: Expr, dims: list[int]) -> tuple[Exp
     return reduce("sum", grad * normal, dims), reduce("sum", grad, dims)
 
 
+def _gradients(
+    grad: Expr,
+    x: Expr,
+    centre: Expr,
+    rstd: Expr,
+    weight: Expr | None,
+    within: list[int],
+    across: list[int],
+) -> Results:
+    """Of a norm `within` some dimensions, whose weight and bias are shared `across` others."""
+    normal = (x - centre) * rstd
+    input_grad = _input_gradient(_affine(grad, weight), normal, rstd, within)
+    return input_grad, *_parameter_gradients(grad, normal, across)
+
+
 def _shaped(x: Expr | None, shape: list[Size]) -> Expr | None:
     return None if x is None else ex.reshape(x, shape)
 
@@ -95,9 +110,7 @@ def _layer_norm_backward(
     *_: object,
 ) -> Results:
     across_rows, within_row = _split_dims(x, shape)
-    normal = (x - centre) * rstd
-    input_grad = _input_gradient(_affine(grad, weight), normal, rstd, within_row)
-    return input_grad, *_parameter_gradients(grad, normal, across_rows)
+    return _gradients(grad, x, centre, rstd, weight, within=within_row, across=across_rows)
 
 
 def _rms_norm(
@@ -128,11 +141,17 @@ if hasattr(aten, "_fused_rms_norm_backward"):  # An older torch spells the norm 
 # Group norm, on the input as [batch, groups, channels of a group, positions]
 
 
-def _group_width(channels: Size, positions: Size, groups: Size) -> Size:
+def _grouped(x: Expr, batch: Size, channels: Size, positions: Size, groups: Size) -> Expr:
     width = exact_quotient(channels, groups)
     if width is None or 0 in (channels, positions):
         raise Unsupported("its channels are not known to divide into groups")
-    return width
+    return ex.reshape(x, [batch, groups, width, positions])
+
+
+def _by_channel(parameter: Expr | None, grouped: Expr) -> Expr | None:
+    """A weight or a bias, shaped to broadcast against the grouped input."""
+    _, groups, width, _ = grouped.shape
+    return _shaped(parameter, [groups, width, 1])
 
 
 @exact(aten.native_group_norm)
@@ -147,11 +166,8 @@ def _group_norm(
     groups: Size,
     eps: Argument,
 ) -> Results:
-    width = _group_width(channels, positions, groups)
-    x = ex.reshape(x, [batch, groups, width, positions])
-    weight = _shaped(weight, [groups, width, 1])
-    bias = _shaped(bias, [groups, width, 1])
-    return _normalised(x, [2, 3], eps, weight, bias)
+    x = _grouped(x, batch, channels, positions, groups)
+    return _normalised(x, [2, 3], eps, _by_channel(weight, x), _by_channel(bias, x))
 
 
 @exact(aten.native_group_norm_backward)
@@ -168,16 +184,11 @@ def _group_norm_backward(
     groups: Size,
     *_: object,
 ) -> Results:
-    width = _group_width(channels, positions, groups)
-    grad = ex.reshape(grad, [batch, groups, width, positions])
-    x = ex.reshape(x, [batch, groups, width, positions])
+    x = _grouped(x, batch, channels, positions, groups)
+    grad = ex.reshape(grad, x.shape)
     centre = ex.reshape(centre, [batch, groups, 1, 1])
     rstd = ex.reshape(rstd, [batch, groups, 1, 1])
-    weight = _shaped(weight, [groups, width, 1])
-
-    normal = (x - centre) * rstd
-    input_grad = _input_gradient(_affine(grad, weight), normal, rstd, [2, 3])
-    return input_grad, *_parameter_gradients(grad, normal, [0, 3])
+    return _gradients(grad, x, centre, rstd, _by_channel(weight, x), within=[2, 3], across=[0, 3])
 
 
 # Batch norm
