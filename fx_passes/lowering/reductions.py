@@ -143,8 +143,9 @@ def _log_softmax(call: Call, x: Expr, dim: int, half_to_float: bool = False) -> 
 
 @rule(aten._softmax_backward_data)
 def _softmax_backward(call: Call, grad: Expr, y: Expr, dim: int, *_: object) -> Expr:
+    # Not `y * (grad - sum)`: `grad` would stay alive beside `weighted`, and make each tile smaller.
     weighted = grad * y
-    return y * (grad - reduce("sum", weighted, dims_of(weighted, dim)))
+    return weighted - y * reduce("sum", weighted, dims_of(weighted, dim))
 
 
 @rule(aten._log_softmax_backward_data)

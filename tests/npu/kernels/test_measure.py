@@ -59,6 +59,14 @@ def test_a_row_that_is_read_again_shows():
     assert row.moved_bytes / row.operand_bytes == pytest.approx(1.5, abs=0.01)
 
 
+def test_the_softmax_backward_holds_two_rows_of_4096():
+    def backward(grad, y):
+        return torch.ops.ascend.softmax_grad_ext(grad, y, None, -1)
+
+    (row,) = rows_of(backward, half(4096, 4096), half(4096, 4096))
+    assert row.tile == {"BLOCK0": 2, "BLOCK1": 4096} and row.double_buffered
+
+
 def norm_and_rotary(q, adapter, weight, cos, sin):
     total = (q + adapter).to(q.dtype)
     normal = functional.rms_norm(total.unflatten(-1, (8, 128)), [128], weight)
