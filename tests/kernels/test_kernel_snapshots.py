@@ -118,7 +118,7 @@ def fused_to_copy_pow_mean_add_rsqrt_mul_0(in0, in1, out0, BLOCK0: tl.constexpr,
         v4 = v3 * 0.0009765625
         v5 = v4 + 1e-06
         v6 = tl.rsqrt(v5)
-        v7 = rounded(v6, tl.bfloat16)
+        v7 = rounded_block(v6, tl.bfloat16)
         v8 = v1 * v7[:, None]
         v9 = v8 * v0[None, :]
         tl.store(out0 + i0[:, None] * 1024 + i1[None, :], v9.to(tl.bfloat16), mask=inside0[:, None])""",

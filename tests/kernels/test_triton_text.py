@@ -105,6 +105,15 @@ def sum_of_columns_finish(in0, out0, partial0, BLOCK0: tl.constexpr, BLOCK1: tl.
     )
 
 
+@pytest.mark.parametrize(
+    ("soc", "helper"), [("Ascend910B2", "rounded_block("), ("Ascend950PR_9589", "rounded(")]
+)
+def test_only_the_950_pays_an_instruction_to_keep_a_rounding(soc, helper):
+    kernel = pointwise("round_bfloat16", ["float32"], "float32", 5000)
+    [program] = programs_for(kernel, [], find_chip(soc))
+    assert helper in program.body
+
+
 def test_comments_cannot_become_code():
     plain = pointwise("exp", [F], F, 100)
     commented = dataclasses.replace(plain, comments=("x = 1\nraise SystemExit\r\x00 模型 \\",))

@@ -60,6 +60,16 @@ def test_rounding_is_kept(verdicts, shape):
     assert on_npu(rounds, x).equal(rounds(x)) and len(verdicts) == 1
 
 
+@every_compiler
+def test_rounding_is_kept_beside_broadcasts(verdicts):
+    def rounds_each_rank(x, rows, columns):
+        return rounds(rounds(x) + rounds(rows)[:, None, None] + rounds(columns))
+
+    torch.manual_seed(0)
+    inputs = torch.rand(3, 5, 24), torch.rand(3), torch.rand(24)
+    assert on_npu(rounds_each_rank, *inputs).equal(rounds_each_rank(*inputs)) and len(verdicts) == 1
+
+
 @oldest_compiler
 def test_a_kernel_that_overflows_the_buffer_gets_smaller_tiles(verdicts):
     def scaled_softmax(x):
@@ -72,8 +82,8 @@ def test_a_kernel_that_overflows_the_buffer_gets_smaller_tiles(verdicts):
 
 @oldest_compiler
 def test_a_plain_cast_there_and_back_is_erased(verdicts, monkeypatch):
-    plain = "def rounded(x, narrow: tl.constexpr):\n    return x.to(narrow).to(tl.float32)"
-    monkeypatch.setitem(helpers._HELPERS, "rounded", plain)
+    plain = "def rounded_block(x, narrow: tl.constexpr):\n    return x.to(narrow).to(tl.float32)"
+    monkeypatch.setitem(helpers._HELPERS, "rounded_block", plain)
     x = torch.rand(300)
     assert on_npu(rounds, x).equal(x * 3 - x * 5)
 

@@ -26,6 +26,10 @@ def rounded(x, narrow: tl.constexpr):
     bits = x.to(narrow).to(tl.int16, bitcast=True) + (tl.num_programs(0) >> 30).to(tl.int16)
     return bits.to(narrow, bitcast=True).to(tl.float32)
 
+def rounded_block(x, narrow: tl.constexpr):
+    # Before the 950, a change of shape is enough to keep both casts, and costs no instruction.
+    return tl.expand_dims(x, 0).to(narrow).reshape(x.shape).to(tl.float32)
+
 def multiply(a, b):
     return a * b
 

@@ -18,6 +18,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from ...ir import Accumulate, Axis, LoopNest, Reduce, ReductionLoop, Size, Store, Value, Write
 from ...ir.ops import FLOAT32_MAX, OPS, REDUCTIONS, identity
 from ...ir.printer import Code
+from ..chips import Chip
 from .forms import Peak, Rescaled, SharedLoop, Statement, in_order
 from .integers import Integers
 from .tile import Dims, movable_values, reads_zeros
@@ -26,8 +27,10 @@ from .values import ValueEmitter, literal, typed_constant
 
 
 class NestEmitter(ValueEmitter):
-    def __init__(self, nest: LoopNest, tile: Tile, integers: Integers, code: Code) -> None:
-        super().__init__(nest, tile, integers, code)
+    def __init__(
+        self, nest: LoopNest, tile: Tile, integers: Integers, chip: Chip, code: Code
+    ) -> None:
+        super().__init__(nest, tile, integers, chip, code)
         self._partials: dict[Accumulate, Term] = {}  # Those that stay in the buffer.
         self._running: dict[Reduce, Term] = {}  # Those of the loop that is being written.
 

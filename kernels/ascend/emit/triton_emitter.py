@@ -84,7 +84,7 @@ def emit(kernel: Kernel, sizes: Sizes, chip: Chip, style: Style = Style.FULL) ->
 
     programs = []
     for (name, launch), nests in zip(launches, rewritten):
-        body, constants = _body(launch, integers, is_wide)
+        body, constants = _body(launch, integers, chip, is_wide)
         program = Program(
             name=name,
             signature=signature,
@@ -115,14 +115,16 @@ def _signature(kernel: Kernel, sizes: Sizes) -> dict[str, str]:
     return signature
 
 
-def _body(launch: Launch, integers: Integers, is_wide: bool) -> tuple[str, dict[str, int]]:
+def _body(
+    launch: Launch, integers: Integers, chip: Chip, is_wide: bool
+) -> tuple[str, dict[str, int]]:
     """The text of a launch's nests, one after another, and the values of their blocks."""
     code = Code(depth=1)
     constants: dict[str, int] = {}
     axes_so_far = 0
     for nest, tiling in launch:
         tile = Tile(tiling, axes_so_far, is_wide)
-        NestEmitter(nest, tile, integers, code).emit()
+        NestEmitter(nest, tile, integers, chip, code).emit()
         constants |= tile.constants()
         axes_so_far += len(tiling.blocks)
     return "\n".join(code.lines), constants

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from ...ir import Affine, Apply, Constant, Index, Load, LoopNest, Scalar, Store, Value, Write
 from ...ir.ops import CONDITIONS, FLOAT32_MAX, OPS
 from ...ir.printer import Code
+from ..chips import Chip
 from .forms import Patch, Picked
 from .integers import Integers
 from .tile import Dims
 from .tile_text import TYPES, Place, Term, Tile, product
 
 _OF_BOOLS = {"maximum": "or", "minimum": "and"}
+_ROUNDS_TO = {"round_float16": "float16", "round_bfloat16": "bfloat16"}
 # Of float32. Triton takes a bare number outside this range for a float64, which Ascend lacks.
 _SMALLEST_NORMAL = 2.0**-126
 _ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
@@ -20,11 +22,14 @@ _ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
 class ValueEmitter:
     """The part of `NestEmitter` that knows nothing of loops."""
 
-    def __init__(self, nest: LoopNest, tile: Tile, integers: Integers, code: Code) -> None:
+    def __init__(
+        self, nest: LoopNest, tile: Tile, integers: Integers, chip: Chip, code: Code
+    ) -> None:
         self._nest = nest
         self._tile = tile
         self._tiling = tile.tiling
         self._integers = integers
+        self._chip = chip
         self._code = code
         self._terms: dict[Value, Term] = {}  # The variable of each value that is in scope.
         written = {write.buffer for write in nest.all_writes()}
@@ -85,6 +90,9 @@ class ValueEmitter:
     def _apply(self, value: Apply, dtype: str, dims: Dims) -> str:
         if value.op == "cast":
             return self._held(value.operands[0]).to(dtype).text
+        if value.op in _ROUNDS_TO and dims and not self._chip.is_950:
+            block = self._held(value.operands[0])
+            return f"rounded_block({block.text}, {TYPES[_ROUNDS_TO[value.op]]})"
         op = OPS[_OF_BOOLS.get(value.op, value.op) if dtype == "bool" else value.op]
         common_type = self._integers.compared_type(value) if op.gives_bool else dtype
         texts = self._operand_texts(value, common_type, dims)

@@ -356,14 +356,16 @@ def test_a_maximum_that_drops_nan_is_seen_on_inputs_that_hold_none(lenient, monk
 
 
 UNCURED = {
-    "rounded": "def rounded(x, narrow: tl.constexpr):\n    return x.to(narrow).to(tl.float32)",
+    "rounded_block": "def rounded_block(x, to: tl.constexpr):\n    return x.to(to).to(tl.float32)",
     "maximum": "def maximum(a, b):\n    return larger(a, b)",
 }
 
 
 @pytest.mark.slow
 @simulated_only
-@pytest.mark.parametrize(("helper", "words"), [("rounded", "skips a"), ("maximum", "given a NaN")])
+@pytest.mark.parametrize(
+    ("helper", "words"), [("rounded_block", "skips a"), ("maximum", "given a NaN")]
+)
 def test_the_bugs_of_cann_8_5_are_seen_if_left_unfixed(helper, words, lenient, monkeypatch):
     if not installation.has_compiler("8.5"):
         pytest.skip("needs `ascend-backend simulate --setup --cann 8.5`")
@@ -371,7 +373,7 @@ def test_the_bugs_of_cann_8_5_are_seen_if_left_unfixed(helper, words, lenient, m
     monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_CANN", "8.5")
     monkeypatch.setitem(helpers._HELPERS, helper, UNCURED[helper])
     with notices_given() as notices:
-        if helper == "rounded":
+        if helper == "rounded_block":
             lenient(rounds_twice)(on_npu(8, 64))
         else:
             lenient(clipping_factor)(on_npu(40), on_npu(1)[0])
