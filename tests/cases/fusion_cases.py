@@ -29,7 +29,7 @@ SOFTMAX_SPELLINGS = {
 
 
 def _kept(x, dim):
-    return [1 if own == dim % x.dim() else size for own, size in enumerate(x.shape)]
+    return [1 if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)]
 
 
 def softmax_inputs(shape, dim, dtype=torch.float32):

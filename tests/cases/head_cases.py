@@ -93,7 +93,7 @@ def dpo(h, w, b, labels):
 
 def row_by_row(h, w, b, labels):
     pairs = zip(F.linear(h, w), labels)
-    return torch.stack([row.log_softmax(-1).gather(-1, own[:, None])[:, 0] for row, own in pairs])
+    return torch.stack([row.log_softmax(-1).gather(-1, part[:, None])[:, 0] for row, part in pairs])
 
 
 def with_logsumexp(h, w, b, labels):
@@ -111,7 +111,7 @@ def entropy_from_softmax(h, w, b, labels):
 
 def entropy_in_chunks(h, w, b, labels):
     logs = [chunk.log_softmax(-1) for chunk in F.linear(h, w).reshape(-1, len(w)).split(6)]
-    return torch.cat([-(own.exp() * own).sum(-1) for own in logs])
+    return torch.cat([-(part.exp() * part).sum(-1) for part in logs])
 
 
 def with_z_loss(h, w, b, labels):

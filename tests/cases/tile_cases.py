@@ -102,11 +102,11 @@ def check_mhc_pre(compile_step, counts, device="cpu", width=8):
     for tokens in counts:
         x, *weights = mhc_pre.make_inputs(384, width)
         x[tokens:] = torch.nan
-        args = [own.requires_grad_() for own in (x, *weights)]
+        args = [tensor.requires_grad_() for tensor in (x, *weights)]
 
         def tiled(*args, tokens=tokens):
-            moved = [own.to(device) for own in args]
-            return [own.cpu() for own in mhc_pre.mhc_pre(*moved, tokens=tokens, step=step)]
+            moved = [tensor.to(device) for tensor in args]
+            return [tensor.cpu() for tensor in mhc_pre.mhc_pre(*moved, tokens=tokens, step=step)]
 
         def plain(x, phi, a, b, tokens=tokens):
             x = x[:tokens]

@@ -70,7 +70,7 @@ def test_the_command_imports_no_torch():
 
 
 @pytest.mark.parametrize(
-    "arguments", [[], ["simulate"], *(["simulate", *own.split(), "a.py"] for own in BAD_FLAGS)]
+    "arguments", [[], ["simulate"], *(["simulate", *flags.split(), "a.py"] for flags in BAD_FLAGS)]
 )
 def test_bad_usage(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):

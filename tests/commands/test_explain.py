@@ -243,7 +243,7 @@ def notices_while(run):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run()
-    return [str(own.message) for own in caught if "ascend backend" in str(own.message)]
+    return [str(warning.message) for warning in caught if "ascend backend" in str(warning.message)]
 
 
 # Older releases lack the setting that the first remedy names.

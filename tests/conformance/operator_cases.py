@@ -120,8 +120,8 @@ def _observe(op, samples, wrap=lambda fn: fn):
         (copy.deepcopy(x.detach()) if x.layout == torch.strided else x.detach().clone())
         for x in originals
     ]
-    for own, original in zip(tensors, originals):
-        own.requires_grad_(original.requires_grad)
+    for tensor, original in zip(tensors, originals):
+        tensor.requires_grad_(original.requires_grad)
     _seed()
     outputs = tree_leaves(wrap(function)(*tensors))
     if "empty" in op.name or op.name.startswith("resize"):  # What they hold is undefined.
@@ -183,25 +183,33 @@ def run_case(case, count, backend="ascend"):
     count = -(-count // 2) if case.dynamic else count  # Tracing them is several times slower.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples, own, shared = _chosen_samples(case, count), [], []
+        samples = _chosen_samples(case, count)
+        only_ours = []
+        shared = []
         with reporting() as report:
             failed = samples and _failures(case, samples, backend)
             for sample in samples if failed else ():
                 ours = _failures(case, [sample], backend) if len(samples) > 1 else failed
                 theirs = _failures(case, [sample], "aot_eager") if ours else {}
                 for name, text in ours.items():
-                    (shared if name in theirs else own).append(
-                        f"{_described(sample)}: {name}: {text}"
-                    )
-            if failed and not own and not shared:  # It takes several samples in one graph.
+                    failures = shared if name in theirs else only_ours
+                    failures.append(f"{_described(sample)}: {name}: {text}")
+            if failed and not only_ours and not shared:  # It takes several samples in one graph.
                 theirs = _failures(case, samples, "aot_eager")
                 for name, text in failed.items():
-                    (shared if name in theirs else own).append(f"all samples: {name}: {text}")
+                    failures = shared if name in theirs else only_ours
+                    failures.append(f"all samples: {name}: {text}")
+    if only_ours:
+        status = "failed"
+    elif shared:
+        status = "shared"
+    else:
+        status = "agrees" if samples else "no sample"
     ran = report()
     return {
-        "status": "failed" if own else "shared" if shared else "agrees" if samples else "no sample",
+        "status": status,
         "samples": len(samples),
         "kernels": len(ran.kernels),
         "eager": sorted({op.op for op in ran.eager_ops}),
-        "details": own or shared,
+        "details": only_ours or shared,
     }

@@ -96,11 +96,12 @@ def summary(cases, results):
     ]
     for label in sorted(groups):
         counts = collections.Counter()
-        for own in groups[label].values():
-            statuses = {outcome["status"] for outcome in own}
+        for outcomes in groups[label].values():
+            statuses = {outcome["status"] for outcome in outcomes}
             worst = next(s for s in ("failed", "shared", "agrees", "no sample") if s in statuses)
             counts[worst] += 1
-            counts["kernels"] += worst == "agrees" and any(outcome["kernels"] for outcome in own)
+            has_kernels = any(outcome["kernels"] for outcome in outcomes)
+            counts["kernels"] += worst == "agrees" and has_kernels
         figures = [counts[key] for key in ("agrees", "kernels", "shared", "failed", "no sample")]
         lines.append(f"| {label} | {len(groups[label])} | {' | '.join(map(str, figures))} |")
     samples = sum(results[str(case)]["samples"] for case in done)

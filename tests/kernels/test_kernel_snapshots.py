@@ -20,7 +20,7 @@ def rms_norm(x, weight):
 
 
 def only_kernel(fn, *shapes, target):
-    [kernel] = kernels_of(fn, *(torch.ones(own).bfloat16() for own in shapes), target=target)
+    [kernel] = kernels_of(fn, *(torch.ones(shape).bfloat16() for shape in shapes), target=target)
     return kernel
 
 

@@ -162,8 +162,8 @@ def test_a_whole_number_is_passed_as_the_float_that_the_kernel_takes(machine):
     ],
 )
 def test_says_why_triton_is_unavailable(tmp_path, monkeypatch, folder, advice):
-    for own in folder.split():
-        (tmp_path / own).mkdir(parents=True)
+    for part in folder.split():
+        (tmp_path / part).mkdir(parents=True)
         (tmp_path / "triton" / "__init__.py").write_text("raise AssertionError('imported')")
     with monkeypatch.context() as patch:
         patch.delitem(sys.modules, "triton", raising=False)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def rewrites(report, name):
-    return [own.description for own in report.rewrites if own.pass_name == name]
+    return [rewrite.description for rewrite in report.rewrites if rewrite.pass_name == name]
 
 
 def pairs(*ranks):

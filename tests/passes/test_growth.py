@@ -101,7 +101,7 @@ def test_a_long_stack_is_right_in_parts(dynamic):
         return torch.stack([x * n + 1 for n in range(64)], -1)
 
     report = check(fn, torch.randn(3, 5), kernels=2, eager=["cat"], dynamic=dynamic)
-    assert "64 pieces are joined in 2 parts" in [own.description for own in report.rewrites]
+    assert "64 pieces are joined in 2 parts" in [rewrite.description for rewrite in report.rewrites]
 
 
 def test_pieces_that_no_kernel_makes_are_joined_in_one_step():

@@ -48,7 +48,9 @@ def test_the_other_kernel_still_runs(plant, monkeypatch):
         plant(patch)
         warnings.simplefilter("always")
         check(fn, torch.randn(4, 4), kernels=1, eager=["mm", "tanh"], strict=False)
-        [text] = (str(own.message) for own in caught if "ascend backend" in str(own.message))
+        [text] = (
+            str(warning.message) for warning in caught if "ascend backend" in str(warning.message)
+        )
         assert "KeyError('planted')" in text
         assert "please report it" in text
         torch._dynamo.reset()

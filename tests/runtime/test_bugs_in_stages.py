@@ -31,7 +31,9 @@ def contained(**expected):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         report = check(fn, leaf(3, 5), eager=None, strict=False, **expected)
-    [text] = (str(own.message) for own in caught if "ascend backend" in str(own.message))
+    [text] = (
+        str(warning.message) for warning in caught if "ascend backend" in str(warning.message)
+    )
     return report, text
 
 

@@ -41,7 +41,9 @@ def our_warnings():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield messages
-    messages += [str(own.message) for own in caught if "ascend backend" in str(own.message)]
+    messages += [
+        str(warning.message) for warning in caught if "ascend backend" in str(warning.message)
+    ]
 
 
 def run_two_graphs_without_strict():
@@ -184,8 +186,8 @@ def test_threads_can_call_one_compiled_function_at_once(two_threads):
         observe(run, inputs[0])
     with reporting() as report, ThreadPoolExecutor(4) as pool:
         results = list(pool.map(call_repeatedly, inputs))  # The first calls race to compile.
-    for args, own in zip(inputs, results):
-        for got in own:
+    for args, of_thread in zip(inputs, results):
+        for got in of_thread:
             assert_same(got, observe(fn, args))
     assert len(report().kernels) >= 4 * 5 * 2
 

@@ -73,7 +73,7 @@ def limit_inside_a_checkpoint(way):
     def fn(x, limit):
         return checkpoint(lambda y: F.hardtanh(y * limit, -limit, limit), x, use_reentrant=False)
 
-    agree(fn, *((ramp(8).requires_grad_(), own + way) for own in (0.5, 0.75)), dynamic=True)
+    agree(fn, *((ramp(8).requires_grad_(), number + way) for number in (0.5, 0.75)), dynamic=True)
 
 
 @change

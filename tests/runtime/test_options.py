@@ -44,7 +44,12 @@ def test_operators_can_be_named_in_any_usual_way(name):
 def test_dump_dir_holds_each_pass_and_each_kernel(tmp_path):
     report = check(lambda x: x.exp() * x, leaf(3), kernels=2, dump_dir=tmp_path)
     folders = sorted(tmp_path.iterdir())
-    assert [own.name[2:] for own in folders] == ["pre_autograd", "joint", "forward", "backward"]
+    assert [folder.name[2:] for folder in folders] == [
+        "pre_autograd",
+        "joint",
+        "forward",
+        "backward",
+    ]
     assert "tangents" in next(folders[1].glob("*_inner_copies.txt")).read_text()
     for kernel, folder in zip(report.kernels, folders[2:], strict=True):
         assert (folder / f"{kernel.name}.c").read_text() == kernel.source

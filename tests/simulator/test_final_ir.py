@@ -144,16 +144,18 @@ def test_a_workload_gives_eagers_values_with_no_scalar_loop(make, dtype, verdict
 @pytest.fixture(scope="module")
 def exp():
     """The final IR of `out = exp(x)` for 100 floats, as one program."""
-    [own] = programs_for(
+    [program] = programs_for(
         pointwise("exp", ["float32"], "float32", 100), [], find_chip("Ascend910B2")
     )
-    request = Request(own.name, own.source, own.signature, own.constants, "Ascend910B2")
+    request = Request(
+        program.name, program.source, program.signature, program.constants, "Ascend910B2"
+    )
     return compile_kernels([request])[0].final_ir
 
 
 def run(text, size=100):
     x, out = numpy.zeros(size, "f4"), numpy.zeros(100, "f4")
-    final_ir.run(text, 1, [final_ir.Pointer(own.view("u1"), 0) for own in (x, out)])
+    final_ir.run(text, 1, [final_ir.Pointer(array.view("u1"), 0) for array in (x, out)])
     return out
 
 

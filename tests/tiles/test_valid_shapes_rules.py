@@ -172,7 +172,7 @@ def test_second_derivatives():
         return ((x.exp() + 1).log() @ w).softmax(0).mean(1)
 
     args = [leaf(*shape, dtype=torch.float64) for shape in ((3, 2), (2, 2))]
-    assert torch.autograd.gradgradcheck(lambda *own: on_tiles(fn, [4, 2])(*own)[0], args)
+    assert torch.autograd.gradgradcheck(lambda *inputs: on_tiles(fn, [4, 2])(*inputs)[0], args)
 
 
 def test_gradient_with_respect_to_a_tile_is_a_tile():

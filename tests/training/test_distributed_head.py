@@ -43,7 +43,9 @@ def trained(wrap, is_compiled):
             model(torch.randint(CLASSES, (3, length)))[0].backward()
             optimizer.step()
     if is_compiled:
-        assert {"head_slices", "missing_gradients"} <= {own.pass_name for own in report().rewrites}
+        assert {"head_slices", "missing_gradients"} <= {
+            rewrite.pass_name for rewrite in report().rewrites
+        }
     return [getattr(p, "full_tensor", p.detach)() for p in model.parameters()]
 
 

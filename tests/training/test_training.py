@@ -183,7 +183,7 @@ def test_a_compiled_optimizer_step_under_a_schedule(kind, settings):
             counts.append(graph_count())
         assert counts[-1] == counts[1]
         state = optimizer.state_dict()["state"].values()
-        return [own[name] for own in state for name in sorted(own)]
+        return [entries[name] for entries in state for name in sorted(entries)]
 
     compare(script, small_network(), phases=["forward"])
 

@@ -40,7 +40,9 @@ def arithmetic_run_one_by_one(step):
     def counts(event):
         return event is not None and event.name.startswith("aten::") and is_arithmetic(event.name)
 
-    return [own.name for own in recorded.events() if counts(own) and not counts(own.cpu_parent)]
+    return [
+        event.name for event in recorded.events() if counts(event) and not counts(event.cpu_parent)
+    ]
 
 
 def run(workload, **options):

@@ -37,7 +37,7 @@ def checkpointed_blocks(x, weight):
 
 
 def kept(report):
-    return [own.description for own in report.rewrites if "random" in own.description]
+    return [rewrite.description for rewrite in report.rewrites if "random" in rewrite.description]
 
 
 def test_a_checkpointed_dropout_is_drawn_again_from_the_seed():

@@ -41,8 +41,8 @@ def train(model, step, steps=5, compile_=replaying):
     """Trains a compiled and an eager copy alike, and reports on the last step."""
     twin = copy.deepcopy(model)
     runs = [
-        (own, fn, torch.optim.SGD(own.parameters(), 0.01))
-        for own, fn in ((model, compile_(model)), (twin, twin))
+        (version, fn, torch.optim.SGD(version.parameters(), 0.01))
+        for version, fn in ((model, compile_(model)), (twin, twin))
     ]
     losses = [], []
     for number in range(steps):
@@ -348,5 +348,5 @@ def test_inside_the_callers_own_capture():
 def test_on_the_cpu_the_mode_changes_nothing():
     fn, x = torch.compile(chain, backend="ascend", mode="reduce-overhead"), torch.randn(4, 40)
     with notices_given() as notices:
-        reports = [ascend.explain(own, x) for own in (fn, fn, chain)]
+        reports = [ascend.explain(version, x) for version in (fn, fn, chain)]
     assert reports[1] == reports[2] and reports[1].kernels and not notices

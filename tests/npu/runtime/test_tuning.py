@@ -177,9 +177,9 @@ def test_a_close_second_tiling_is_timed_too(second_us, empty_cache, monkeypatch)
             return lambda *args: (ran.append(is_tuning_candidate), launch(*args))
 
         plain = load(
-            target, [dataclasses.replace(own, is_tuning_candidate=False) for own in kernels]
+            target, [dataclasses.replace(kernel, is_tuning_candidate=False) for kernel in kernels]
         )
-        return [noted(launch, own.is_tuning_candidate) for launch, own in zip(plain, kernels)]
+        return [noted(launch, kernel.is_tuning_candidate) for launch, kernel in zip(plain, kernels)]
 
     def microseconds(call, *_):
         ran.clear()

@@ -120,7 +120,7 @@ def test_keeps_its_place_in_the_task_queue_and_does_not_drain_it(extension):
     x.copy_(ones, non_blocking=True)
     launch(x, out, 5000, 3.0)
     assert count.value == 0
-    seen = [(own.is_queued, own.timed_out, own.first_input) for own in finished()]
+    seen = [(record.is_queued, record.timed_out, record.first_input) for record in finished()]
     assert seen == [(1, 0, 0.0), (1, 0, 1.0)]
 
 
@@ -154,8 +154,8 @@ def test_a_direct_launch_that_raises_falls_back_with_one_warning():
     with pytest.warns(UserWarning, match="ordinary launch") as given:
         launch(x, out, 5000, 2.0)
         launch(x, out, 5000, 3.0)
-    assert [own.arguments[6] for own in finished()] == [2.0, 3.0]
-    assert sum("ascend backend" in str(own.message) for own in given) == 1
+    assert [record.arguments[6] for record in finished()] == [2.0, 3.0]
+    assert sum("ascend backend" in str(warning.message) for warning in given) == 1
 
 
 def test_a_slow_first_load_says_what_it_is_doing(monkeypatch):
@@ -163,7 +163,9 @@ def test_a_slow_first_load_says_what_it_is_doing(monkeypatch):
     monkeypatch.setattr(driver, "_PATIENCE_SECONDS", 0.01)
     monkeypatch.setattr(driver.log, "warning", lambda text: "header" in text and said.set())
     monkeypatch.setattr(
-        triton.compiler.CompiledKernel, "_init_handles", lambda own: said.wait(10) and load(own)
+        triton.compiler.CompiledKernel,
+        "_init_handles",
+        lambda kernel: said.wait(10) and load(kernel),
     )
     launcher()(*pair(), 5000, 2.0)
     assert said.is_set() and len(finished()) == 1
@@ -180,9 +182,9 @@ def test_an_unmatched_set_is_used_with_one_warning(monkeypatch):
 @both_ways
 def test_a_950_gets_its_own_pipeline(release, monkeypatch):
     stages, used = triton.backends.backends["ascend"].compiler.add_stages.__globals__, []
-    own = stages["linalg_to_bin_enable_npu_compile_910_95"]
-    spy = lambda *arguments: used.append(True) or own(*arguments)  # noqa: E731
-    monkeypatch.setitem(stages, own.__name__, spy)
+    stage = stages["linalg_to_bin_enable_npu_compile_910_95"]
+    spy = lambda *arguments: used.append(True) or stage(*arguments)  # noqa: E731
+    monkeypatch.setitem(stages, stage.__name__, spy)
     monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     launcher(release)(*pair(), 5000, 2.0)
     assert used == [True] and b"Ascend950" in finished()[0].binary

@@ -35,10 +35,10 @@ volatile int launch_count, is_held; /* A launch waits up to two seconds while it
 
 static void note(const char *binary, uint32_t blocks, void *arguments, uint32_t size, void *stream) {
     for (int waited = 0; is_held && waited < 200; waited++) usleep(10000);
-    __typeof__(*launches) own = {binary, stream, blocks, syscall(SYS_gettid) != getpid(), is_held};
-    own.first_input = *((float **)arguments)[3];
-    memcpy(own.arguments, arguments, size);
-    launches[launch_count] = own;
+    __typeof__(*launches) noted = {binary, stream, blocks, syscall(SYS_gettid) != getpid(), is_held};
+    noted.first_input = *((float **)arguments)[3];
+    memcpy(noted.arguments, arguments, size);
+    launches[launch_count] = noted;
     launch_count++;
 }
 

@@ -27,7 +27,10 @@ TOOLS = {"bisheng": "echo hiipu64", "hivmc": LAST_STAGE, "hivmc-a5": LAST_STAGE}
 def build_toolkit(root):
     """What triton-ascend needs of CANN."""
     header = root / "include/experiment/runtime/runtime/rt.h"
-    for folder in (header.parent, *(root / own for own in ("lib64", "bin", "runtime", "compiler"))):
+    for folder in (
+        header.parent,
+        *(root / name for name in ("lib64", "bin", "runtime", "compiler")),
+    ):
         folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(HERE / "rt.c", header)
     # libascendcl is only linked against. At run time the simulator's has that name.
@@ -42,7 +45,7 @@ def build_toolkit(root):
 def run_checks(root, soc, *selection):
     environment = session.environment(soc)
     packages = environment["PYTHONPATH"].split(os.pathsep)
-    packages = [own for own in packages if Path(own).name != "startup"]
+    packages = [name for name in packages if Path(name).name != "startup"]
     tools = [root / "bin", installation.compiler_site() / "ascendnpuir/bin", os.environ["PATH"]]
     environment.pop("TRITON_INTERPRET", None)
     environment |= {
