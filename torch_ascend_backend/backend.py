@@ -1,5 +1,6 @@
 """The entry point that `torch.compile(backend="ascend")` finds. Nothing here is public."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from torch.fx import GraphModule
@@ -8,6 +9,7 @@ from . import _tracing
 from ._codegen.program import Compiled
 from ._compile import handover
 from ._compile.driver import compile_captured
+from ._deferred import graphs as deferred_logits, heads
 from ._options import parse_options
 from ._runtime import kernel_site
 from ._tiles.tile import require_rules_were_applied
@@ -18,6 +20,7 @@ from .fx_passes.ops.attention import verification as attention_verification
 
 _tracing.install()  # `torch.compile` imports this module before Dynamo starts on any frame.
 attempts.follow()
+heads.install()
 
 
 def ascend(
@@ -35,7 +38,9 @@ def ascend(
     turns = handover.mark_turns(captured)
 
     def compile_it() -> Compiled:
-        return handover.in_turn(compile_captured(captured, example_inputs, settings), turns)
+        compile_graph = functools.partial(compile_captured, options=settings)
+        compiled = deferred_logits.compile_with_heads(captured, example_inputs, compile_graph)
+        return handover.in_turn(compiled, turns)
 
     return peers.compile_together(captured, compile_it)
 

@@ -184,11 +184,11 @@ def _frame_for(backend: str) -> tuple[Any, list[FrameType]] | None:
     for depth, frame in enumerate(stack):
         if frame.f_code is entry:
             wrapper, compiled = (frame.f_locals[name] for name in entry.co_varnames[:2])
-            return (compiled, stack[depth + 1 :]) if _may_fall_back(wrapper, backend) else None
+            return (compiled, stack[depth + 1 :]) if may_fall_back(wrapper, backend) else None
     return None  # The callbacks also run when a backward is compiled.
 
 
-def _may_fall_back(compiler: Any, backend: str) -> bool:
+def may_fall_back(compiler: Any, backend: str) -> bool:
     """Whether Dynamo's wrappers lead to `backend`, and a failure is no error: no `fullgraph`."""
     catches_failures = False
     while compiler is not None and not hasattr(compiler, "compiler_name"):
@@ -208,14 +208,14 @@ def _current_attempt(backend: str) -> Attempt | None:
 
 def _modules_around(frame: Any, callers: list[FrameType]) -> list[torch.nn.Module]:
     # Of the callers only torch's are read, since reading a frame's variables keeps them alive.
-    called = [caller.f_locals["self"] for caller in callers if _calls_a_module(caller)]
+    called = [caller.f_locals["self"] for caller in callers if calls_a_module(caller)]
     named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
     owners = [value.__self__ for value in named if inspect.ismethod(value)]
     candidates: list[Any] = [*called, *named, *owners]
     return [value for value in candidates if issubclass(type(value), torch.nn.Module)]
 
 
-def _calls_a_module(frame: FrameType) -> bool:
+def calls_a_module(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_call_impl"
 
 

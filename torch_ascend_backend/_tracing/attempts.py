@@ -1,11 +1,14 @@
 """What happens before and after each of Dynamo's attempts to compile a frame for this backend."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from .._common.progress import showing
 from .._torch_private import frames
 from . import eager_steps, engines, peers, skipped
+
+preparations: list[Callable[[], None]] = []  # Those of the layers above this one.
 
 
 @functools.cache
@@ -16,6 +19,8 @@ def follow() -> None:
 def _begin(attempt: frames.Attempt) -> AbstractContextManager[object]:
     peers.begin(attempt.code)
     engines.prepare_for(attempt)
+    for prepare in preparations:
+        prepare()
     return showing(f"compiling {skipped.name_of(attempt.code)}")
 
 

@@ -1,0 +1,81 @@
+"""What a tensor subclass with no memory needs, and how it tells who is about to receive it."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node, map_arg
+
+from . import InstructionTranslator, frames
+from .features import Feature
+from .layers import enable_python_dispatcher
+
+DEFERRED_LOGITS = Feature("logits that pass through DDP or FSDP exist whole", since="2.13")
+
+no_torch_function = DEFERRED_LOGITS.needs("torch._C:_disabled_torch_function_impl")
+without_dispatch = DEFERRED_LOGITS.needs("torch._C:_DisableTorchDispatch")
+keep_static = DEFERRED_LOGITS.needs("torch._dynamo:mark_static")
+_make_wrapper = DEFERRED_LOGITS.needs("torch:Tensor._make_wrapper_subclass")
+
+
+class ModuleCall(NamedTuple):
+    module: nn.Module
+    has_a_caller: bool  # Other than torch's own code, inside the compiled function.
+
+
+def without_memory(kind: type, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:
+    return _make_wrapper(kind, shape, dtype=dtype, device=device)
+
+
+def is_under(backend: str) -> bool:
+    """Whether the innermost function from `torch.compile` that is running is for `backend`."""
+    return _stack_under(backend) is not None
+
+
+def module_calls_under(backend: str) -> list[ModuleCall]:
+    """Those that are under way inside that function, the outermost first."""
+    calls = []
+    has_a_caller = False
+    for frame in reversed(_stack_under(backend) or []):
+        if frames.calls_a_module(frame):
+            calls.append(ModuleCall(frame.f_locals["self"], has_a_caller))
+        has_a_caller |= not frame.f_code.co_filename.startswith(frames.TORCH_FOLDER)
+    return calls
+
+
+def _stack_under(backend: str) -> list[FrameType] | None:
+    stack = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if code.co_name == "compile_wrapper" and code.co_filename.startswith(frames.TORCH_FOLDER):
+            is_ours = frames.may_fall_back(frame.f_locals.get("callback"), backend)
+            return stack if is_ours else None
+        stack.append(frame)
+    return None
+
+
+@DEFERRED_LOGITS.or_else(lambda: True)
+def has_traced_a_hook() -> bool:
+    """Whether the frame hooks one of its inputs, which Dynamo does after the graph has run."""
+    return bool(InstructionTranslator.current_tx().output.side_effects.tensor_hooks)
+
+
+def add_input(graph: Graph, name: str, example: Tensor) -> Node:
+    """To one of Dynamo's graphs. Like those that DDP's optimizer adds, it has no source."""
+    node = graph.placeholder(name)
+    node.meta["example_value"] = example
+    node._dynamo_source = None  # type: ignore[attr-defined]
+    return node
+
+
+def work_out_example(node: Node) -> None:
+    """For a call that has been added to one of Dynamo's graphs."""
+    first, *rest = map_arg(node.args, lambda x: x.meta["example_value"])  # type: ignore[misc]
+    is_method = node.op == "call_method"
+    function: Any = getattr(Tensor, str(node.target)) if is_method else node.target
+    with first.fake_mode, enable_python_dispatcher():
+        node.meta["example_value"] = function(first, *rest)
