@@ -15,6 +15,8 @@ from ...kernels.target import Target
 
 # Set in `node.meta`, to the Reason why it runs in eager. Setting it keeps a node out of kernels.
 EAGER_REASON = "ascend_eager_reason"
+# Set in `node.meta`, to what a budget knows of its result. See `partition/reusable.py`.
+REUSABLE = "ascend_reusable"
 
 
 def leave_in_eager(node: Node, why: str, cause: Cause = Cause.BOOKKEEPING) -> Node:

@@ -19,6 +19,7 @@ from ..._common.notices import warn_once
 from ...kernels.ascend.chips import find_chip
 from ...kernels.ir import Size
 from ..graph import Builder, Context, nodes
+from ..graph.context import REUSABLE
 from ..graph.nodes import add_valued, argument, aten, fake_value, is_tensor, shape_of
 
 _ATEN = "aten._grouped_mm"
@@ -119,7 +120,9 @@ def _product(build: Builder, a: Node, b: Node, ends: Node) -> Node:
     mode = _MODES[len(right)]
     # Older releases' fake kernel knows only groups of rows.
     value = [build.empty_value(a, shape)]
-    return build.item(add_valued(value, build.model, target, [a], [b], group_list=ends, **mode), 0)
+    product = add_valued(value, build.model, target, [a], [b], group_list=ends, **mode)
+    product.meta[REUSABLE] = build.model.meta.get(REUSABLE)
+    return build.item(product, 0)
 
 
 def _replace_loop(build: Builder, node: Node, ends: Node) -> None:

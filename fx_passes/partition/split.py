@@ -1,8 +1,8 @@
-"""Splits the joint graph into a forward and a backward, within `activation_memory` if it is set.
+"""Splits the joint graph into a forward and a backward.
 
 torch's min-cut partitioner saves the fewest bytes from which cheap operators can give the rest. A
 node's `recompute` note overrides it. Checkpoints set that note, and so do the head, random
-operators and a memory budget (`budget.py`).
+operators and a memory budget (`stretches.py`).
 """
 
 import math
@@ -14,45 +14,58 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..._torch_private import aot_settings, operators
-from ..graph import Context, nodes
+from ..._torch_private import aot_settings, checkpoints, operators
+from ..graph import Context, modules, nodes
 from ..npu import quirks
-from . import saved_copies
-from .budget import Finish, Halves, Planner
+from . import reusable, saved_copies, stretches
+
+Halves = tuple[GraphModule, GraphModule]
 
 _RECOMPUTED = (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
+_WORTH_CHECKPOINTS = 0.75  # Of the bytes that a graph saves without them.
 
 
 def partition(
-    joint: GraphModule,
-    context: Context,
-    finish: Finish,
-    inputs: object,
-    settings: Mapping[str, Any],
+    joint: GraphModule, context: Context, inputs: object, settings: Mapping[str, Any]
 ) -> Halves:
     """`inputs` and `settings` are what AOTAutograd gives torch's partitioner."""
-    has_budget = context.options.activation_memory is not None
     returned = settings["num_fwd_outputs"]
     _pin_random_draws(joint.graph, context)
     saved_copies.mark_trained_inputs(joint.graph)
     settings = _charging_for_copies(joint.graph, settings)
 
-    def split(module: GraphModule, **config: object) -> Halves:
+    def split(module: GraphModule) -> Halves:
         # torch 2.7 compares the checkpoint numbers of all that is recomputed, and we give none.
         for node in module.graph.nodes:
             if "recompute" in node.meta:
                 node.meta.setdefault("ac_graph_id", math.nan)
         # To meet a budget of its own the partitioner would draw a dropout mask again.
-        if has_budget or any(map(quirks.draws_random_numbers, module.graph.nodes)):
-            config["activation_memory_budget"] = 1.0
+        is_random = any(map(quirks.draws_random_numbers, module.graph.nodes))
+        config = {"activation_memory_budget": 1.0} if is_random else {}
         with aot_settings(**config):
             forward, backward = min_cut_rematerialization_partition(module, inputs, **settings)
         saved_copies.copy_changeable(forward, returned)
         return forward, backward
 
-    if has_budget:
-        return Planner(joint, returned, context, split, finish).best()
-    return split(joint)
+    if context.options.activation_memory is None:
+        return split(joint)
+    checkpointed = modules.rebuilt(joint, modules.copy_of(joint.graph), context.attributes)
+    halves = split(joint)
+    may_add = not checkpoints.is_inside_any()
+    if may_add and stretches.add_checkpoints(checkpointed.graph, returned, context):
+        leaner = split(checkpointed)
+        limit = _WORTH_CHECKPOINTS * _saved_bytes(halves, returned, context)
+        if _saved_bytes(leaner, returned, context) < limit:
+            halves = leaner
+    reusable.note_what_is_repeated(halves[0].graph, halves[1].graph, context)
+    return halves
+
+
+def _saved_bytes(halves: Halves, returned: int, context: Context) -> int:
+    """Beyond the inputs."""
+    saved = nodes.argument(halves[0].graph.output_node(), 0)[returned:]
+    owners = set(map(nodes.storage_root, saved))
+    return nodes.bytes_of((x for x in owners if x.op != "placeholder"), context.shapes)
 
 
 def _charging_for_copies(joint: Graph, settings: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -41,8 +41,7 @@ class _Repeat(NamedTuple):
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    # A budget is shared out over one graph, and a replay serves one set of addresses.
-    stays_whole = context.options.activation_memory is not None or context.options.replay
+    stays_whole = context.options.replay  # A replay serves one set of addresses.
     if stays_whole or len(graph.nodes) < 4 or not cutting.can_cut(graph):
         return graph
     _merge_equal_sizes(graph)

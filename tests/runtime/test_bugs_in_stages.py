@@ -12,7 +12,7 @@ from torch_ascend_backend._common import notices
 from torch_ascend_backend._common.notices import Cause
 from torch_ascend_backend._compile import stages
 from torch_ascend_backend.fx_passes import pipeline
-from torch_ascend_backend.fx_passes.partition import budget
+from torch_ascend_backend.fx_passes.partition import reusable, stretches
 
 STAGES = (pipeline.PRE_AUTOGRAD, pipeline.JOINT, pipeline.PER_GRAPH)
 
@@ -66,6 +66,10 @@ def test_a_rewrite_that_autograd_cannot_trace(monkeypatch):
     assert "a rewrite before autograd failed" in contained(kernels=2)[1]
 
 
-def test_a_budget_whose_planner_raises(monkeypatch):
-    monkeypatch.setattr(budget.Planner, "best", broken)
-    assert "partitioning failed" in contained(kernels=2, activation_memory=2**20)[1]
+@pytest.mark.parametrize(
+    ("module", "name", "place"),
+    [(stretches, "add_checkpoints", "partitioning"), (reusable, "name_results", "naming results")],
+)
+def test_a_bug_in_a_budget(module, name, place, monkeypatch):
+    monkeypatch.setattr(module, name, lambda *_: 1 / 0)
+    assert f"{place} failed" in contained(kernels=2, activation_memory=2**20)[1]

@@ -22,6 +22,7 @@ from ..fx_passes.fusion.groups import FusedCall
 from ..fx_passes.graph import Context, nodes
 from ..fx_passes.graph.nodes import fake_value, is_tensor
 from ..fx_passes.npu import vendor_ops
+from ..fx_passes.partition import reusable
 from .eager_ops import eager_ops_of
 from .kernel_functions import KernelFunctions, device_of
 from .program import KernelPlan, Program
@@ -32,6 +33,7 @@ from .replay_plan import plan_replay
 def generate(graph: Graph, context: Context) -> Program:
     _remove_unread_kernels(graph)
     namespace = Namespace(context.attributes)
+    namespace.reusable = reusable.results_of(graph, context)
     functions: list[str] = []
     plans: list[KernelPlan] = []
     call_texts: dict[Node, str] = {}
@@ -56,6 +58,8 @@ def generate(graph: Graph, context: Context) -> Program:
     program = Program(context.phase, source, namespace.objects, plans, eager_ops, context.rewrites)
     if plans or eager_ops:
         program.replay = plan_replay(graph, context.phase)
+    if program.replay and namespace.reusable:
+        program.replay.obstacle = "activation_memory decides at each call what is computed again"
     return program
 
 

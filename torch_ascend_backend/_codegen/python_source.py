@@ -15,11 +15,12 @@ from ..fx_passes.fusion.early_stop import pause
 from ..fx_passes.fusion.groups import FusedCall, written_by
 from ..fx_passes.graph import nodes
 from ..fx_passes.graph.symbols import exposed_by, symbols_in
+from ..fx_passes.partition.reusable import Reusable
 from ..kernels.ir import Size
 
 # The names that a generated module uses itself. `[a-z]{1,2}\d+` is a symbol, such as `s0`.
 _NUMBERED = r"[a-z]{1,2}\d+|(kernel|launch|original|run|op|object|device)_\d+.*"
-_RESERVED = re.compile(f"args|math|torch|runtime|graph|{_NUMBERED}")
+_RESERVED = re.compile(f"args|math|torch|runtime|reuse|graph|{_NUMBERED}")
 # The views that fail, or mean something else, if their operand has other strides.
 _NEED_STRIDES = ("aten.view", "aten._unsafe_view", "aten._reshape_alias", "aten.as_strided")
 
@@ -32,6 +33,7 @@ class Namespace:
         self.objects: dict[str, object] = {}
         self._operators: dict[object, str] = {}
         self._devices: dict[torch.device, str] = {}
+        self.reusable: dict[Node, Reusable] = {}  # The nodes that ask a budget for their results.
 
     def header(self) -> str:
         """The imports, and a definition of each operator and device that has been named."""
@@ -39,8 +41,10 @@ class Namespace:
             "import math",
             "import torch",
             "from torch_ascend_backend._runtime import support as runtime",
-            "",
         ]
+        if self.reusable:
+            lines.append("from torch_ascend_backend._runtime.budget.calls import reuse")
+        lines.append("")
         for op, name in self._operators.items():
             lines.append(f"{name} = torch.ops.{op}")
         for device, name in self._devices.items():
@@ -204,6 +208,9 @@ class FunctionBody:
             function = namespace.operator(namespace.attributes[str(node.target)])
         else:
             function = namespace.operator(node.target)
+        if node in namespace.reusable:
+            arguments[:0] = namespace.object(namespace.reusable[node]), function
+            function = "reuse"
         return f"{function}({', '.join(arguments)})"
 
     def _literal(self, value: object) -> str:

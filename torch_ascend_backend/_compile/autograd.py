@@ -7,16 +7,18 @@ graph cache has the halves, only `_load` is called.
 import contextlib
 import copy
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch.fx import GraphModule
 
 from .. import _torch_private as private
 from .._codegen.program import Compiled, Program
 from .._runtime import early_stop, overlap
+from .._runtime.budget import calls
 from .._runtime.loading import LoadedProgram
 from .._torch_private import gradients
 from ..fx_passes.graph.context import Options, Rewrite
-from ..fx_passes.partition.budget import Halves
+from ..fx_passes.partition.split import Halves
 from ..fx_passes.simplify import missing_gradients
 from . import autocast, graph_cache, handover, stages
 from .halves import Backward, Forward, Half, PrunableBackward
@@ -47,6 +49,7 @@ class _Compilation:
         self._annotate = annotate
         self._key = graph_cache.key_for(module, inputs, options)
         self._joint_rewrites: list[Rewrite] = []
+        self._has_backward = False
         self._can_prune = False
         self._pauses = False
         self._forward: Forward | None = None
@@ -75,7 +78,10 @@ class _Compilation:
             compiled = overlap.guarded(compiled, self._module, self._forward.mutated)
         return compiled
 
-    def _split(self, joint: GraphModule, inputs: object, **settings: object) -> Halves:
+    def _split(self, joint: GraphModule, inputs: object, **settings: Any) -> Halves:
+        self._has_backward = True
+        if self._options.activation_memory is not None:
+            stages.name_results(joint, settings["num_fwd_outputs"], self._options)
         halves, self._joint_rewrites = stages.split(joint, self._options, inputs, settings)
         is_enabled = "missing_gradients" not in self._options.disable
         self._can_prune = is_enabled and missing_gradients.can_prune(halves[1].graph)
@@ -88,6 +94,10 @@ class _Compilation:
         return lambda module, _: self._load(compile_half(module))
 
     def _compile_forward(self, module: GraphModule) -> Forward:
+        if self._options.activation_memory is not None and not self._has_backward:
+            # It may be the first run of a reentrant checkpoint.
+            returned = len(private.tree_leaves(module.graph.output_node().args))
+            stages.name_results(module, returned, self._options)
         program = stages.compile_graph(module, "forward", self._options)
         program.rewrites[:0] = self._joint_rewrites
         private.keep_saved_tensors()
@@ -103,11 +113,13 @@ class _Compilation:
         return Backward(program, positions, results)
 
     def _load(self, half: Half) -> graph_cache.Runner:
+        budget = self._options.activation_memory
         if not isinstance(half, Forward):
-            return PrunedBackward(half, self._options, self._key)
+            backward = PrunedBackward(half, self._options, self._key)
+            return backward if budget is None else calls.Backward(backward)
         self._forward = half
         program = copy.copy(half.program)  # The cache keeps it as it was.
         self._annotate(program)
         loaded = LoadedProgram(program, self._options)
         self._pauses = loaded.pauses
-        return loaded
+        return loaded if budget is None else calls.Forward(loaded, budget, bool(half.mutated))

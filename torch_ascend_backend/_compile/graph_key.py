@@ -5,7 +5,7 @@ import os
 import sys
 import types
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,7 +16,14 @@ from .. import _targets, _torch_private as private
 from .._common import cache
 from .._common.notices import log
 from .._runtime import npu_device
-from .._torch_private import OpOverload, OpOverloadPacket, assumptions, has_storage, tree_leaves
+from .._torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    assumptions,
+    checkpoints,
+    has_storage,
+    tree_leaves,
+)
 from ..fx_passes.graph import modules
 from ..fx_passes.graph.context import Options
 from ..fx_passes.graph.nodes import fake_value
@@ -52,17 +59,17 @@ def key_of(module: GraphModule, inputs: Sequence[object], options: Options) -> K
     """The key of the graph that autograd is about to trace, if it can have one."""
     contents = _Contents()
     try:
-        if options.activation_memory == "auto":
-            raise _Unknown("the memory that is free")
         contents.add_module(module)
     except _Unknown as unknown:
         log.info("a graph is not cached, because it depends on %s", unknown)
         return None
     sharing = _sharing(inputs)
-    # A memory budget is met for the sizes at hand.
-    symbols = assumptions.about_symbols(module, with_values=options.activation_memory is not None)
+    symbols = assumptions.about_symbols(module)
     settings = assumptions.settings(sorted({device.type for device in contents.devices}))
     software = _software(contents.devices, options)
+    if options.activation_memory is not None:  # Its size matters only as the graph runs.
+        options = replace(options, activation_memory="auto")
+        settings.append(checkpoints.is_inside_any())
     digest = cache.key_of(contents.parts, sharing, symbols, settings, options, software)
     inputs_share_memory = len(set(sharing)) < len(sharing)
     return Key(digest, module, inputs_share_memory, frozenset(contents.functions))

@@ -23,9 +23,8 @@ from ..fx_passes import pipeline
 from ..fx_passes.graph import modules, storage
 from ..fx_passes.graph.context import EAGER_REASON, Context, Options, Rewrite
 from ..fx_passes.ops.tile_algebra import ValidShapeError
-from ..fx_passes.partition import saved_copies
-from ..fx_passes.partition.budget import Halves
-from ..fx_passes.partition.split import partition
+from ..fx_passes.partition import reusable, saved_copies
+from ..fx_passes.partition.split import Halves, partition
 from ..fx_passes.pipeline import Stage
 
 
@@ -58,15 +57,11 @@ def split(
     `inputs` and `settings` are what AOTAutograd gives a partitioner.
     """
 
-    def finish(half: GraphModule, phase: str) -> Graph:
-        undumped = _context_of(half, phase, replace(options, dump_dir=None))
-        return _run(pipeline.PER_GRAPH, half, undumped) or half.graph
-
     def halves_of(graph: Graph | None, context: Context) -> Halves:
         """With no `graph`, of the joint graph as it was traced."""
         context.pass_name = "partition"
         module = modules.rebuilt(joint, graph or modules.copy_of(joint.graph), context.attributes)
-        return partition(module, context, finish, inputs, settings)
+        return partition(module, context, inputs, settings)
 
     saved_copies.mark_what_eager_saves(joint.graph, settings["num_fwd_outputs"])
     context = _context_of(joint, "joint", options)
@@ -80,6 +75,16 @@ def split(
         halves = halves_of(None, context)
         report_bug(error, "partitioning", "the graph is split as it was traced, with no budget")
     return halves, context.rewrites
+
+
+def name_results(traced: GraphModule, returned: int, options: Options) -> None:
+    """For a budget. The first `returned` outputs are the forward's."""
+    try:
+        reusable.name_results(traced.graph, returned, _context_of(traced, "joint", options))
+    except Exception as error:
+        if not is_ours_to_contain(error, options):
+            raise
+        report_bug(error, "naming results", "the budget keeps fewer of them")
 
 
 def compile_graph(module: GraphModule, phase: str, options: Options) -> Program:

@@ -28,8 +28,8 @@ def _integer_inputs(module: GraphModule) -> set[sympy.Expr]:
     return {x.node.expr for x in values if isinstance(x, torch.SymInt)}
 
 
-def about_symbols(module: GraphModule, with_values: bool) -> list[str]:
-    """What else is known so far of symbolic sizes and floats; optionally this call's values too."""
+def about_symbols(module: GraphModule) -> list[str]:
+    """What else is known so far of symbolic sizes and floats."""
     if (env := _shape_env()) is None:
         return []
     facts = [guard.expr for guard in env.guards]
@@ -38,8 +38,6 @@ def about_symbols(module: GraphModule, with_values: bool) -> list[str]:
     known: list[object] = [fact for fact in facts if not fact.free_symbols <= kept]
     known += [item for item in env.var_to_range.items() if item[0] not in kept]
     known += env.replacements.items()
-    if with_values:
-        known += env.backed_var_to_val.items()
     return sorted(set(map(str, known)))
 
 

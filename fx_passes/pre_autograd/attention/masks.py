@@ -106,8 +106,6 @@ class _Builder:
         options = self._context.options
         if size_of(self._scores.shape[2]) == 1:
             return None
-        if self._addends and options.activation_memory:
-            return None  # A budget needs the size of a bias beforehand.
         recipe = recipe_of(self.parts, self._scopes)
         if recipe is None or not recipe.sources:
             return recipe
