@@ -19,6 +19,7 @@ import first_step
 import measure
 import torch
 import workloads
+from padded_step import padded_step
 from workloads import Setting, Workload
 
 from torch_ascend_backend import _targets
@@ -30,10 +31,16 @@ VARIANTS = {
     "dynamic": (Setting(), True),
     "x10": (Setting(scale=10), False),
 }
-GROUPS = {"kernels": workloads.KERNELS, "models": workloads.MODELS, "recipes": workloads.RECIPES}
+GROUPS = {
+    "kernels": workloads.KERNELS,
+    "models": workloads.MODELS,
+    "recipes": workloads.RECIPES,
+    "pretrained": (padded_step,),
+}
 WORKLOADS = {build.__name__: build for group in GROUPS.values() for build in group}
 # A CPU with no bf16 instructions takes minutes over the head's matmuls in that type.
-ONLY_IN = {"head_and_loss": ("fp32", "dynamic"), "lora": ("bf16",)}
+ONLY_IN = {"head_and_loss": ("fp32", "dynamic"), "lora": ("bf16",), "padded_step": ("fp32",)}
+OPTIONS = {"padded_step": {"skip_padding": True}}
 Results = tuple[torch.Tensor, ...]
 Record = dict[str, Any]  # One workload in one variant, as the JSON has it.
 
@@ -48,11 +55,13 @@ def require_eagers_results(got: Results, want: Results, dtype: torch.dtype) -> N
             raise AssertionError(f"differs from eager by {error:.3g}")
 
 
-def steps_of(workload: Workload, dynamic: bool, on: Setting) -> dict[str, Callable[[], Any]]:
+def steps_of(
+    workload: Workload, dynamic: bool, on: Setting, ours: dict[str, Any]
+) -> dict[str, Callable[[], Any]]:
     """One training step for each backend, each checked against eager first."""
     steps = {"eager": workload.step}
     want = workload.step()
-    for backend, options in (("inductor", None), ("ascend", {"strict": True})):
+    for backend, options in (("inductor", None), ("ascend", {"strict": True, **ours})):
         compiled = torch.compile(
             workload.function, backend=backend, dynamic=dynamic, options=options
         )
@@ -106,7 +115,7 @@ def run(name: str, variant: str, settings: argparse.Namespace, bandwidth: float)
     torch._dynamo.reset()
     torch.manual_seed(0)
     workload = WORKLOADS[name](setting)
-    steps = steps_of(workload, dynamic, setting)
+    steps = steps_of(workload, dynamic, setting, OPTIONS.get(name, {}))
 
     seconds = settings.seconds if name in names_in("kernels") else 4 * settings.seconds
     wait = torch.npu.synchronize if on_npu else lambda: None
@@ -127,7 +136,7 @@ def run(name: str, variant: str, settings: argparse.Namespace, bandwidth: float)
         record["peak_mb"] = {who: peak_megabytes(step) for who, step in steps.items()}
         peaks = [f"{who} {megabytes:.0f} MiB" for who, megabytes in record["peak_mb"].items()]
         print(f"{'':23}peak memory:", *peaks)
-    elif variant == "fp32":
+    elif variant == "fp32" and name not in names_in("pretrained"):
         record["kernels"] = kernel_shares(workload, bandwidth)
         for kernel, figures in record["kernels"].items():
             share = f"{figures['bandwidth_share']:5.0%} of bandwidth"

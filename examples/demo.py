@@ -19,6 +19,7 @@ from train_lora import MODEL, has_npu
 UNTRAINED = "untrained"
 SCRIPT = str(Path(__file__).with_name("train_lora.py"))
 RUN = [sys.executable, "-m", "torch_ascend_backend.cli", "run"]
+OPTIONS = '{"skip_padding": true}'
 WARM_STEPS = 3  # Those before may compile.
 
 
@@ -77,13 +78,21 @@ def main(argv: list[str] | None = None) -> int:
         model = choose_model(given.model, folder)
         print("$ python examples/train_lora.py", flush=True)
         eager = train([sys.executable, "-u"], model, given.steps, folder / "eager")
-        print("$ ascend-backend run python examples/train_lora.py", flush=True)
-        ours = train([*RUN, sys.executable, "-u"], model, given.steps, folder / "compiled")
+        print(
+            f"$ ascend-backend run --options '{OPTIONS}' python examples/train_lora.py", flush=True
+        )
+        ours = train(
+            [*RUN, "--options", OPTIONS, sys.executable, "-u"],
+            model,
+            given.steps,
+            folder / "compiled",
+        )
 
     # An NPU may be the simulator, whose times mean nothing.
     if not has_npu() and given.steps > WARM_STEPS:
         before, after = (statistics.median(run.seconds[WARM_STEPS - 1 :]) for run in (eager, ours))
         print(f"a later step on the CPU: eager {before:.2f} s, compiled {after:.2f} s")
+        print(f"that is {before / after:.2f} times as fast")
     # Rounding differs between the two runs, and training compounds it. An NPU trains in bf16.
     allowed = 0.02 if has_npu() else 0.001
     gap = max(abs(got / want - 1) for got, want in zip(ours.losses, eager.losses, strict=True))

@@ -52,7 +52,7 @@ def make_trainer(
     arguments = hf.TrainingArguments(
         output,
         max_steps=steps,
-        per_device_train_batch_size=3,
+        per_device_train_batch_size=8,
         learning_rate=1e-3,
         gradient_checkpointing=True,
         bf16=has_npu(),

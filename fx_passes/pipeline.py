@@ -12,6 +12,7 @@ from .joint import head_and_loss, inner_copies, weight_gradients
 from .npu import grouped_matmul, place, vendor_ops
 from .pre_autograd import adapters, inline_regions, repeated_layers
 from .pre_autograd.attention import attention, written_out_attention
+from .pre_autograd.padding import padding
 from .simplify import (
     check_labels,
     fold_constants,
@@ -30,9 +31,10 @@ Stage = dict[str, Callable[[Graph, Context], Graph]]
 # and is kept only if the pass records a rewrite.
 PRE_AUTOGRAD: Stage = {
     "inline_regions": inline_regions.run,
+    "adapters": adapters.run,  # Before padding, whose new nodes do not tell what depends on what.
+    "padding": padding.run,
     "attention": attention.run,
     "written_out_attention": written_out_attention.run,
-    "adapters": adapters.run,
     "repeated_layers": repeated_layers.run,  # Last: it leaves only calls of pieces.
 }
 # On the forward and the backward together, in ATen, before the partitioner splits them.
@@ -70,7 +72,11 @@ _PART_OF = {
     "recompute": "fuse",
 }
 # These are left out if torch has moved a private name that they use.
-_NEEDS = {"repeated_layers": features.REPEATED_LAYERS, "many_tensors": features.MANY_TENSORS}
+_NEEDS = {
+    "padding": features.PADDING,
+    "repeated_layers": features.REPEATED_LAYERS,
+    "many_tensors": features.MANY_TENSORS,
+}
 
 
 def run_passes(captured: Graph, context: Context, stage: Stage) -> Iterator[tuple[str, Graph]]:

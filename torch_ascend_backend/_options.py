@@ -16,7 +16,7 @@ from .fx_passes.pipeline import PASSES
 
 # Inductor's modes are accepted, so that changing the backend is the only edit.
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
-_SWITCHES = ("tune", "strict", "replay")
+_SWITCHES = ("tune", "strict", "replay", "skip_padding")
 
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:

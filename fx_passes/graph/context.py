@@ -1,7 +1,7 @@
 """What a pass is given besides the graph, and where it records its decisions."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,7 @@ class Options:
     cpu_ops: tuple[str, ...] = ()  # As "aten.sort", or "aten.sort.stable" for one overload.
     replay: bool = False
     dump_dir: str | None = None
+    skip_padding: bool = False
     activation_memory: int | str | None = None  # Bytes, or "auto".
 
 
@@ -92,6 +93,11 @@ class Context:
     rewrites: list[Rewrite] = field(default_factory=list)
     pass_name: str = ""
     pieces: list[str] = field(default_factory=list)  # The attributes that the graph was cut into.
+
+    # Before autograd:
+    inputs: Sequence[object] = ()  # Those of the call that is being compiled.
+    is_whole: bool = False  # Whether the graph is all of the function that the user compiled.
+    live_rows: Any = None  # If `padding` has added inputs, what finds them for each batch.
 
     def record(self, description: str) -> None:
         self.rewrites.append(Rewrite(self.pass_name, description))

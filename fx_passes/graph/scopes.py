@@ -37,12 +37,13 @@ class Scopes:
         self.nodes = list(self._walk(graph, attributes))  # As they run.
         self._positions: dict[object, int] = {node: at for at, node in enumerate(self.nodes)}
         self._shared: dict[Hashable, list[Node]] = {}
-        self._last_writes: dict[Hashable, int] = {}  # By storage.
+        self._writers: dict[Hashable, list[Node]] = {}  # By storage.
         self._returned: set[Hashable] = set()
-        for position, node in enumerate(self.nodes):
+        for node in self.nodes:
             if match.is_in_place(node):
                 written = tree_leaves(node.kwargs.get("out") or node.args[:1])
-                self._last_writes |= {_storage(x): position for x in written if is_plain(x)}
+                for x in filter(is_plain, written):
+                    self._writers.setdefault(_storage(x), []).append(node)
             elif node.op == "output":
                 self._returned |= {_storage(x) for x in node.all_input_nodes if is_plain(x)}
 
@@ -62,8 +63,12 @@ class Scopes:
             return False
         # Its version may show a write that no node here was seen to make.
         unseen = math.inf if layers.was_changed(fake_value(node)) else -1
-        last_write = self._last_writes.get(_storage(node), unseen)
+        last_write = max(map(self._positions.__getitem__, self.writers(node)), default=unseen)
         return last_write < self._positions.get(since, 0)
+
+    def writers(self, node: Node) -> list[Node]:
+        """The nodes that write to the tensor's memory."""
+        return self._writers.get(_storage(node), [])
 
     def is_checkpoint(self, node: Node) -> bool:
         """Whether it calls a body whose nodes are listed here."""
@@ -73,21 +78,35 @@ class Scopes:
         """Whether the tensor's memory leaves the graph, or a body."""
         return _storage(node) in self._returned
 
+    def caller_of(self, body: Graph) -> Node:
+        return self._callers[body]
+
+    def argument_for(self, node: Node) -> Node | None:
+        """What the checkpoint is given for it, if it is a body's input."""
+        if node.op != "placeholder" or node.graph not in self._callers:
+            return None
+        given = self._callers[node.graph].args[_position_in_call(node)]
+        return given if isinstance(given, Node) else None
+
+    def result_of(self, item: Node) -> Node | None:
+        """What the body returns for `item`, which takes one result of a checkpoint."""
+        call, position = item.args
+        (body,) = (graph for graph, caller in self._callers.items() if caller is call)
+        result = tree_leaves(body.output_node().args)[position]
+        return result if isinstance(result, Node) else None
+
     def outer(self, node: Node) -> Node:
         """What a body's input is outside that body."""
-        while node.op == "placeholder" and node.graph in self._callers:
-            given = self._callers[node.graph].args[_position_in_call(node)]
-            if not isinstance(given, Node):
-                break
+        while given := self.argument_for(node):
             node = given
         return node
 
-    def _inside(self, node: Node, graph: Graph) -> Node:
+    def inside(self, node: Node, graph: Graph) -> Node:
         """What an outer node is inside a body. It becomes an input if it is none yet."""
         if node.graph is graph:
             return node
         caller = self._callers[graph]
-        node = self._inside(node, caller.graph)
+        node = self.inside(node, caller.graph)
         if node not in caller.args:
             with graph.inserting_before(_first_step(graph)):
                 added = graph.placeholder(node.name)
@@ -118,7 +137,7 @@ class Scopes:
             after_arguments = [x.next for x in tree_leaves(args) if isinstance(x, Node)]
             place = max([_first_step(anchor.graph), *after_arguments])
             self._shared[key] = add(place, user, build, *args)
-        return [self._inside(node, user.graph) for node in self._shared[key]]
+        return [self.inside(node, user.graph) for node in self._shared[key]]
 
     def _outermost(self, user: Node, arguments: list[object]) -> Node:
         """`user`, or the outermost checkpoint around it before which all the arguments exist."""
@@ -133,7 +152,7 @@ class Scopes:
 
     def _readable_by(self, anchor: Node, args: tuple[object, ...]) -> tuple[object, ...]:
         """`args`, with each node and size as a node that `anchor` could read."""
-        args = tree_map_only(Node, lambda node: self._inside(node, anchor.graph), args)
+        args = tree_map_only(Node, lambda node: self.inside(node, anchor.graph), args)
         args = tree_map_only(torch.SymInt, lambda size: self._size_for(anchor, size), args)
         return tuple(args)
 
@@ -143,7 +162,7 @@ class Scopes:
         if (holder := _holder(anchor, size)) is None:
             outside = self._size_for(self._callers[anchor.graph], size)
             assert isinstance(outside, Node)
-            return self._inside(outside, anchor.graph)
+            return self.inside(outside, anchor.graph)
         node, axis = holder
         if axis is None:
             return node
@@ -163,6 +182,11 @@ class Scopes:
                 _drop_unread_sizes(source)
                 if not source.users:
                     self.remove(source)
+
+    def drop_input(self, body_input: Node) -> None:
+        """Of a body, which must not read it."""
+        self._drop_argument(body_input)
+        body_input.graph.erase_node(body_input)
 
     def _drop_argument(self, body_input: Node) -> list[Node]:
         """Takes the input's argument from the checkpoint's call, and gives it if it is a node."""

@@ -44,7 +44,7 @@ _ERRATIC_ON_CPU = ("aten.elu_backward", "aten.hardswish_backward", "aten.hardtan
 
 # Words in the names of operators that have no rule. They only choose what `explain` says.
 _PRODUCTS = r"(add|badd|addb|b)?m[mv]|matmul|(bi)?linear|conv(olution|\dd)?|attention|v?dot"
-_INDEXING = ("index", "embedding", "gather", "scatter")
+_INDEXING = ("index", "embedding", "gather", "scatter", "spread_rows")
 
 
 @dataclass(eq=False)

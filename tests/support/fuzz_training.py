@@ -118,7 +118,10 @@ def compare(program, device="cpu"):
         warnings.simplefilter("ignore")
         found = _first_differences(program, device)
     report = report()
-    fired = {rewrite.pass_name for rewrite in report.rewrites}
+    fired = {rewrite.pass_name for rewrite in report.rewrites} - {"padding"}
+    for start, name in (("all row-wise work", "layers"), ("the head runs on", "head")):
+        if any(rewrite.description.startswith(start) for rewrite in report.rewrites):
+            fired.add(f"padding in the {name}")
     for name in ("adam_step", "sgd_step", "clip"):
         fired |= {f"{name} kernel" for kernel in report.kernels if f"{name}_" in kernel.name}
     if any(op.op.startswith("ascend.flash_attention") for op in report.eager_ops):

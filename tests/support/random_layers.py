@@ -64,6 +64,15 @@ def prefix(batch):
     return triangle(batch) | (_positions(batch) < 2)
 
 
+def padded_prefix(batch):
+    return prefix(batch) & batch["is_token"][:, None, None, :]
+
+
+def padded_window(batch):
+    return window(batch) & batch["is_token"][:, None, None, :]
+
+
+PADDED_MASKS = spellings(padded_prefix, padded_window)
 MASKS = spellings(triangle, ranges, one_ahead, window, padded, keys_only, packed, prefix)
 
 
@@ -316,6 +325,23 @@ def policy_gradient(logits, batch):
     return ((chosen - chosen.detach()).exp() * batch["advantages"]).sum() - chosen.mean()
 
 
+def masked_policy_gradient(logits, batch):
+    chosen = logits[:, :-1].log_softmax(-1).gather(-1, batch["tokens"][:, 1:, None]).squeeze(-1)
+    gains = (chosen - chosen.detach()).exp() * batch["advantages"][:, 1:] - chosen / 8
+    return (gains * batch["is_token"][:, 1:]).sum() / batch["is_token"].sum()
+
+
+def masked_token_losses(logits, batch):
+    losses = F.cross_entropy(logits.transpose(1, 2), batch["tokens"], reduction="none")
+    return losses.sqrt().masked_fill(~batch["is_token"], 0).mean()
+
+
+def two_masks(logits, batch):
+    """Each term needs other rows, in another window."""
+    totals = torch.where(batch["advantages"] > 0, logits.logsumexp(-1), 0.0)
+    return shifted_cross_entropy(logits, batch) / 10 + totals.mean()
+
+
 def entropy(logits, batch):
     return (logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)).mean()
 
@@ -342,3 +368,7 @@ def several_positives(logits, batch):
 
 LOSSES = spellings(squares, cross_entropy, shifted_cross_entropy, smoothed_cross_entropy)
 LOSSES |= spellings(policy_gradient, entropy, z_loss, distillation, categorical, several_positives)
+# These need only some rows.
+MASKED_LOSSES = spellings(
+    shifted_cross_entropy, masked_policy_gradient, masked_token_losses, two_masks
+)

@@ -70,7 +70,16 @@ CHOICES = {
     "listing": mostly("once", 0.7, ["two groups", "a weight twice", "one storage"]),
     "event": {"none": 3, "reload": 5, "new rate": 3, "accumulate": 4, "forget": 3, "unfreeze": 1},
 }
-PLAINEST = {name: next(iter(values)) for name, values in CHOICES.items()}
+# A third of the programs are drawn again for these, so that their padding can be skipped.
+FOR_PADDING = {
+    "attention": {"boolean_mask": 6, "causal_flag": 1, "flash_with_padding": 3},
+    "mask": {"padded": 5, "keys_only": 2, "packed": 1, "padded_prefix": 1, "padded_window": 1},
+    "loss": evenly(parts.MASKED_LOSSES),
+    "feed_forward": evenly(["none", "gated"]),
+    "way": {"whole": 1},
+    "skip_padding": evenly([False, True]),
+}
+PLAINEST = {"skip_padding": False} | {name: next(iter(values)) for name, values in CHOICES.items()}
 
 
 class Program:
@@ -79,7 +88,7 @@ class Program:
         vars(self).update(PLAINEST | choices)
 
     def choices(self):
-        return {name: vars(self)[name] for name in CHOICES if vars(self)[name] != PLAINEST[name]}
+        return {name: vars(self)[name] for name in PLAINEST if vars(self)[name] != PLAINEST[name]}
 
     def __repr__(self):
         named = {"seed": self.seed} | self.choices()
@@ -102,7 +111,7 @@ class Program:
     @property
     def is_valid(self):
         """Whether eager can run it, and gives results that rounding cannot change by much."""
-        saves_logits = self.loss in ("squares", "entropy", "z_loss", "categorical")
+        saves_logits = self.loss in ("squares", "entropy", "z_loss", "categorical", "two_masks")
         saves_logits |= self.scores == "normalised"
         reads_every_class = self.loss in ("smoothed_cross_entropy", "distillation")
         reads_every_class |= self.loss == "several_positives"
@@ -121,6 +130,8 @@ def generate(seed, device):
     draw = random.Random(seed)
     while True:
         choices = {name: draw.choices([*x], x.values())[0] for name, x in CHOICES.items()}
+        if seed % 3 == 1:
+            choices |= {name: draw.choices([*x], x.values())[0] for name, x in FOR_PADDING.items()}
         program = Program(seed, **choices)
         if program.is_valid and (device == "npu" or not program.is_for_an_npu):
             return program
@@ -201,7 +212,7 @@ class Model(nn.Module):
     def forward(self, batch):
         program = self.program
         x = self.embedding(batch["tokens"])
-        usual_mask = parts.MASKS[program.mask](batch)
+        usual_mask = (parts.MASKS | parts.PADDED_MASKS)[program.mask](batch)
         sides = []
         for number, block in enumerate(self.blocks):
             is_local = program.odd_layer == "window" and number == self.odd
@@ -215,7 +226,7 @@ class Model(nn.Module):
 
         logits = self.head(x)
         scores = parts.SCORES[program.scores](logits, self)
-        outputs = {"loss": parts.LOSSES[program.loss](scores, batch)}
+        outputs = {"loss": (parts.LOSSES | parts.MASKED_LOSSES)[program.loss](scores, batch)}
         if program.logits != "dropped":
             outputs["logits"] = logits[:, :-1] if program.logits == "view changed" else logits
         if sides:
@@ -250,10 +261,23 @@ def batch_for(program, step, device):
     return batch
 
 
+def _without_padding(name, output, batch):
+    """With zeros wherever `skip_padding` allows them."""
+    if name == "loss":
+        return output
+    batch_axis = int(name == "side")
+    is_token = batch["is_token"][:, : output.size(batch_axis + 1)]
+    for _ in range(output.dim() - batch_axis - 2):
+        is_token = is_token[..., None]
+    return output.masked_fill(~is_token, 0)
+
+
 class Run:
     """One training of a program. With no `options` it is in eager."""
 
     def __init__(self, program, device, options=None, precision=None):
+        if options is not None and program.skip_padding:
+            options = {**options, "skip_padding": True}
         self.program = program
         self.device = device
         self.precision = precision or program.precision
@@ -327,12 +351,15 @@ class Run:
         """The outputs and the gradients, by name."""
         program = self.program
         torch.manual_seed(step)
+        batch = batch_for(program, step, self.device)
         with torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "autocast"):
-            outputs = self._forward(batch_for(program, step, self.device))
+            outputs = self._forward(batch)
 
         total = outputs["loss"].float()
         if "changed" in program.logits:
             outputs["logits"].div_(0.7)
+        if program.skip_padding:
+            outputs = {name: _without_padding(name, x, batch) for name, x in outputs.items()}
         if program.logits == "in the loss":
             total = total + outputs["logits"].float().sin().mean()
         uses_side = program.side_use == "in the loss" or ("some" in program.side_use and step == 1)

@@ -31,3 +31,10 @@ def test_a_checkpointed_block_whose_late_result_is_a_view():
     choices = {"side": "votes", "side_use": "in the loss", "checkpoints": "non-reentrant"}
     text, fired = compare(Program(0, **choices, way="by block"))
     assert not text and "early_stop" in fired, text
+
+
+def test_a_random_program_whose_padding_is_skipped():
+    choices = {"attention": "boolean_mask", "mask": "padded", "padding": "left", "adapters": "both"}
+    choices |= {"loss": "two_masks", "logits": "returned", "skip_padding": True}
+    text, fired = compare(Program(0, **choices))
+    assert not text and "padding in the layers" in fired, text

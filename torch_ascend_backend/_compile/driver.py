@@ -8,11 +8,11 @@ from torch.fx import GraphModule
 
 from .._codegen.program import Compiled, Program
 from .._common.bugs import report_bug
-from .._common.notices import MovedName
+from .._common.notices import MovedName, log
 from .._libraries import ms_swift
-from .._torch_private import checkpoints, features, frames, layers, unfreezing
+from .._torch_private import checkpoints, features, frames, layers, padding, unfreezing
 from ..fx_passes.graph.context import Options
-from . import pieces, stages
+from . import packed, pieces, stages
 from .autograd import compile_with_gradient
 
 
@@ -33,7 +33,7 @@ def compile_captured(captured: GraphModule, inputs: Sequence[object], options: O
 def _rewrite_and_compile(
     captured: GraphModule, inputs: Sequence[object], options: Options
 ) -> Compiled:
-    rewritten = stages.before_autograd(captured, options)
+    rewritten = stages.before_autograd(captured, inputs, options)
     graph_break = frames.graph_break_of(captured)
     unreported = list(rewritten.rewrites)
 
@@ -44,13 +44,21 @@ def _rewrite_and_compile(
         unreported.clear()
 
     compile_one = functools.partial(compile_with_gradient, options=options, annotate=annotate)
-    try:
+
+    def compile_rewritten(given: Sequence[object]) -> Compiled:
         if rewritten.pieces:
             return pieces.compile_pieces(rewritten.module, rewritten.pieces, compile_one)
-        return compile_one(rewritten.module, inputs)
+        return compile_one(rewritten.module, given)
+
+    try:
+        if rewritten.live_rows:
+            return packed.compile_packed(captured, inputs, rewritten.live_rows, compile_rewritten)
+        return compile_rewritten(inputs)
     except pieces.SeamError:
-        uncut = dataclasses.replace(options, disable=(*options.disable, "repeated_layers"))
-        return _rewrite_and_compile(captured, inputs, uncut)
+        return _rewrite_and_compile(captured, inputs, _without("repeated_layers", options))
+    except padding.GuardedSize as guard:
+        log.info("padding is computed, since skipping it would need the guard %s", guard)
+        return _rewrite_and_compile(captured, inputs, _without("padding", options))
     except Exception as error:
         if rewritten.module is captured or not stages.is_ours_to_contain(error, options):
             raise
@@ -58,3 +66,7 @@ def _rewrite_and_compile(
         compiled = compile_one(captured, inputs)
         report_bug(error, "a rewrite before autograd", "the graph is compiled as it was written")
         return compiled
+
+
+def _without(pass_name: str, options: Options) -> Options:
+    return dataclasses.replace(options, disable=(*options.disable, pass_name))

@@ -6,7 +6,7 @@ stage is left out, or the graph runs in eager. With `strict` it is raised instea
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from .._codegen.generate import generate
 from .._codegen.program import EagerOp, Program
 from .._common.bugs import report_bug
 from .._common.notices import Reason
-from .._torch_private import layers, shapes_of
+from .._torch_private import frames, layers, shapes_of
 from ..fx_passes import pipeline
 from ..fx_passes.graph import modules, storage
 from ..fx_passes.graph.context import EAGER_REASON, Context, Options, Rewrite
@@ -26,18 +26,22 @@ from ..fx_passes.ops.tile_algebra import ValidShapeError
 from ..fx_passes.partition import reusable, saved_copies
 from ..fx_passes.partition.split import Halves, partition
 from ..fx_passes.pipeline import Stage
+from ..fx_passes.pre_autograd.padding.live_rows import LiveRows
 
 
 class Rewritten(NamedTuple):
     module: GraphModule
     rewrites: list[Rewrite]
     pieces: dict[str, GraphModule]  # If it was cut, all that `module` does is to call these.
+    live_rows: LiveRows | None = None  # If it is packed, what finds its further inputs.
 
 
-def before_autograd(captured: GraphModule, options: Options) -> Rewritten:
+def before_autograd(captured: GraphModule, inputs: Sequence[object], options: Options) -> Rewritten:
     """What autograd is to trace. `captured` is left as it was, to serve as the fallback."""
     context = _context_of(captured, "pre_autograd", options)
     context.attributes = modules.with_copied_graphs(context.attributes)
+    context.inputs = inputs
+    context.is_whole = frames.is_whole_function(captured)
     graph = _run(pipeline.PRE_AUTOGRAD, captured, context)
     if graph is None or not context.rewrites:
         return Rewritten(captured, [], {})
@@ -46,7 +50,7 @@ def before_autograd(captured: GraphModule, options: Options) -> Rewritten:
         if isinstance(inner, GraphModule):
             inner.recompile()
     pieces = {name: getattr(module, name) for name in context.pieces}
-    return Rewritten(module, context.rewrites, pieces)
+    return Rewritten(module, context.rewrites, pieces, context.live_rows)
 
 
 def split(

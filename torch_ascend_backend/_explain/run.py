@@ -53,7 +53,7 @@ def report_of(
 ) -> Report:
     kernels: list[KernelLaunch] = []
     eager_ops = list(recording.uncompiled)
-    rewrites = []
+    rewrites = list(recording.rewrites)
     places = list(breaks)
     replays = []
     launches_of = functools.cache(_launches_of)  # Each layer runs the same sites.

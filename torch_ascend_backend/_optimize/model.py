@@ -7,10 +7,11 @@ from torch import nn
 
 from .._common.notices import warn_once
 from .._libraries import deepspeed, hugging_face, hugging_face_blocks, hugging_face_images
-from . import forwards, losses, trl_head
+from .._options import parse_options
+from . import forwards, losses, padding, trl_head
 from .compiled_forward import CompiledForward
 from .compiler import Compiler
-from .units import Unit, units_of, unwrapped
+from .units import units_of, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,11 +26,16 @@ def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes an nn.Module, not {type(model).__name__}")
     units = units_of(model)
-    compiler = Compiler(options, sharers=len(units))
     blocks = [unit.module for unit in units if unit.is_block]
+    packing = compiler = Compiler(options, sharers=len(units))
+    skips_padding = bool(blocks and packing.options.get("skip_padding"))
+    if skips_padding:
+        # Only the model can tell whether a block's result may be zeros at its padded positions.
+        disable = [*parse_options(None, options).disable, "padding"]
+        compiler = Compiler({**packing.options, "disable": disable}, sharers=len(units))
     recorded = hugging_face_blocks.recorded_outputs(model)
     for unit in units:
-        _compile_unit(unit, compiler, recorded)
+        _compile_unit(unit.module, CompiledForward(unit.module, compiler, packing, recorded))
     for block in blocks:
         deepspeed.gather_as_a_whole(block)
         _leave_loops_over_images(block)
@@ -37,6 +43,8 @@ def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
         for owner in _owners_of_losses(model):
             losses.compile_loss(owner, compiler)
             trl_head.serve(owner, compiler)
+    if skips_padding:
+        padding.skip_in(unwrapped(model), blocks)
     return model
 
 
@@ -45,10 +53,10 @@ def is_optimized(model: object) -> bool:
     return isinstance(model, nn.Module) and any(map(forwards.is_replaced, model.modules()))
 
 
-def _compile_unit(unit: Unit, compiler: Compiler, recorded: hugging_face_blocks.Recorded) -> None:
-    if not forwards.replace(unit.module, CompiledForward(unit.module, compiler, recorded)):
+def _compile_unit(module: nn.Module, forward: CompiledForward) -> None:
+    if not forwards.replace(module, forward):
         warn_once(
-            f"{type(unit.module).__name__} runs in eager, since its forward was replaced by a "
+            f"{type(module).__name__} runs in eager, since its forward was replaced by a "
             "function that optimize cannot look into. Call optimize before whatever replaces it."
         )
 

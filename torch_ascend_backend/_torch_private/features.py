@@ -109,6 +109,7 @@ def warn_of_losses() -> None:
 COMPILING = Feature("every graph runs in eager")
 GRAPH_CACHE = Feature("graphs are not kept on disk, and each process compiles them", since="2.13")
 REPEATED_LAYERS = Feature("repeated layers are compiled one by one, which takes longer")
+PADDING = Feature("padding is computed, where it could be skipped")
 MANY_TENSORS = Feature("work on a list of tensors is not joined into one kernel")
 MISSING_GRADIENTS = Feature("a weight that feeds only unused outputs gets zeros, and not None")
 UNFREEZING = Feature("a weight that is unfrozen may need torch.compiler.reset() to be trained")

@@ -176,6 +176,17 @@ def _contained() -> Iterator[None]:
         log.info("what Dynamo did with a frame could not be followed", exc_info=True)
 
 
+@FRAMES.or_else(bool)
+def is_whole_function(module: GraphModule) -> bool:
+    """Whether the graph that is being compiled is all of what was given to `torch.compile`."""
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    codes = [frame.f_code for frame in stack]
+    entry = _CatchErrorsWrapper.__call__.__code__
+    if entry not in codes or graph_break_of(module):
+        return False
+    return _is_outermost(stack[codes.index(entry) + 1 :])
+
+
 @FRAMES.or_else(lambda: None)
 def _frame_for(backend: str) -> tuple[Any, list[FrameType]] | None:
     """The frame that Dynamo is compiling for `backend`, and its callers from the innermost."""

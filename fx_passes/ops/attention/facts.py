@@ -143,7 +143,9 @@ class Plan(NamedTuple):
     facts: Tensor  # Encoded, on the host.
     mask: Tensor  # True where a key is hidden, or else the bias.
     empty_rows: Tensor  # (batch, heads, queries, 1): true for a query that sees no key.
-    order: Tensor  # (2, tokens): the permutation that joins up each sequence, and its inverse.
+    # For packed sequences, (2, tokens): the permutation that joins up each one, and its inverse.
+    # Under a dense mask, (live rows,): where in the padded batch each of the operands' rows lies.
+    order: Tensor
 
 
 def plan_of(

@@ -16,6 +16,8 @@ from .. import Kernel, define, library
 from . import memo, vendor, verification
 from .call import Call
 from .facts import EmptyRows, Facts, decoded
+from .host import HostCall
+from .spread_out import Attending, SpreadOut
 from .verification import Checks
 
 
@@ -71,23 +73,34 @@ def _facts_in(operands: Operands) -> Facts | None:
     return None if operands.facts is None else decoded(tuple(operands.facts.tolist()))
 
 
-def _call(operands: Operands, keep_prob: float, settings: Settings, facts: Facts) -> Call:
-    def unless_empty(x: Tensor | None) -> Tensor | None:
-        return x if x is not None and x.numel() else None
+def _call(operands: Operands, keep_prob: float, settings: Settings, known: Facts) -> Attending:
+    facts = _facts_in(operands) or known
+    mask, empty_rows, order = (x if x is not None and x.numel() else None for x in operands[-3:])
+    is_spread_out = order is not None and not facts.is_packed
 
-    call = Call(
-        query=operands.query,
-        key=operands.key,
-        value=operands.value,
-        arguments={**settings.arguments, "keep_prob": keep_prob},
-        is_third=settings.is_third,
-        facts=_facts_in(operands) or facts,
-        empty_rows_give=settings.empty_rows,
-        mask=unless_empty(operands.mask),
-        empty_rows=unless_empty(operands.empty_rows),
-        order=unless_empty(operands.order),
-    )
-    return verification.checked(call, settings.checks)
+    def call_on(query: Tensor, key: Tensor, value: Tensor) -> Attending:
+        if query.device.type == "cpu":
+            scale = settings.arguments["scale"]
+            return HostCall(query, key, value, scale, facts, mask, empty_rows)
+        call = Call(
+            query=query,
+            key=key,
+            value=value,
+            arguments={**settings.arguments, "keep_prob": keep_prob},
+            is_third=settings.is_third,
+            facts=facts,
+            empty_rows_give=settings.empty_rows,
+            mask=mask,
+            empty_rows=empty_rows,
+            order=None if is_spread_out else order,
+        )
+        return verification.checked(call, settings.checks)
+
+    given = operands.query, operands.key, operands.value
+    if is_spread_out:
+        assert mask is not None and order is not None
+        return SpreadOut(call_on, given, order, mask.size(0), mask.size(2))
+    return call_on(*given)
 
 
 def _as_given(operands: Operands, keep_prob: float, settings: Settings) -> vendor.Arguments:

@@ -39,7 +39,7 @@ class Reading(NamedTuple):
     has_empty_rows: bool
 
 
-class _Spans(NamedTuple):
+class Spans(NamedTuple):
     """Each is (batch, heads, queries), on the host. In an empty row, only the count means much."""
 
     first: Tensor
@@ -49,8 +49,13 @@ class _Spans(NamedTuple):
 
 def read(visible: Tensor, batch: int, empty_rows: EmptyRows, may_pack: bool) -> Reading:
     """`visible` is (1 or batch, 1 or heads, queries, keys)."""
-    queries, keys = visible.shape[2:]
-    spans = _spans_of(visible)
+    return reading_of(spans_of(visible), visible.size(3), batch, empty_rows, may_pack)
+
+
+def reading_of(
+    spans: Spans, keys: int, batch: int, empty_rows: EmptyRows, may_pack: bool
+) -> Reading:
+    _, heads, queries = spans.count.shape
     is_empty = spans.count == 0
     has_empty_rows = bool(is_empty.any())
     has_gaps = not (is_empty | (spans.count == spans.last - spans.first + 1)).all()
@@ -59,15 +64,15 @@ def read(visible: Tensor, batch: int, empty_rows: EmptyRows, may_pack: bool) -> 
         return Reading(Facts(band=band), False)
     # Unless they give zeros, empty rows are made to see every key.
     has_open_rows = has_empty_rows and empty_rows is not EmptyRows.ZERO
-    if may_pack and queries == keys and visible.size(1) == 1 and not (has_gaps or has_open_rows):
-        rows = _Spans(*(x[:, 0].expand(batch, -1) for x in spans))
+    if may_pack and queries == keys and heads == 1 and not (has_gaps or has_open_rows):
+        rows = Spans(*(x[:, 0].expand(batch, -1) for x in spans))
         if facts := _sequences_of(rows):
             return Reading(facts, has_empty_rows)
     is_causal = not has_open_rows and (spans.last <= positions(queries)).all()
     return Reading(Facts(Form.DENSE, CAUSAL if is_causal else EVERYTHING), has_empty_rows)
 
 
-def _spans_of(visible: Tensor) -> _Spans:
+def spans_of(visible: Tensor) -> Spans:
     """This is the wait for the device."""
     shape = visible.shape
     keys = shape[3]
@@ -85,10 +90,10 @@ def _spans_of(visible: Tensor) -> _Spans:
         count = rows.sum(3, dtype=torch.int32)
         parts.append(torch.stack([from_the_end, from_the_start, count]).cpu())
     from_the_end, from_the_start, count = torch.cat(parts, dim=3).long().expand(3, *shape[:3])
-    return _Spans(keys - from_the_end, from_the_start - 1, count)
+    return Spans(keys - from_the_end, from_the_start - 1, count)
 
 
-def _band_of(spans: _Spans, keys: int) -> Band | None:
+def _band_of(spans: Spans, keys: int) -> Band | None:
     queries = spans.first.size(-1)
     candidates = [EVERYTHING, CAUSAL]
     if keys >= queries:
@@ -102,14 +107,14 @@ def _band_of(spans: _Spans, keys: int) -> Band | None:
     return None
 
 
-def _widest_band(spans: _Spans, level: Tensor, start: Tensor | int, end: Tensor | int) -> Band:
+def _widest_band(spans: Spans, level: Tensor, start: Tensor | int, end: Tensor | int) -> Band:
     """The band that holds every span. A side on which each span reaches its limit has none."""
     before = UNLIMITED if (spans.first == start).all() else int((level - spans.first).max())
     after = UNLIMITED if (spans.last == end).all() else int((spans.last - level).max())
     return Band(before, after, is_from_end=True)
 
 
-def _sequences_of(rows: _Spans) -> Facts | None:
+def _sequences_of(rows: Spans) -> Facts | None:
     """For (batch, length) spans. None unless some row of the batch holds several sequences."""
     batch, length = rows.first.shape
     tokens = positions(batch * length)
@@ -129,7 +134,7 @@ def _sequences_of(rows: _Spans) -> Facts | None:
     start = starts[sequence]
     end = torch.cat([starts[1:] - 1, tokens[-1:]])[sequence]
 
-    band = _widest_band(_Spans(first, last, rows.count), tokens, start, end)
+    band = _widest_band(Spans(first, last, rows.count), tokens, start, end)
     is_same = first == torch.maximum(start, tokens - band.before)
     is_same &= last == torch.minimum(end, tokens + band.after)
     if not is_same.all() or band.before < 0 or band.after < 0:

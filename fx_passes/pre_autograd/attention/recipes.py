@@ -18,7 +18,7 @@ from ...graph.nodes import fake_value
 from ...graph.scopes import Scopes, readers, reads_values
 
 # Calls that give the same for the same arguments. Any other's result is a source.
-_REPEATABLE = {
+REPEATABLE = {
     *("arange", "ones", "zeros", "full", "eye", "tensor", "scalar_tensor"),
     *("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"),
     *("getitem", "reshape", "expand", "repeat", "copy", "transpose", "permute", "flip", "cat"),
@@ -75,7 +75,7 @@ class _Writer:
             return self._numbers(value if isinstance(value, torch.Size) else [value])
         if not self._scopes.is_settled(node) or value.requires_grad:
             raise _Unsteady
-        if match.kind(node) not in _REPEATABLE or not self._reads_known_values(node):
+        if match.kind(node) not in REPEATABLE or not self._reads_known_values(node):
             return self._source(node)
 
         arguments = node.args

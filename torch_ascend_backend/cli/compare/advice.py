@@ -21,6 +21,7 @@ def ranked(comparison: Comparison) -> list[str]:
         *_on_running_at_all(comparison),
         *_on_what_is_not_compiled(comparison),
         *_on_the_update(comparison),
+        *_on_padding(comparison),
         *_on_memory(comparison),
         *_on_the_host(comparison),
     ]
@@ -66,6 +67,30 @@ def _on_the_update(comparison: Comparison) -> Iterator[_Advice]:
         remedy = "It was not compiled: `run` covers torch's own Adam, AdamW and SGD."
     finding = f"The optimizer is {step.update_share:.0%} of {_the_step(comparison)}."
     yield _Advice(step.update_share, f"{finding} {remedy}")
+
+
+def _on_padding(comparison: Comparison) -> Iterator[_Advice]:
+    """All the work before the update shrinks with the rows, but not the cost of launching it."""
+    side = comparison.compiled
+    padding = comparison.eager.run.padding_share
+    if not padding or side.run.skips_padding or side.step is None:
+        return
+    share = padding * (1 - side.step.update_share)
+    if total := side.modelled_seconds():
+        cost = side.step.cost
+        on_device = total - cost.idle_seconds
+        saved = padding * max(on_device - cost.launch_seconds - side.step.update_share * total, 0)
+        share = 1 - max(on_device - saved, cost.host_seconds) / total
+    if share < _WORTH_SAYING:
+        return
+    finding = f"Padding takes up to {share:.0%} of {_the_step(comparison)}"
+    if why := side.run.why_padding_is_computed:
+        yield _Advice(
+            share, f"{finding}, and is {why}. Pack the sequences, or sort them by length."
+        )
+    else:
+        option = """--options '{"skip_padding": true}'"""
+        yield _Advice(share, f"{finding}. If results at padded positions may be zeros: {option}")
 
 
 def _on_memory(comparison: Comparison) -> Iterator[_Advice]:

@@ -83,6 +83,7 @@ class Comparison:
             "device": self.eager_run.device,
             "device_bytes": self.eager_run.device_bytes,
             "ranks": self.eager_run.ranks,
+            "padding_share": self.eager_run.padding_share,
             "versions": self._versions(),
             "eager": self._data_of(self.eager),
             "compiled": self._data_of(self.compiled),

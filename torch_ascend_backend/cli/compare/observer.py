@@ -32,6 +32,7 @@ from ..._torch_private import frames
 from ...simulator import record_launches, session
 from ...simulator.step_model import Cost
 from ...simulator.timeline import Launches
+from .padding import PaddingCounter, refusal_in
 from .records import Request, Run, Step
 
 # Not 0, so that a launcher or a shell does not go on to whatever follows the training.
@@ -81,6 +82,7 @@ class Observer:
         self._is_step_open = False  # Whether the optimizer's next call belongs to the last step.
         self._calls: list[int] = []  # Of the optimizer, in each step.
         self._losses: list[Tensor] = []
+        self._padding = PaddingCounter()
         self._forgotten_calls = 0  # Of graphs. Only the last step's are kept, for the report.
         self._next_step_began = self._now()
         self._step_began = self._next_step_began
@@ -97,6 +99,8 @@ class Observer:
         torch.autograd.backward = torch.compiler.disable(observed_backward)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._observe_update))
         register_optimizer_step_post_hook(torch.compiler.disable(self._observe_step))
+        if self._request.is_eager:  # Both runs get the same batches, and Dynamo would trace a hook.
+            self._padding.install()
         torch.compile = self._watched(torch.compile)
         atexit.register(self._open.close)
         atexit.register(self._at_exit)
@@ -142,6 +146,7 @@ class Observer:
         self._is_step_open = self._has_seen_backward
         self._count(steps[-1])
         self._measure_memory(steps[-1])
+        self._run.padding_share = self._padding.share()
 
         # The last step is whole once it has as many calls as the one before.
         is_whole = not self._is_step_open or self._calls[-2:-1] == self._calls[-1:]
@@ -208,6 +213,8 @@ class Observer:
     def _save(self) -> None:
         run = self._run
         run.graphs, run.compile_seconds = frames.cost_of_compiling()
+        run.skips_padding = self._recording.has_skipped_padding
+        run.why_padding_is_computed = refusal_in(self._recording)
         run.reached_backend |= bool(self._recording.runs or self._recording.skipped)
         if dist.is_available() and dist.is_initialized():
             run.ranks = dist.get_world_size()

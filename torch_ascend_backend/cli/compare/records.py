@@ -57,6 +57,9 @@ class Run:
     option_names: list[str] = field(default_factory=list)  # Those that the backend was given.
     reached_backend: bool = False
     uncompiled: list[str] = field(default_factory=list)
+    padding_share: float | None = None  # Of the tokens that an `attention_mask` covered.
+    skips_padding: bool = False
+    why_padding_is_computed: str | None = None
     is_complete: bool = False  # It took all the steps that were asked for.
     error: str | None = None
     output: str = ""

@@ -31,6 +31,7 @@ _KNOWN_ERROR = (
 def text(comparison: Comparison) -> str:
     rows = [("", "eager", "compiled", "")]
     rows += _counts(comparison) if comparison.is_simulated else _timings(comparison)
+    rows += _padding(comparison)
     rows += _memory(comparison)
     rows.append(("graphs", "-", str(comparison.compiled.run.graphs), ""))
     compiling = f"{comparison.compiled.run.compile_seconds:.0f} s"
@@ -144,6 +145,12 @@ def _timings(comparison: Comparison) -> Iterator[Row]:
         return f"{1000 * seconds:,.1f} ms"
 
     return _row(comparison, "time of a step", lambda side: side.seconds, milliseconds)
+
+
+def _padding(comparison: Comparison) -> Iterator[Row]:
+    if share := comparison.eager.run.padding_share:
+        after = "skipped" if comparison.compiled.run.skips_padding else f"{share:.0%}"
+        yield "tokens that are padding", f"{share:.0%}", after, ""
 
 
 def _memory(comparison: Comparison) -> Iterator[Row]:

@@ -1,0 +1,141 @@
+"""Recognises the operators that need only some rows of an operand, and says which.
+
+    (loss * mask).sum()               those where the mask is not 0
+    where(mask, loss, 0)              the same, and likewise for `masked_fill`
+    cross_entropy(logits, labels)     those that have a label
+    hidden[:, 0]                      those that it picks
+
+The mask, labels or index must be known before the graph runs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...graph import match
+from ...graph.nodes import argument, fake_value, is_tensor, shape_of
+from .axes import Axes, Grid, rows_first, size_at
+from .known import Known
+from .row_wise import LOSSES, RowWise, kind_of
+
+# Given the axes, the shape of the rows inside their window, and the condition's values.
+Test = Callable[..., Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """Some rows are needed."""
+
+    by: Node
+    axes: Axes
+    test: Test | None = None  # None for a result, of which the rows that are no padding are needed.
+    values: tuple[Any, ...] = ()
+
+    @property
+    def is_result(self) -> bool:
+        return self.test is None
+
+
+@dataclass(frozen=True)
+class Everything:
+    """All rows are needed."""
+
+    by: Node
+    is_result = False
+
+
+Need = frozenset[Condition | Everything]  # A row is needed if any of these says so.
+
+
+def _differs(axes: Axes, shape: torch.Size, x: Tensor, number: int) -> Tensor:
+    return _in_any_column(x != number, axes, shape)
+
+
+def _equals(axes: Axes, shape: torch.Size, x: Tensor, number: int) -> Tensor:
+    return _in_any_column(x == number, axes, shape)
+
+
+def _in_any_column(truths: Tensor, axes: Axes, shape: torch.Size) -> Tensor:
+    return rows_first(truths, truths.dim(), axes.places, *shape).reshape(*shape, -1).any(-1)
+
+
+def _picked(axes: Axes, shape: torch.Size, *index: Any) -> Tensor:
+    picked = torch.zeros(shape, dtype=torch.bool, device="cpu")
+    picked[index] = True
+    return picked
+
+
+def condition_on(
+    operand: Node, axes: Axes, node: Node, rule: RowWise | None, known: Known, grid: Grid
+) -> Condition | None:
+    """The rows of `operand` that `node` needs, in order to be right in all of its own."""
+    kind = kind_of(node)
+    if kind == "getitem" and rule is None:
+        return _of_index(operand, axes, node, known, grid)
+    if rule is None or rule.operands.get(operand) != axes:
+        return None
+    if kind in LOSSES:
+        return _of_labels(operand, node, rule, known)
+    if node.args.count(operand) != 1 or node.kwargs:
+        return None
+    if kind == "mul":
+        mask, test = node.args[node.args[0] is operand], _differs
+    elif kind == "masked_fill" and node.args[0] is operand:
+        mask, test = node.args[1], _equals
+    elif kind == "where" and node.op == "call_function" and node.args[0] is not operand:
+        mask, test = node.args[0], _differs if node.args[1] is operand else _equals
+    else:
+        return None
+    if not (isinstance(mask, Node) and is_tensor(mask) and known.has(mask, node)):
+        return None
+    mask = match.source(mask, _keeps_zeros)
+    if _has_one_value_a_row(mask, axes) and known.has(mask, node):
+        return Condition(node, axes, test, (mask, 0))
+    return None
+
+
+def _keeps_zeros(node: Node) -> bool:
+    kind = match.kind(node)
+    return kind in ("expand", "copy") or (kind == "cast" and not _is_float(node.args[0]))
+
+
+def _is_float(node: object) -> bool:
+    return bool(fake_value(node).is_floating_point())
+
+
+def _has_one_value_a_row(mask: Node, axes: Axes) -> bool:
+    shape = shape_of(mask)
+    others = (shape[axis] for axis in range(-len(shape), 0) if axis not in axes.places)
+    return size_at(shape, axes.position) != 1 and all(size == 1 for size in others)
+
+
+def _of_labels(scores: Node, loss: Node, rule: RowWise, known: Known) -> Condition | None:
+    labels = argument(loss, 1, "target")
+    ignored = argument(loss, 4, "ignore_index", -100)
+    if scores is labels or not known.has((labels, ignored), loss):
+        return None
+    return Condition(loss, rule.operands[labels], _differs, (labels, ignored))
+
+
+def _of_index(operand: Node, axes: Axes, node: Node, known: Known, grid: Grid) -> Condition | None:
+    """For `hidden[sequences, positions]`, with any slices of the features after those."""
+    index = node.args[1]
+    rank = len(shape_of(operand))
+    leads = axes.position == 1 - rank and (axes.batch == -rank or grid.batch == 1)
+    if node.args[0] is not operand or not (leads and isinstance(index, tuple) and len(index) > 1):
+        return None
+    if grid.batch == 1 and shape_of(operand)[0] != 1:
+        return None
+
+    def takes_one_axis(item: object) -> bool:
+        if is_tensor(item):
+            return bool(fake_value(item).dtype == torch.int64)
+        return type(item) in (int, slice)
+
+    if all(map(takes_one_axis, index[:2])) and known.has(index[:2], node):
+        return Condition(node, axes, _picked, index[:2])
+    return None

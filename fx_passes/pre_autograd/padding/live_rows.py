@@ -1,0 +1,199 @@
+"""Finds a batch's live rows, and makes from them the inputs that the packed graph is given.
+
+It runs before each call. Masks and labels are small, so they are copied to the host and the work is
+done there. Only a dense attention mask is made on the device, and is read as its rows' spans.
+"""
+
+import contextlib
+import contextvars
+import functools
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...ops.attention.facts import Plan, positions
+from .analysis import BODY, Analysis, Stage
+from .attentions import Sight
+from .axes import Window
+from .conditions import Condition
+from .row_inputs import Count, Extent, Index, PlanPart, RowInput, Subset
+from .sequences import Mask
+
+_FEWEST_ROWS = 2  # The graph is traced for that many or more.
+_MOST_ROUNDS = 64  # Of following attention from row to row, which a narrow window makes slow.
+
+
+@dataclass(eq=False)
+class Step:
+    """What `optimize` knows of a batch, and the blocks that it compiles alone cannot see."""
+
+    results: Tensor  # (batch, length), on the host: the rows of a block's result that are needed.
+    packed_calls: int = 0
+    refusal: str | None = None  # Why a block that was compiled for it could not be packed.
+    found: dict[Hashable, "Found"] = field(default_factory=dict)  # So that the blocks share it.
+
+
+class Found(NamedTuple):
+    inputs: list[object]
+    share: float  # Of the batch's rows, those that the earliest stage has.
+    read: list[Tensor]  # Kept, so that no other tensor takes their addresses.
+
+
+current_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)
+
+
+@contextlib.contextmanager
+def during(step: Step | None) -> Iterator[None]:
+    token = current_step.set(step)
+    try:
+        yield
+    finally:
+        current_step.reset(token)
+
+
+class LiveRows:
+    def __init__(self, analysis: Analysis, sights: Sequence[Sight]) -> None:
+        """It must be made before the graph is rewritten."""
+        known = analysis.known
+        grid = analysis.grid
+        self.wanted: Mapping[RowInput, Node] = {}
+        self.packs_body = BODY in analysis.stages.values()
+        self._sizes = [known.symbols.evaluator(size) for size in (grid.batch, grid.length)]
+        self._conditions = {x: analysis.conditions(x) for x in set(analysis.stages.values())}
+        self._all_conditions = analysis.conditions(BODY)
+        self._windows = list(
+            {analysis.axes[x].window for x in analysis.stages if x in analysis.axes}
+        )
+        self._windows += [x.axes.window for x in self._all_conditions]
+        self._bands = [sight.band for sight in sights]
+        on_host = [x.values for x in self._all_conditions], self._windows
+        self._host_prelude = known.prelude(on_host, is_on_host=True)
+        self._masks_prelude = known.prelude([sight[1:] for sight in sights], is_on_host=False)
+
+    def find(self, inputs: Sequence[object]) -> Found:
+        step = current_step.get()
+        read = [*self._host_prelude.tensors(inputs), *self._masks_prelude.tensors(inputs)]
+        if step is None:
+            return self._find(inputs, read, None)
+        step.packed_calls += 1
+        key = self, *((x.data_ptr(), x.shape, x.stride()) for x in read)
+        if key not in step.found:
+            step.found[key] = self._find(inputs, read, step.results)
+        return step.found[key]
+
+    def share_of(self, inputs: Sequence[object]) -> float:
+        """How many of the batch's rows the narrowest stage has, from 0 to 1."""
+        batch = self._batch(inputs, None)
+        return min(_share(batch.rows(stage)) for stage in self._conditions)
+
+    def _find(self, inputs: Sequence[object], read: list[Tensor], results: Tensor | None) -> Found:
+        batch = self._batch(inputs, results)
+        share = max(_share(batch.rows(stage)) for stage in self._conditions)
+        return Found(list(map(batch.value_of, self.wanted)), share, read)
+
+    def _batch(self, inputs: Sequence[object], results: Tensor | None) -> "_Batch":
+        shape = torch.Size([size(inputs) for size in self._sizes])
+        values, bounds = self._host_prelude(inputs)
+        sights = (Sight(band, *x) for band, x in zip(self._bands, self._masks_prelude(inputs)))
+        return _Batch(
+            shape,
+            self._conditions,
+            dict(zip(self._all_conditions, values)),
+            dict(zip(self._windows, bounds)),
+            [Mask(sight, *shape) for sight in sights],
+            results,
+        )
+
+
+@dataclass
+class _Batch:
+    """Rows are given as (batch, length) truth values, on the host."""
+
+    shape: torch.Size
+    conditions: Mapping[Stage, list[Condition]]
+    values: Mapping[Condition, Sequence[Any]]
+    bounds: Mapping[Window, Window]
+    masks: list[Mask]
+    results: Tensor | None
+    _rows: dict[Stage, Tensor] = field(default_factory=dict)
+    _plans: dict[Hashable, Plan] = field(default_factory=dict)
+
+    def value_of(self, wanted: RowInput) -> object:
+        match wanted:
+            case Count(stage):
+                return int(self.rows(stage).sum())
+            case Extent(window):
+                return self._inside(window, self._nothing()).contiguous()
+            case Index(stage, window, device):
+                return _index(self._inside(window, self.rows(stage))).to(device)
+            case Subset(stage, earlier, device):
+                return _index(self.rows(stage)[self.rows(earlier)]).to(device)
+            case PlanPart(sight, position, device):
+                if (sight, device) not in self._plans:
+                    self._plans[sight, device] = self.masks[sight].plan(self.rows(BODY), device)
+                return self._plans[sight, device][position]
+
+    def rows(self, stage: Stage) -> Tensor:
+        if stage not in self._rows:
+            needed = _union(map(self._needed_by, self.conditions[stage]))
+            self._rows[stage] = self._with_keys(needed) if stage is BODY else needed
+        return self._rows[stage]
+
+    def _needed_by(self, condition: Condition) -> Tensor:
+        needed = self._nothing()
+        inside = self._inside(condition.axes.window, needed)
+        if condition.test:
+            inside.copy_(condition.test(condition.axes, inside.shape, *self.values[condition]))
+        else:
+            inside.copy_(self._inside(condition.axes.window, self._results()))
+        if inside.sum() < _FEWEST_ROWS:
+            inside |= (positions(inside.numel()) < _FEWEST_ROWS).view(inside.shape)
+        return needed
+
+    def _results(self) -> Tensor:
+        """Padding is what no query sees."""
+        if self.results is not None:
+            return self.results
+        real = _union(mask.seen_by(~self._nothing()) for mask in self.masks)
+        has_labels = any(condition.test for condition in self.values)
+        return real if has_labels else with_predictors(real)
+
+    def _with_keys(self, needed: Tensor) -> Tensor:
+        for _ in range(_MOST_ROUNDS):
+            more = _union([needed, *(mask.seen_by(needed) for mask in self.masks)])
+            if more.equal(needed):
+                return needed
+            needed = more
+        return needed | _union(mask.seen_by(~self._nothing()) for mask in self.masks)
+
+    def _inside(self, window: Window, rows: Tensor) -> Tensor:
+        for bounds in self.bounds[window] if window else ():
+            rows = rows[:, slice(*bounds)]
+        return rows
+
+    def _nothing(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=torch.bool, device="cpu")
+
+
+def with_predictors(real: Tensor) -> Tensor:
+    """Also the padding just before a real token, which a loss elsewhere may ask to predict it."""
+    rows = real.clone()
+    rows[:, :-1] |= real[:, 1:]
+    return rows
+
+
+def _union(rows: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.or_, rows)
+
+
+def _index(rows: Tensor) -> Tensor:
+    return rows.flatten().nonzero().squeeze(1)
+
+
+def _share(rows: Tensor) -> float:
+    return int(rows.sum()) / rows.numel()

@@ -1,0 +1,296 @@
+"""Rewrites the graph as the analysis has decided.
+
+Each packed node gets a twin that works on packed operands, with a gather in front of any operand
+that is not packed yet. The originals then go, last first. One that is still read by plain code
+gives way to its twin's rows, spread out among zeros.
+"""
+
+import operator
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from ...._torch_private import layers, tree_map_only
+from ...graph import Context, match
+from ...graph.nodes import fake_value, is_on_npu, shape_of, strides_of, tensors_of
+from ...graph.scopes import Scopes, add
+from ...ops.attention import vendor
+from ...ops.attention.facts import Facts
+from ...ops.attention.operators import Operands, Settings, attend
+from ...ops.rows import gather_rows, spread_rows
+from ..attention import layouts, masks
+from ..attention.layouts import BSND
+from . import attentions, axes as rows
+from .analysis import BODY, Analysis, Stage
+from .axes import Axes, Places, Window
+from .row_inputs import Index, RowInputs, Subset
+from .row_wise import dropout_rate, kind_of, spelled_out
+
+
+class Packer:
+    def __init__(
+        self,
+        analysis: Analysis,
+        sights: Mapping[Node, int],
+        inputs: RowInputs,
+        scopes: Scopes,
+        context: Context,
+    ) -> None:
+        self._analysis = analysis
+        self._sights = sights
+        self._inputs = inputs
+        self._scopes = scopes
+        self._context = context
+        self._twins: dict[Node, Node] = {}
+        self._gathered: dict[Hashable, Node] = {}
+        self._fakes: dict[Hashable, Tensor] = {}
+        self._lengths = _lengths_of_windows(analysis)
+
+    def rewrite(self) -> None:
+        for node in self._scopes.nodes:
+            if node.target is layers.SET_GRAD:
+                self._gathered.clear()  # What is gathered with gradients off passes on none.
+            elif node.op == "output" and node is not self._scopes.nodes[-1]:
+                node.args = tree_map_only(Node, lambda x: self._twins.get(x, x), node.args)
+            elif node in self._analysis.stages and (twin := self._twin_of(node)):
+                self._twins[node] = twin
+        for node in reversed(self._scopes.nodes):
+            self._retire(node)
+
+    # The twins
+
+    def _twin_of(self, node: Node) -> Node | None:
+        analysis = self._analysis
+        stage = analysis.stages[node]
+        if node.op == "placeholder":
+            call = self._scopes.caller_of(node.graph)
+            packed = self._packed(analysis.origins[node], analysis.axes[node], stage, call)
+            return self._scopes.inside(packed, node.graph)
+        if node in analysis.origins:
+            several = node.all_input_nodes[0]
+            is_packed = analysis.origins[node] in self._twins
+            return (
+                self._copy(node, {several: self._twins.get(several, several)})
+                if is_packed
+                else None
+            )
+        if node in analysis.attentions:
+            return self._attention(analysis.attentions[node])
+
+        rule = analysis.rules[node]
+        operands = {x: self._packed(x, axes, stage, node) for x, axes in rule.operands.items()}
+        if kind_of(node) == "dropout" and (rate := dropout_rate(node)):
+            return self._dropout(node, operands[node.all_input_nodes[0]], rate)
+        return self._copy(node, operands, rule.respelled)
+
+    def _copy(
+        self,
+        node: Node,
+        operands: Mapping[Node, Node],
+        respelled: tuple[str, Any] | None = None,
+    ) -> Node:
+        graph = node.graph
+        with graph.inserting_before(node):
+            if respelled is None:
+                twin = graph.node_copy(node, lambda x: operands.get(x) or self._twins.get(x, x))
+            elif respelled[0] == "__getitem__":
+                twin = graph.call_function(operator.getitem, (*operands.values(), respelled[1]))
+            else:
+                twin = graph.call_method(respelled[0], (*operands.values(), respelled[1]))
+        twin.meta = dict(node.meta)
+        if node in self._analysis.axes:
+            twin.meta["example_value"] = tree_map_only(
+                Tensor, lambda x: self._packed_fake(x, node), fake_value(node)
+            )
+        return twin
+
+    def _packed_fake(self, value: Tensor, node: Node) -> Tensor:
+        """Only later passes read it. Tracing for autograd works out the real strides."""
+        axes = self._analysis.axes[node]
+        stage = self._analysis.stages[node]
+        key = shape_of(value), value.dtype, value.device, value.requires_grad, axes.places, stage
+        if key not in self._fakes:
+            shape: list[Any] = list(value.shape)
+            for axis in axes.places:
+                shape[axis] = self._inputs.count(stage) if axis == axes.position else 1
+            with layers.calling_on_fakes(value):
+                self._fakes[key] = value.new_empty(shape).requires_grad_(value.requires_grad)
+        return self._fakes[key]
+
+    def _attention(self, found: attentions.Attention) -> Node | None:
+        if found.scale is None:
+            return None
+        node = found.node
+        grid = self._analysis.grid
+        value = fake_value(node)
+        tensors = [
+            self._packed(x.node, attentions.axes_of(x, grid), BODY, node) for x in found.operands
+        ]
+        plan = self._inputs.plan(self._sights[node], value.device)
+        query = found.operands[0]
+        arguments = {"head_num": query.heads, "input_layout": "BSND", "scale": found.scale}
+        is_third = is_on_npu(node) and not found.is_flash and vendor.has_third_version()
+        settings = Settings(arguments, is_third, Facts(), checks=masks.checks_in(self._context))
+
+        def build(tensors: list[Tensor], plan: list[Tensor]) -> Tensor:
+            operands: list[Any] = [
+                x.permute([operand.order[axis] for axis in BSND]).to(value.dtype).contiguous()
+                for x, operand in zip(tensors, found.operands)
+            ]
+            operands += [None, None, *plan]
+            result = attend(Operands(*operands), 1.0, settings)[0]
+            return result.permute(BSND).permute(layouts.inverse(query.order))  # type: ignore[no-any-return]
+
+        return add(node, node, build, tensors, [self._for(node, part) for part in plan])[0]
+
+    def _dropout(self, node: Node, packed: Node, rate: float) -> Node:
+        """It draws at the padded shape, so that a seed gives eager's masks."""
+        axes = self._analysis.axes[node]
+        original = node.all_input_nodes[0]
+        order = self._memory_order(original)
+        index, extent = self._index_and_extent(node, axes, self._analysis.stages[node], node)
+
+        def build(x: Tensor, index: Tensor, extent: Tensor) -> Tensor:
+            batch, length = extent.size(0), extent.size(1)
+            sizes = [x.size(axis) for axis in range(len(order))]
+            sizes[axes.position] = batch * length if axes.batch is None else length
+            if axes.batch is not None:
+                sizes[axes.batch] = batch
+            ones = index.new_ones([sizes[axis] for axis in order], dtype=fake_value(node).dtype)
+            is_kept = F.dropout(ones.permute(layouts.inverse(order)), rate) != 0
+            return x * _gathered(is_kept, len(order), axes.places, index, extent) * (1 / (1 - rate))
+
+        return add(node, node, build, packed, index, extent)[0]
+
+    # Their operands
+
+    def _packed(self, node: Node, axes: Axes, stage: Stage, user: Node) -> Node:
+        """The stage's rows of `node`, for `user` to read."""
+        twin = self._twins.get(node)
+        if twin and self._analysis.stages[node] == stage:
+            return twin
+        key = node, axes, stage
+        if key not in self._gathered:
+            self._gathered[key] = self._gather(node, axes, stage, user)
+        return self._gathered[key]
+
+    def _gather(self, node: Node, axes: Axes, stage: Stage, user: Node) -> Node:
+        value = fake_value(node)
+        if node in self._twins:
+            subset = self._inputs.index(Subset(stage, self._analysis.stages[node], value.device))
+            operands = self._twins[node], axes.places, self._for(user, subset)
+            return add(user, node, _gathered_again, *operands)[0]
+        if found := _before_new_axes(node, axes):
+            source, source_axes, new_axes = found
+            if self._scopes.is_settled(source):
+                packed = self._packed(source, source_axes, stage, user)
+                return add(user, node, operator.getitem, packed, new_axes)[0]
+
+        given = node, value.dim(), axes.places
+        if value.requires_grad or not isinstance(fake_value(user), Tensor):
+            return add(
+                user, node, _gathered, *given, *self._index_and_extent(node, axes, stage, user)
+            )[0]
+        index = self._inputs.index(Index(stage, axes.window, value.device))
+        return self._scopes.shared(user, _gathered, *given, index, self._extent(axes.window))[0]
+
+    def _index_and_extent(
+        self, node: Node, axes: Axes, stage: Stage, user: Node
+    ) -> tuple[Node, Node]:
+        index = self._inputs.index(Index(stage, axes.window, fake_value(node).device))
+        return self._for(user, index), self._for(user, self._extent(axes.window))
+
+    def _extent(self, window: Window) -> Node:
+        return self._inputs.extent(window, *self._lengths[window])
+
+    def _for(self, user: Node, graph_input: Node) -> Node:
+        return self._scopes.inside(graph_input, user.graph)
+
+    # The originals
+
+    def _retire(self, node: Node) -> None:
+        if node.op == "placeholder":
+            if self._scopes.argument_for(node) and tensors_of(node) and not node.users:
+                self._scopes.drop_input(node)
+            return
+        if node in self._twins and node.users:
+            node.replace_all_uses_with(self._unpacked(node))
+        if not node.users and (node in self._twins or self._is_removable(node)):
+            node.graph.erase_node(node)
+
+    def _is_removable(self, node: Node) -> bool:
+        """Among these are the repeated heads, the masks, and the sizes that reshapes were given."""
+        if not node.op.startswith("call") or match.is_in_place(node) or kind_of(node) == "dropout":
+            return False
+        is_size = match.kind(node) == "size"
+        return is_size or node in self._analysis.rules or node in self._analysis.known
+
+    def _unpacked(self, node: Node) -> Node:
+        twin = self._twins[node]
+        axes = self._analysis.axes.get(node)
+        if axes is None:  # A loss that is summed up.
+            return twin
+        order = self._memory_order(node)
+
+        def build(packed: Tensor, index: Tensor, extent: Tensor) -> Tensor:
+            batch, length = extent.size(0), extent.size(1)
+            spread = spread_rows(rows.packed_rows_first(packed, axes.places), index, batch * length)
+            whole = rows.rows_in_place(spread, axes.places, batch, length)
+            return whole.permute(order).contiguous().permute(layouts.inverse(order))
+
+        given = self._index_and_extent(node, axes, self._analysis.stages[node], node)
+        return add(node, node, build, twin, *given)[0]
+
+    def _memory_order(self, node: Node) -> list[int]:
+        """Its axes, from the one with the longest stride."""
+        strides = list(map(self._context.shapes.hint, strides_of(node)))
+        return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def _lengths_of_windows(analysis: Analysis) -> dict[Window, tuple[object, object]]:
+    """The batch's shape inside each window, in sizes that a fake tensor can have."""
+    found: dict[Window, tuple[object, object]] = {}
+    for node, axes in analysis.axes.items():
+        shape = tensors_of(node)[0].shape
+        if axes.window not in found and (axes.batch is not None or analysis.grid.batch == 1):
+            found[axes.window] = (
+                1 if axes.batch is None else shape[axes.batch],
+                shape[axes.position],
+            )
+    return found
+
+
+def _before_new_axes(node: Node, axes: Axes) -> tuple[Node, Axes, tuple[object, ...]] | None:
+    """If `node` only adds axes to a tensor: that, where it has the rows, and the index to add them.
+
+    Each layer adds an axis for the heads to the rotary angles, which can be gathered once for all.
+    """
+    rank = len(shape_of(node))
+    items = None
+    if node.target == "unsqueeze" and len(node.args) == 2 and type(node.args[1]) is int:
+        items = [None if axis == node.args[1] % rank else slice(None) for axis in range(rank)]
+    elif node.target is operator.getitem and isinstance(fake_value(node.args[0]), Tensor):
+        items = spelled_out(node.args[1], len(shape_of(node.args[0])))
+    if not items or any(item not in (None, slice(None)) for item in items):
+        return None
+    kept = [axis - rank for axis, item in enumerate(items) if item is not None]
+    if len(kept) == rank or not set(axes.places) <= set(kept):
+        return None
+    moved = axes.moved(lambda axis: kept.index(axis) - len(kept))
+    return node.all_input_nodes[0], moved, tuple(items)
+
+
+# These are traced into the graph.
+
+
+def _gathered(x: Tensor, rank: int, places: Places, index: Tensor, extent: Tensor) -> Tensor:
+    whole = rows.rows_first(x, rank, places, extent.size(0), extent.size(1))
+    return rows.packed_rows_in_place(gather_rows(whole, index), places)
+
+
+def _gathered_again(packed: Tensor, places: Places, subset: Tensor) -> Tensor:
+    fewer = gather_rows(rows.packed_rows_first(packed, places), subset)
+    return rows.packed_rows_in_place(fewer, places)
