@@ -93,7 +93,7 @@ test-framework-%:
 # `optimize` on DDP, FSDP and the real DeepSpeed, over the simulated HCCL.
 test-engines:
 	$(MAKE) simulator VENV=.venv-engines CANNS=9.1
-	.venv-engines/bin/python -m pip install --quiet "$(TORCH)" deepspeed==0.20.4
+	.venv-engines/bin/python -m pip install --quiet "$(TORCH)" deepspeed==0.20.4 trl==1.20.0
 	OMP_NUM_THREADS=1 .venv-engines/bin/python -m pytest -q -m slow -k engines tests
 
 # The device tests and the fine-tuning recipe on older releases of torch_npu.

@@ -21,27 +21,68 @@ ENGINES = ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"]
 if importlib.util.find_spec("deepspeed"):
     ENGINES += ["zero2", "zero3", "zero3_offload"]
 JOBS = [f"{engine}:{weights}" for engine in ENGINES for weights in ("all", "lora")]
+HAS_TRL = importlib.util.find_spec("trl") is not None
+
+
+def comparing(way, recipe, jobs):
+    """Gives a test `runs`: the names of an eager run and of ours, as engines_job.py takes them."""
+    suffix = f":{recipe}" if recipe else ""
+    jobs = [job for job in jobs if "zero" not in job or job in JOBS]
+    pairs = [(f"{job}:eager{suffix}", f"{job}:{way}{suffix}") for job in jobs]
+    return pytest.mark.parametrize("runs", pairs, ids=jobs)
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """All in one pair of processes, since starting them takes longer than training."""
+def results(request, tmp_path_factory):
+    """Of the selected tests, all in one pair of processes, which take long to start."""
+    selected = [item for item in request.session.items if item.path == request.path]
+    pairs = [item.callspec.params["runs"] for item in selected]
+    runs = [run for pair in pairs if isinstance(pair, tuple) for run in pair]  # Not if skipped.
+    # ZeRO-3 replaces `F.linear` for good, so DeepSpeed's runs come last.
+    runs.sort(key=lambda run: run.startswith("zero"))
     saved = tmp_path_factory.mktemp("engines") / "results"
     simulate = [sys.executable, "-m", "torch_ascend_backend.cli", "simulate", "--devices", "2"]
-    runs = [f"{job}:{way}" for job in JOBS for way in ("eager", "optimize")]
     command = [*simulate, "torchrun", "--nproc-per-node=2", *LOOPBACK, JOB, saved, *runs]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return torch.load(saved)
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_it_trains_as_in_eager_and_gains(job, results):
-    eager = results[f"{job}:eager"]
-    ours = results[f"{job}:optimize"]
+@pytest.fixture
+def eager_and_ours(runs, results):
+    """Each loss after the first step also shows that the weights have changed alike."""
+    eager, ours = (results[run] for run in runs)
     assert ours["losses"] == pytest.approx(eager["losses"], rel=1e-5)
     assert not ours["warnings"]
+    assert ours["bytes sent"] <= eager["bytes sent"]
+    return eager, ours
+
+
+@comparing("optimize", None, JOBS)
+def test_it_trains_as_in_eager_and_gains(eager_and_ours):
+    eager, ours = eager_and_ours
     assert ours["graphs"] == 4  # The layers, the last norm, the rotary angles and the loss.
     assert ours["launches"] <= 0.5 * eager["launches"]
-    assert ours["bytes sent"] <= eager["bytes sent"]
     assert ours["flops"] <= eager["flops"]
+
+
+@comparing("optimize", "saving", ["fsdp1_flat:all", "fsdp2:all", "zero3:all", "zero3:lora"])
+def test_without_checkpoints_a_block_keeps_no_gathered_weight(eager_and_ours):
+    eager, ours = eager_and_ours
+    assert ours["graphs"] == 4
+    assert ours["bytes saved"] <= eager["bytes saved"]
+
+
+@comparing("line", "policy", ["ddp:all", "fsdp1:all", "fsdp2:lora", "fsdp2_head:all"])
+def test_a_loss_of_the_users_own_takes_the_head_in(eager_and_ours):
+    _, ours = eager_and_ours
+    assert ours["deferred"] and not ours["computed"]
+
+
+@comparing(
+    "optimize", "trl", ["fsdp1_flat:all", "fsdp2_head:all", "zero3:all", "zero3:lora"] * HAS_TRL
+)
+def test_trls_head_is_compiled(eager_and_ours):
+    eager, ours = eager_and_ours
+    assert ours["graphs"] == 4  # The head takes the place of the loss.
+    assert ours["launches"] <= 0.5 * eager["launches"]

@@ -37,9 +37,23 @@ class HeadCall(NamedTuple):
 
     @property
     def is_covered(self) -> bool:
-        """ZeRO-3 frees a head after this call, and only TRL's own backward gathers it again."""
-        is_sharded = hasattr(self.weight, "ds_id")
-        return self.support_ids is None and self.score_ids is None and not is_sharded
+        return self.support_ids is None and self.score_ids is None
+
+    @property
+    def lasting_weights(self) -> tuple[Tensor | None, ...]:
+        """The weight and the bias, in a form that keeps its values until the backward.
+
+        ZeRO-3 empties them after this call, and only TRL's own backward gathers them again. A view
+        keeps the gathered memory.
+        """
+        weights = self.weight, self.bias
+        return tuple(x.view_as(x) if x is not None and hasattr(x, "ds_id") else x for x in weights)
+
+    def is_for(self, head_weight: object) -> bool:
+        """Under FSDP2, TRL gathers a head that is still sharded, and passes on the copy."""
+        if isinstance(head_weight, Tensor) and hasattr(head_weight, "full_tensor"):
+            return head_weight.shape == self.weight.shape
+        return head_weight is self.weight
 
 
 def intercept_head(apply: Callable[[HeadCall, Callable[..., Any]], Any]) -> None:

@@ -29,7 +29,7 @@ def serve(model: nn.Module, compiler: Compiler) -> None:
 
 @torch.compiler.disable
 def _apply(call: trl.HeadCall, theirs: Callable[..., Any]) -> Any:
-    compiler = _compiler_for(call.weight)
+    compiler = _compiler_for(call)
     if compiler is None or not call.is_covered:
         return theirs(*call)
 
@@ -37,7 +37,7 @@ def _apply(call: trl.HeadCall, theirs: Callable[..., Any]) -> Any:
     if torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
     settings = call.temperature, call.final_logit_softcapping, call.logit_scale, call.outputs
-    fixed = (call.weight, call.bias, settings)
+    fixed = (*call.lasting_weights, settings)
     # Equal parts, so that none is a single row, which would need a graph of its own.
     count = -(-hidden.size(0) * call.weight.size(0) // _LOGITS_AT_ONCE)
     with outside_the_search():
@@ -52,9 +52,9 @@ def _recomputed_statistics(*arguments: Any) -> tuple[Tensor | None, ...]:
     return checkpoint(trl.statistics, *arguments, use_reentrant=False)
 
 
-def _compiler_for(weight: Tensor) -> Compiler | None:
+def _compiler_for(call: trl.HeadCall) -> Compiler | None:
     for model, compiler in _compilers.items():
         head = model.get_output_embeddings()  # type: ignore[operator]
-        if getattr(head, "weight", None) is weight:
+        if call.is_for(getattr(head, "weight", None)):
             return compiler
     return None
