@@ -41,7 +41,22 @@ def test_a_second_compile_is_served_whole(dynamic, tmp_path):
     assert not list((tmp_path / "inductors").rglob("aotautograd/*"))
 
 
+def test_the_small_pieces_of_a_large_graph_are_served_too(monkeypatch):
+    def layer():
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), *(torch.nn.Tanh() for _ in range(18)))
+
+    monkeypatch.setattr(graph_cache, "_SMALLEST", 48)
+    stack = torch.nn.Sequential(*(layer() for _ in range(6)), torch.nn.Linear(4, 2))
+    x = leaf(3, 4)
+    for _ in range(2):
+        torch._dynamo.reset()
+        counters.clear()
+        torch.testing.assert_close(compiled(stack)(x), stack(x))
+    assert hits() == counters["aot_autograd"]["total"] == 2
+
+
 PROGRAM = """
+import sys
 import torch
 
 def deep(x):
@@ -52,7 +67,9 @@ def deep(x):
 x = torch.randn(4, requires_grad=True)
 got, want = torch.compile(deep, backend="ascend", options={"strict": True})(x), deep(x)
 torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
-print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+assert not (hits and "torch._inductor.codegen.cpp" in sys.modules), "a warm start imports Inductor"
+print(hits)
 """
 
 

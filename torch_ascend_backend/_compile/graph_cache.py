@@ -28,7 +28,8 @@ from .halves import Forward, Half, PrunableBackward
 Runner = Callable[[list[object]], object]
 Loader = Callable[[Half], Runner]
 
-_SMALLEST = 48  # Nodes. A smaller graph compiles about as fast as it would load.
+_SMALLEST = 48  # Nodes. A smaller graph compiles about as fast as the cache would start.
+_stores_any_size = contextvars.ContextVar("stores any size", default=False)
 _loader: contextvars.ContextVar[Loader] = contextvars.ContextVar("loader")
 
 
@@ -68,9 +69,19 @@ def key_for(module: GraphModule, inputs: Sequence[object], options: Options) -> 
     if options.dump_dir:
         return None
     graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
-    if sum(len(graph.nodes) for graph in graphs) < _SMALLEST:
+    if sum(len(graph.nodes) for graph in graphs) < _SMALLEST and not _stores_any_size.get():
         return None
     return key_of(module, inputs, options)
+
+
+@contextlib.contextmanager
+def storing_any_size() -> Iterator[None]:
+    """For the pieces of a large graph, which pay for starting the cache together."""
+    token = _stores_any_size.set(True)
+    try:
+        yield
+    finally:
+        _stores_any_size.reset(token)
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from .._codegen.program import Compiled
 from .._torch_private import layers
 from ..fx_passes.graph import nodes
 from ..fx_passes.pre_autograd.layers.forms import compiled_form
+from . import graph_cache
 
 Pieces = Mapping[str, GraphModule]
 CompileOne = Callable[[GraphModule, Sequence[object]], Compiled]
@@ -40,7 +41,7 @@ class _Call(NamedTuple):
 def compile_pieces(caller: GraphModule, pieces: Pieces, compile_one: CompileOne) -> Compiled:
     calls = _trace_calls(caller.graph, pieces)
     names: dict[Hashable, str] = {}
-    with layers.compiling_pieces() as will_get_fakes:
+    with layers.compiling_pieces() as will_get_fakes, graph_cache.storing_any_size():
         for call in calls.values():
             if call.signature not in names:
                 name = names[call.signature] = f"compiled_{len(names)}"

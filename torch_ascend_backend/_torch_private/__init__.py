@@ -123,8 +123,12 @@ def caching_graphs_in(folder: str) -> Iterator[None]:
         force_non_lazy_backward_lowering=True,
         enable_remote_autograd_cache=False,
     )
+    # Its key would import all of Inductor's code generators, to ask for passes that we never run.
+    without_inductor = mock.patch(
+        "torch._inductor.codecache.init_backend_registration", _do_nothing, create=True
+    )
     # The variable is the only way to choose. Dynamo's compile lock is held.
-    with variable_set("TORCHINDUCTOR_CACHE_DIR", folder), settings:
+    with variable_set("TORCHINDUCTOR_CACHE_DIR", folder), settings, without_inductor:
         yield
 
 
