@@ -225,9 +225,10 @@ class _NestEmitter(LaneEmitter):
     def _locate_task(self, counts: dict[ir.Axis, ir.Size]) -> None:
         """Define the position along each of the nest's axes, from the task's number."""
         sizes = list(counts.values())
+        task = "(u64)task" if len(sizes) > 1 else "task"  # Unsigned division takes fewer steps.
         for depth, (axis, count) in enumerate(counts.items()):
             tasks_a_step = times(sizes[depth + 1 :])
-            index = "task" if tasks_a_step == "1" else f"task / {tasks_a_step}"
+            index = task if tasks_a_step == "1" else f"{task} / {tasks_a_step}"
             if count == 1:
                 index = "0"
             elif depth:

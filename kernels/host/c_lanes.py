@@ -9,20 +9,31 @@ Each iteration of an `omp simd` loop is a *lane*. A sum across the lanes looks l
         part0 = part0 + v0;
     }
     total_v1 = total_v1 + part0;
+
+GCC ends such a loop by adding its lanes one after another, which for a short row takes as long as
+the loop. So a row of known length is walked in *strips* of one vector, with a running result for
+each lane in an array, which is then folded in halves.
 """
 
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .. import ir
 from ..ir.ops import ERRORS, OPS, REDUCTIONS
 from .c_text import VALUE_TYPES, CCode, literal, neutral
+from .row_buffers import cost_of
 
 _SIMD_OPERATORS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
+_MACROS = {"sum": "SUM", "prod": "PRODUCT", "max": "GREATER", "min": "LESSER"}  # Of `c_math.h`.
 _SUM_BLOCK = 1024  # Floats are summed in blocks of this many, and the blocks in double.
-_WIDEST_STRIP = 16  # The most that `STRIP` of `c_math.h` can be.
+# The least and the most that `STRIP` of `c_math.h` can be.
+_NARROWEST_VECTOR = 4
+_WIDEST_VECTOR = 16
+_CHEAP_BODY = 8  # In additions. Up to this, counting the strips is a good share of a loop's work.
+_LONGEST_UNROLLED = 256  # Elements of a row.
 
 Places = dict[ir.Value, str]  # An lvalue for each value.
 
@@ -35,18 +46,35 @@ class Fold:
     op: str
     value: ir.Value
     per_lane: bool
-    flags_nan: bool = False  # A plain maximum and a flag are much quicker than one that keeps NaN.
+    # An lvalue. A plain maximum and a flag are much quicker than a maximum that keeps NaN.
+    nan_flag: str = ""
     condition: str = ""  # Under which this lane has not been combined already.
 
     def statement(self, operand: str) -> str:
         into = self.into
         if self.condition:
             operand = f"({self.condition} ? {operand} : {neutral(self.op, self.value.dtype)})"
-        if self.flags_nan:
-            pick = "GREATER" if self.op == "max" else "LESSER"
-            return f"{into} = {pick}({into}, {operand}); {into}_nan |= -({operand} != {operand});"
+        if self.nan_flag:
+            picked = f"{into} = {_MACROS[self.op]}({into}, {operand});"
+            return f"{picked} {self.nan_flag} |= -({operand} != {operand});"
         template = OPS[REDUCTIONS[self.op].combine].c
         return f"{into} = {template.format(into, operand)};"
+
+
+class _Strip(NamedTuple):
+    """What one turn of a loop takes: as many lanes as fill a vector of its narrowest type."""
+
+    vectors: int  # Of floats.
+    cost: int  # Of one lane, in additions.
+
+    @property
+    def width(self) -> str:
+        return "STRIP" if self.vectors == 1 else f"({self.vectors} * STRIP)"
+
+    @property
+    def most_lanes(self) -> int:
+        """On any processor."""
+        return self.vectors * _WIDEST_VECTOR
 
 
 class LaneEmitter:
@@ -107,8 +135,9 @@ class LaneEmitter:
         clauses = " reduction(|: status)" if has_checks else ""
 
         with self._blocks(lane, across_lanes) as (start, end):
-            if self._suits_strips(lane, writes, parts):
-                bodies = self._strips(lane, parts, clauses)
+            strip = _strip_for(varying, writes)
+            if self._suits_strips(lane, strip, writes, parts):
+                bodies = self._strips(lane, start, end, parts, clauses, strip)
             else:
                 bodies = self._simd_loop(lane, start, end, parts, clauses)
             for running in bodies:
@@ -116,8 +145,8 @@ class LaneEmitter:
                 for value, place in save.items():
                     code.add(f"{place} = {self.names[value]};")
             for fold, part in zip(across_lanes, parts):
-                if part.flags_nan:
-                    code.add(f"if ({part.into}_nan) {part.into} = NAN_F;")
+                if part.nan_flag:
+                    code.add(f"if ({part.nan_flag}) {part.into} = NAN_F;")
                 code.add(fold.statement(part.into))
         self.saved.update(save)
 
@@ -141,50 +170,76 @@ class LaneEmitter:
         for part in parts:
             dtype = part.value.dtype
             code.add(f"{VALUE_TYPES[dtype]} {part.into} = {neutral(part.op, dtype)};")
-            if part.flags_nan:
-                code.add(f"i32 {part.into}_nan = 0;")
-                clauses += f" reduction(f{part.op}: {part.into}) reduction(|: {part.into}_nan)"
+            if part.nan_flag:
+                code.add(f"i32 {part.nan_flag} = 0;")
+                clauses += f" reduction(f{part.op}: {part.into}) reduction(|: {part.nan_flag})"
             else:
                 clauses += f" reduction({_SIMD_OPERATORS[part.op]}: {part.into})"
         code.add(f"#pragma omp simd{clauses}")
         with code.loop(lane, start, end):
             yield parts
 
-    def _strips(self, lane: ir.Axis, parts: list[Fold], clauses: str) -> Iterator[list[Fold]]:
-        """Whole vectors only: the last steps back over what is done, and sums only the rest."""
+    def _strips(
+        self,
+        lane: ir.Axis,
+        start: object,
+        end: object,
+        parts: list[Fold],
+        clauses: str,
+        strip: _Strip,
+    ) -> Iterator[list[Fold]]:
+        """Whole vectors only: the last steps back over what is done, and folds only the rest."""
         code = self.code
         size = lane.size
+        width = strip.width
 
-        def strip(first: str, condition: str) -> Iterator[list[Fold]]:
+        def lanes(first: str, condition: str) -> Iterator[list[Fold]]:
             code.add(f"#pragma omp simd{clauses}")
-            with code.loop("j", 0, "STRIP"):
+            with code.loop("j", 0, width):
                 code.add(f"const i64 {lane} = {first} + j;")
-                yield [
-                    replace(part, into=f"{part.into}s[j]", condition=condition) for part in parts
-                ]
+                yield [_in_lane(part, condition) for part in parts]
 
         for part in parts:
-            code.add(f"{VALUE_TYPES[part.value.dtype]} {part.into}s[STRIP] = {{0}};")
-        with code.block(f"for (i64 strip = 0; strip + STRIP <= {size}; strip += STRIP)"):
-            yield from strip("strip", condition="")
-        with code.block(f"if ({size} % STRIP)"):
-            yield from strip(f"{size} - STRIP", condition=f"(i32)j >= STRIP - {size} % STRIP")
+            self._start_lanes(part, width)
+        if _is_unrolled(lane, strip):
+            code.add(f"#pragma GCC unroll {_LONGEST_UNROLLED // _NARROWEST_VECTOR}")
+        with code.block(f"for (i64 strip = {start}; strip + {width} <= {end}; strip += {width})"):
+            yield from lanes("strip", condition="")
+        if size % strip.most_lanes:
+            with code.block(f"if ({size} % {width})"):
+                is_new = f"(i32)j >= {width} - {size} % {width}"
+                yield from lanes(f"{size} - {width}", condition=is_new)
+        fold = f"FOLD_{strip.vectors}"
         for part in parts:
-            code.add(f"SUM_LANES({VALUE_TYPES[part.value.dtype]}, {part.into}, {part.into}s)")
+            c_type = VALUE_TYPES[part.value.dtype]
+            code.add(f"{fold}({c_type}, {_MACROS[part.op]}, {part.into}, {part.into}s)")
+            if part.nan_flag:
+                code.add(f"{fold}(i32, SUM, {part.nan_flag}, {part.nan_flag}s)")
 
-    def _suits_strips(self, lane: ir.Axis, writes: Sequence[ir.Write], parts: list[Fold]) -> bool:
-        """A short row of 4-byte elements that would end in scalar code, and may be stored twice."""
-        if lane is self.column_lane or not fits_one_block([lane]):
+    def _start_lanes(self, part: Fold, width: str) -> None:
+        """Declare an array with a running result for each lane of a strip."""
+        code = self.code
+        dtype = part.value.dtype
+        code.add(f"{VALUE_TYPES[dtype]} {part.into}s[{width}];")
+        if part.nan_flag:
+            code.add(f"i32 {part.nan_flag}s[{width}] = {{0}};")
+        code.add("#pragma omp simd")
+        with code.loop("j", 0, width):
+            code.add(f"{part.into}s[j] = {neutral(part.op, dtype)};")
+
+    def _suits_strips(
+        self, lane: ir.Axis, strip: _Strip, writes: Sequence[ir.Write], parts: list[Fold]
+    ) -> bool:
+        """Whether a plain loop would spend much on folding lanes, on a tail or on counting."""
+        if lane is self.column_lane or not isinstance(lane.size, int):
             return False
-        if lane.size <= _WIDEST_STRIP or lane.size % _WIDEST_STRIP == 0:
+        if lane.size < strip.most_lanes:
             return False
+        if lane.size % strip.most_lanes == 0:
+            return bool(parts) or _is_unrolled(lane, strip)
         loaded = {load.buffer for load in self.nest.loads()}
-        along_lane = [access for access in self.nest.accesses() if lane in access.at.axes]
-        return (
-            all(ir.ITEM_BYTES[access.buffer.dtype] == 4 for access in along_lane)
-            and all(part.op == "sum" for part in parts)
-            and all(isinstance(write, ir.Store) and write.buffer not in loaded for write in writes)
-        )
+        can_repeat = all(isinstance(x, ir.Store) and x.buffer not in loaded for x in writes)
+        return can_repeat and fits_one_block([lane])
 
     def _statements(
         self,
@@ -232,8 +287,27 @@ class LaneEmitter:
 
 def _part_of(fold: Fold, number: int) -> Fold:
     """The fold into a local variable, which OpenMP can reduce across lanes, that feeds `fold`."""
-    flags_nan = fold.value.dtype == "float32" and fold.op in ("max", "min")
-    return Fold(f"part{number}", fold.op, fold.value, per_lane=False, flags_nan=flags_nan)
+    part = Fold(f"part{number}", fold.op, fold.value, per_lane=False)
+    if fold.value.dtype == "float32" and fold.op in ("max", "min"):
+        part.nan_flag = f"{part.into}_nan"
+    return part
+
+
+def _strip_for(values: Sequence[ir.Value], writes: Sequence[ir.Write]) -> _Strip:
+    loads = [value for value in values if isinstance(value, ir.Load)]
+    item_bytes = [ir.ITEM_BYTES[access.buffer.dtype] for access in (*loads, *writes)]
+    return _Strip(vectors=4 // min([4, *item_bytes]), cost=sum(map(cost_of, values)))
+
+
+def _is_unrolled(lane: ir.Axis, strip: _Strip) -> bool:
+    """Wholly or not at all: a short row can then stay in registers from one loop to the next."""
+    return strip.cost <= _CHEAP_BODY and lane.size <= _LONGEST_UNROLLED
+
+
+def _in_lane(part: Fold, condition: str) -> Fold:
+    """The same fold, into the running result of lane `j` of a strip."""
+    nan_flag = part.nan_flag and f"{part.nan_flag}s[j]"
+    return replace(part, into=f"{part.into}s[j]", nan_flag=nan_flag, condition=condition)
 
 
 def _loaded(load: ir.Load) -> str:

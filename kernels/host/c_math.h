@@ -5,6 +5,7 @@ typedef __INT64_TYPE__ i64;
 typedef __UINT8_TYPE__ u8;
 typedef __UINT16_TYPE__ u16;
 typedef __UINT32_TYPE__ u32;
+typedef __UINT64_TYPE__ u64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NEST static __attribute__((noinline))
@@ -47,13 +48,20 @@ typedef __UINT32_TYPE__ u32;
 #else
 #define STRIP 4
 #endif
-#define HALVE(type, into, from, n) \
-    type into[n]; _Pragma("omp simd") for (int j = 0; j < n; j++) into[j] = from[j] + from[j + n];
-#define SUM_LANES(type, sum, lanes) \
-    type sum = 0; { \
-        HALVE(type, half, lanes, STRIP / 2) HALVE(type, quarter, half, STRIP / 4) \
-        for (int j = 0; j < STRIP / 4; j++) sum += quarter[j]; \
-    }
+#define SUM(a, b) ((a) + (b))
+#define PRODUCT(a, b) ((a) * (b))
+#define HALVE(type, op, into, from, n) \
+    type into[n]; _Pragma("omp simd") for (int j = 0; j < n; j++) into[j] = op(from[j], from[j + n]);
+/* Defines `result` from the lanes of 1, 2 or 4 strips. */
+#define FOLD_1(type, op, result, lanes) \
+    HALVE(type, op, result##_half, lanes, STRIP / 2) \
+    HALVE(type, op, result##_quarter, result##_half, STRIP / 4) \
+    type result = result##_quarter[0]; \
+    for (int j = 1; j < STRIP / 4; j++) result = op(result, result##_quarter[j]);
+#define FOLD_2(type, op, result, lanes) \
+    HALVE(type, op, result##_one, lanes, STRIP) FOLD_1(type, op, result, result##_one)
+#define FOLD_4(type, op, result, lanes) \
+    HALVE(type, op, result##_two, lanes, 2 * STRIP) FOLD_2(type, op, result, result##_two)
 
 INLINE u32 bits_of(float x) { u32 b; __builtin_memcpy(&b, &x, 4); return b; }
 INLINE float float_of(u32 b) { float x; __builtin_memcpy(&x, &b, 4); return x; }

@@ -59,13 +59,21 @@ NEST int nest0(const u16 *restrict in0,
         const i64 i0 = task;
         float total_v2 = (float)0.0;
         {
-            float part0 = (float)0.0;
-            #pragma omp simd reduction(+: part0)
-            for (i64 i1 = 0; i1 < 1024; i1++) {
-                const float v0 = from_bfloat16(in0[1024 * i0 + i1]);
-                const float v1 = v0 * v0;
-                part0 = part0 + v1;
+            float part0s[(2 * STRIP)];
+            #pragma omp simd
+            for (i64 j = 0; j < (2 * STRIP); j++) {
+                part0s[j] = (float)0.0;
             }
+            for (i64 strip = 0; strip + (2 * STRIP) <= 1024; strip += (2 * STRIP)) {
+                #pragma omp simd
+                for (i64 j = 0; j < (2 * STRIP); j++) {
+                    const i64 i1 = strip + j;
+                    const float v0 = from_bfloat16(in0[1024 * i0 + i1]);
+                    const float v1 = v0 * v0;
+                    part0s[j] = part0s[j] + v1;
+                }
+            }
+            FOLD_2(float, SUM, part0, part0s)
             total_v2 = total_v2 + part0;
         }
         const float v2 = total_v2;
