@@ -14,6 +14,7 @@ from .._torch_private import OpOverload, python_text
 from ..fx_passes.fusion.early_stop import pause
 from ..fx_passes.fusion.groups import FusedCall, written_by
 from ..fx_passes.graph import nodes
+from ..fx_passes.graph.nodes import aten
 from ..fx_passes.graph.symbols import exposed_by, symbols_in
 from ..fx_passes.partition.reusable import Reusable
 from ..kernels.ir import Size
@@ -23,6 +24,12 @@ _NUMBERED = r"[a-z]{1,2}\d+|(kernel|launch|original|run|op|object|device)_\d+.*"
 _RESERVED = re.compile(f"args|math|torch|runtime|reuse|graph|{_NUMBERED}")
 # The views that fail, or mean something else, if their operand has other strides.
 _NEED_STRIDES = ("aten.view", "aten._unsafe_view", "aten._reshape_alias", "aten.as_strided")
+_METHODS: dict[object, str] = {
+    aten.view.default: "view",
+    aten.permute.default: "permute",
+    aten.t.default: "t",
+    aten.transpose.int: "transpose",
+}
 
 
 class Namespace:
@@ -196,6 +203,8 @@ class FunctionBody:
         arguments = [self._literal(arg) for arg in node.args]
         if node.target is operator.getitem:
             return f"{arguments[0]}[{arguments[1]}]"
+        if method_call := self._as_method(node):
+            return method_call
         if all(map(_is_name, node.kwargs)):
             for key, value in node.kwargs.items():
                 arguments.append(f"{key}={self._literal(value)}")
@@ -212,6 +221,16 @@ class FunctionBody:
             arguments[:0] = namespace.object(namespace.reusable[node]), function
             function = "reuse"
         return f"{function}({', '.join(arguments)})"
+
+    def _as_method(self, node: Node) -> str | None:
+        """`x.view(4, 8)` takes half the time of a call through `torch.ops`, and views are many."""
+        if node.target not in _METHODS or node.kwargs:
+            return None
+        tensor, *others = node.args
+        if others and isinstance(others[0], list | tuple) and others[0]:
+            others = list(others[0])
+        arguments = ", ".join(map(self._literal, others))
+        return f"{self._literal(tensor)}.{_METHODS[node.target]}({arguments})"
 
     def _literal(self, value: object) -> str:
         if isinstance(value, Node):
