@@ -50,3 +50,28 @@ def test_a_short_row_ends_in_a_whole_vector(function, length, steps_back):
     (kernel,) = kernels_of(function, x, target=HostTarget())
     last_loop = HostTarget().source(kernel).rpartition("#pragma omp simd")[2]
     assert ("- STRIP" in last_loop) == steps_back
+
+
+def statistics_of(x):
+    return x.sum(-1), x.amax(-1), x.amin(-1), (1 + x.float() / 1024).prod(-1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "fold"),
+    [
+        (torch.float32, 37, "FOLD_1"),
+        (torch.float32, 2112, "FOLD_1"),
+        (torch.bfloat16, 96, "FOLD_2"),
+        (torch.int64, 48, "FOLD_1"),
+        (torch.bool, 70, "FOLD_4"),
+    ],
+    ids=str,
+)
+def test_every_lane_of_a_strip_reaches_the_result(dtype, length, fold):
+    """Each row has its one large element, or its NaN, in another place."""
+    x = torch.eye(length).to(dtype)[-70:]
+    if dtype.is_floating_point:
+        x = torch.cat([x - 2, 2 - x, x.masked_fill(x == 1, torch.nan)])
+    check(statistics_of, x, kernels=1)
+    (kernel,) = kernels_of(statistics_of, x, target=HostTarget())
+    assert fold in HostTarget().source(kernel)
