@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from .. import ir
 from ..ir.ops import ERRORS
 from ..ir.sizes import ceil_div
-from .c_lanes import Fold, LaneEmitter, Places, fits_one_block
+from .c_lanes import Fold, LaneEmitter, Overwrites, Places, fits_one_block
 from .c_text import MEMORY_TYPES, VALUE_TYPES, CCode, neutral, times
 from .row_buffers import cost_of, plan_row_buffers
 
@@ -40,7 +40,7 @@ def emit_c(kernel: ir.Kernel) -> str:
     code = CCode()
     calls = []
     for number, nest in enumerate(kernel.nests()):
-        emitter = _NestEmitter(nest, code)
+        emitter = _NestEmitter(nest, kernel.overwrites, code)
         with code.block(f"NEST int nest{number}({nest_signature})"):
             tasks = emitter.emit()
         code.add("")
@@ -53,10 +53,12 @@ def emit_c(kernel: ir.Kernel) -> str:
 def _parameters(kernel: ir.Kernel) -> dict[str, str]:
     """The C type of each of the kernel's arguments, by name."""
     written = kernel.written()
+    may_overlap = {*kernel.overwrites, *kernel.overwrites.values()}
     types = {}
     for buffer in kernel.buffers:
         qualifier = "" if buffer in written else "const "
-        types[buffer.name] = f"{qualifier}{MEMORY_TYPES[buffer.dtype]} *restrict"
+        pointer = "*" if buffer in may_overlap else "*restrict"
+        types[buffer.name] = f"{qualifier}{MEMORY_TYPES[buffer.dtype]} {pointer}"
     for size in kernel.sizes:
         types[size] = "i64"
     for scalar in kernel.scalars:
@@ -65,8 +67,8 @@ def _parameters(kernel: ir.Kernel) -> dict[str, str]:
 
 
 class _NestEmitter(LaneEmitter):
-    def __init__(self, nest: ir.LoopNest, code: CCode) -> None:
-        super().__init__(nest, code)
+    def __init__(self, nest: ir.LoopNest, overwrites: Overwrites, code: CCode) -> None:
+        super().__init__(nest, overwrites, code)
         self.crossing = _crossing_axis(nest, self.column_lane) if self.column_lane else None
         if self.crossing:
             self.tile = _TRANSPOSE_TILE // 2 if nest.reduction_loops else _TRANSPOSE_TILE

@@ -36,6 +36,7 @@ _CHEAP_BODY = 8  # In additions. Up to this, counting the strips is a good share
 _LONGEST_UNROLLED = 256  # Elements of a row.
 
 Places = dict[ir.Value, str]  # An lvalue for each value.
+Overwrites = dict[ir.Buffer, ir.Buffer]  # As in `ir.Kernel`.
 
 
 @dataclass
@@ -66,6 +67,7 @@ class _Strip(NamedTuple):
 
     vectors: int  # Of floats.
     cost: int  # Of one lane, in additions.
+    loaded: list[ir.Buffer]
 
     @property
     def width(self) -> str:
@@ -83,8 +85,9 @@ class LaneEmitter:
     In column form a task has the lanes from `low` to `high`, and each has its own running results.
     """
 
-    def __init__(self, nest: ir.LoopNest, code: CCode) -> None:
+    def __init__(self, nest: ir.LoopNest, overwrites: Overwrites, code: CCode) -> None:
         self.nest = nest
+        self._overwrites = overwrites
         self.code = code
         self.names = {value: f"v{number}" for number, value in enumerate(nest.all_values())}
         self.column_lane: ir.Axis | None = None
@@ -237,9 +240,12 @@ class LaneEmitter:
             return False
         if lane.size % strip.most_lanes == 0:
             return bool(parts) or _is_unrolled(lane, strip)
-        loaded = {load.buffer for load in self.nest.loads()}
-        can_repeat = all(isinstance(x, ir.Store) and x.buffer not in loaded for x in writes)
-        return can_repeat and fits_one_block([lane])
+        return fits_one_block([lane]) and all(self._can_repeat(write, strip) for write in writes)
+
+    def _can_repeat(self, write: ir.Write, strip: _Strip) -> bool:
+        """Whether a lane that has made this write would make the same one again."""
+        changed = self._overwrites.get(write.buffer, write.buffer)
+        return isinstance(write, ir.Store) and changed not in strip.loaded
 
     def _statements(
         self,
@@ -294,9 +300,10 @@ def _part_of(fold: Fold, number: int) -> Fold:
 
 
 def _strip_for(values: Sequence[ir.Value], writes: Sequence[ir.Write]) -> _Strip:
-    loads = [value for value in values if isinstance(value, ir.Load)]
-    item_bytes = [ir.ITEM_BYTES[access.buffer.dtype] for access in (*loads, *writes)]
-    return _Strip(vectors=4 // min([4, *item_bytes]), cost=sum(map(cost_of, values)))
+    loaded = [value.buffer for value in values if isinstance(value, ir.Load)]
+    buffers = loaded + [write.buffer for write in writes]
+    narrowest = min([4, *(ir.ITEM_BYTES[buffer.dtype] for buffer in buffers)])
+    return _Strip(4 // narrowest, sum(map(cost_of, values)), loaded)
 
 
 def _is_unrolled(lane: ir.Axis, strip: _Strip) -> bool:

@@ -26,7 +26,7 @@ widens them and a store rounds to nearest even.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 # An int, or a sympy expression. In a finished kernel, an int or a symbol named in `Kernel.sizes`.
@@ -80,7 +80,7 @@ class Affine(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A pointer argument. Two buffers that a kernel only reads may overlap; no others do."""
+    """A pointer argument. Two overlap only if both are just read, or by `Kernel.overwrites`."""
 
     name: str
     dtype: str
@@ -242,6 +242,8 @@ class Kernel:
     comments: tuple[str, ...] = ()  # The user's source lines: any text, to be escaped.
     # Tiled in the way that came a close second, for tuning to try.
     is_tuning_candidate: bool = False
+    # For a result, an input that may be the very same memory. Only on the host.
+    overwrites: dict[Buffer, Buffer] = field(default_factory=dict)
 
     def nests(self) -> Iterator[LoopNest]:
         return (nest for stage in self.stages for nest in stage)

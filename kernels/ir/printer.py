@@ -39,6 +39,8 @@ def text_of(kernel: ir.Kernel) -> str:
     parameters += kernel.sizes
     parameters += [f"{scalar.name}: {scalar.dtype}" for scalar in kernel.scalars]
     lines = [f"kernel {kernel.name}({', '.join(parameters)})"]
+    for result, source in kernel.overwrites.items():
+        lines.append(f"  {result.name} may overwrite {source.name}")
     for number, stage in enumerate(kernel.stages):
         if number:
             lines.append("then")

@@ -21,7 +21,9 @@ from agreement import differences
 from random_programs import MOST_CELLS, TYPES, Call, generate
 from support import reporting, whatever_it_gains
 
+from torch_ascend_backend._codegen import dead_products
 from torch_ascend_backend._compile import graph_cache
+from torch_ascend_backend._torch_private import aot_settings
 from torch_ascend_backend.fx_passes.pipeline import PASSES
 from torch_ascend_backend.kernels.host import c_compiler
 
@@ -155,6 +157,9 @@ def compare(program, device="cpu"):
     with (
         warnings.catch_warnings(),
         mock.patch.object(graph_cache, "_SMALLEST", smallest),
+        # So that kernels overwrite even small products, from the first call on.
+        mock.patch.object(dead_products, "_SMALLEST_BYTES", 0),
+        aot_settings(check_custom_op_aliasing=False),
         contextlib.nullcontext() if device == "cpu" else whatever_it_gains(),
     ):
         warnings.simplefilter("ignore")

@@ -23,6 +23,7 @@ from ..fx_passes.graph import Context, nodes
 from ..fx_passes.graph.nodes import fake_value, is_tensor
 from ..fx_passes.npu import vendor_ops
 from ..fx_passes.partition import reusable
+from . import dead_products
 from .eager_ops import eager_ops_of
 from .kernel_functions import KernelFunctions, device_of
 from .program import KernelPlan, Program
@@ -34,6 +35,7 @@ def generate(graph: Graph, context: Context) -> Program:
     _remove_unread_kernels(graph)
     namespace = Namespace(context.attributes)
     namespace.reusable = reusable.results_of(graph, context)
+    dead_products.offer_to_kernels(graph, context, kept=namespace.reusable)
     functions: list[str] = []
     plans: list[KernelPlan] = []
     call_texts: dict[Node, str] = {}

@@ -65,11 +65,18 @@ class KernelFunctions:
         results = self._call.results
         lines = self._gate(phase)
         for result in results:
-            empty = self._empty(layout_text(result), fake_value(result).dtype)
-            lines.append(f"{variable(result)} = {empty}")
+            lines.append(f"{variable(result)} = {self._memory_for(result)}")
         lines.append(self._run())
         lines.append(f"return {tuple_text(map(variable, results))}")
         return f"def launch_{self._number}({self._parameters}):\n{indented(lines)}"
+
+    def _memory_for(self, result: Node) -> str:
+        built = self._call.built
+        keys = dict(zip(built.kernel.buffers, built.buffers))
+        for buffer, source in built.kernel.overwrites.items():
+            if keys[buffer] is result:
+                return f"runtime.in_place_of({self._buffer(keys[source])}, {layout_text(result)})"
+        return self._empty(layout_text(result), fake_value(result).dtype)
 
     def _gate(self, phase: str) -> list[str]:
         """No tensor is trusted: hooks, autograd and other graphs hand over what no guard saw."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._common.notices import Cause
-from .._torch_private import empty_on_cpu, has_storage  # noqa: F401
+from .._torch_private import dispatch_mode_count, empty_on_cpu, has_storage
 from . import recordings
 from .npu_device import has_private_format
 
@@ -48,6 +48,13 @@ def admit(
     if is_lazy:
         x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
     return as_traced(x, shape, strides, dtype)
+
+
+def in_place_of(dead: Tensor, shape: Sizes, strides: Sizes) -> Tensor:
+    """Memory for a result, from a CPU tensor that the graph has made and no longer needs."""
+    if dispatch_mode_count():  # A mode may have kept it, as a selective checkpoint's does.
+        return empty_on_cpu(shape, strides, dead.dtype)
+    return dead.as_strided(shape, strides).detach()
 
 
 def obstacle_to_kernels(x: Tensor) -> str | None:

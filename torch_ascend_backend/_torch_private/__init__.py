@@ -86,6 +86,7 @@ lazy_graph_module: Callable[[dict[str, object], Graph], GraphModule] = SHORTCUTS
     "torch.fx._lazy_graph_module:_LazyGraphModule", GraphModule
 )
 empty_on_cpu = SHORTCUTS.needs("torch._C:_dynamo.guards._empty_strided_cpu", _empty_strided)
+dispatch_mode_count = SHORTCUTS.needs("torch._C:_len_torch_dispatch_stack", lambda: 1)
 
 decompositions = DECOMPOSITIONS.needs("torch._decomp:decomposition_table", {})
 set_versions = EXPLAIN.needs("torch._C:_autograd._unsafe_set_version_counter", _do_nothing)
