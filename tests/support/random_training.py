@@ -263,9 +263,9 @@ def batch_for(program, step, device):
 
 def _without_padding(name, output, batch):
     """With zeros wherever `skip_padding` allows them."""
-    if name == "loss":
-        return output
     batch_axis = int(name == "side")
+    if output.dim() < batch_axis + 2:  # It has no positions.
+        return output
     is_token = batch["is_token"][:, : output.size(batch_axis + 1)]
     for _ in range(output.dim() - batch_axis - 2):
         is_token = is_token[..., None]

@@ -159,9 +159,10 @@ def _is_undisturbed(node: Node, rule: RowWise, scopes: Scopes) -> bool:
 
 def _is_unshared(node: Node) -> bool:
     """Whether its memory was made in this graph, and is reached only through its one reader."""
-    if len(readers(node)) != 1 or not node.op.startswith("call") or is_one_of_several(node):
+    is_new = is_plain(node) and node.op.startswith("call") and not is_one_of_several(node)
+    if not is_new or len(readers(node)) != 1:
         return False
-    viewed = [x for x in node.all_input_nodes if _storage(x) == _storage(node)]
+    viewed = [x for x in node.all_input_nodes if is_plain(x) and _storage(x) == _storage(node)]
     return all(map(_is_unshared, viewed))
 
 

@@ -84,6 +84,9 @@ class Packer:
         operands = {x: self._packed(x, axes, stage, node) for x, axes in rule.operands.items()}
         if kind_of(node) == "dropout" and (rate := dropout_rate(node)):
             return self._dropout(node, operands[node.all_input_nodes[0]], rate)
+        if match.is_in_place(node):  # What was a copy may now be a view of a saved tensor.
+            target = node.all_input_nodes[0]
+            (operands[target],) = add(node, target, lambda x: x.clone(), operands[target])
         return self._copy(node, operands, rule.respelled)
 
     def _copy(
