@@ -109,7 +109,7 @@ class Forward:
                 call.source = shelves.remove(_signature(args))
 
         if checkpoints.is_in_backward():
-            call.ledger.during_backward(may_take=bool(call.source))
+            call.ledger.during_backward(may_take=run is not None)
         else:
             is_trained = node is not None or run is not None
             activations = _activation_bytes(args) if is_trained else None
@@ -150,14 +150,14 @@ class _CheckpointShelves:
 def _signature(args: Sequence[object]) -> Hashable:
     """Equal in both runs, unless a weight has changed. An engine may have moved its memory."""
 
-    def form_of(value: object) -> Hashable:
-        if isinstance(value, nn.Parameter) and not value.is_inference():
-            return id(value), value._version
-        if isinstance(value, Tensor):
-            return value.shape
-        return value if isinstance(value, int | float) else None
+    def form_of(x: Tensor) -> Hashable:
+        is_weight = isinstance(x, nn.Parameter) and not x.is_inference()
+        return (id(x), x._version) if is_weight else x.shape
 
-    return tuple(map(form_of, args))
+    tensors = tuple(form_of(x) for x in args if isinstance(x, Tensor))
+    # A set, since one of two traces may take a size more often than the other.
+    numbers = frozenset(x for x in args if isinstance(x, int | float))
+    return tensors, numbers
 
 
 def _sizes(args: Sequence[object]) -> Sizes:
