@@ -23,6 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from torch_ascend_backend._compile import graph_cache
+from torch_ascend_backend.fx_passes.fusion import gain
+from torch_ascend_backend.fx_passes.partition import saved_copies
 from torch_ascend_backend.kernels.ascend.chips import find_chip
 from torch_ascend_backend.simulator import record_launches, session
 from torch_ascend_backend.simulator.compiler import check
@@ -77,8 +80,8 @@ def rotary_inputs(width: int) -> list[Tensor]:
     return [q, k, cos, sin]
 
 
-def logits_and_labels(_: int) -> list[Tensor]:
-    return [new(BATCH * LENGTH, VOCABULARY), torch.randint(1000, (BATCH * LENGTH,)).to("npu")]
+def logits_and_labels(classes: int) -> list[Tensor]:
+    return [new(BATCH * LENGTH, classes), torch.randint(1000, (BATCH * LENGTH,)).to("npu")]
 
 
 CASES = {
@@ -165,8 +168,10 @@ def beside_liger(name: str, width: int) -> Iterator[bool]:
                 torch._dynamo.maybe_mark_dynamic(x, dim)
     torch._dynamo.reset()
     with (
-        mock.patch("torch_ascend_backend.fx_passes.fusion.gain.counts_launches", lambda _: False),
-        mock.patch("torch_ascend_backend._compile.graph_cache.key_for", return_value=None),
+        mock.patch.object(gain, "counts_launches", return_value=False),  # A lone softmax too.
+        # Liger saves an input or a result as it is, where we would copy what the caller may change.
+        mock.patch.object(saved_copies, "needs_no_copy", return_value=True),
+        mock.patch.object(graph_cache, "key_for", return_value=None),
     ):
         compiled = torch.compile(case.plain, backend="ascend", options=OPTIONS)
         ours = list(both_passes(compiled, inputs, recording))
@@ -179,7 +184,7 @@ def beside_liger(name: str, width: int) -> Iterator[bool]:
         if failed := _unmeasured(kernels):
             sys.exit(f"{failed.name} could not be measured: {failed.message}")
         moved, cycles = _totals(kernels)
-        line = f"{name:14}{phase:9}{inputs[0].shape[-1]:7} {moved / 1e6:8.1f} {cycles / 1e6:8.2f}"
+        line = f"{name:14}{phase:9}{width:7} {moved / 1e6:8.1f} {cycles / 1e6:8.2f}"
         if failed := _unmeasured(peers):
             print(f"{line}  Liger's: {failed.message.splitlines()[-1][:70]}", flush=True)
             continue
@@ -230,8 +235,7 @@ def main() -> int:
     held: list[bool] = []
     print(f"{'':23}  width MB moved M cycles  against Liger: bytes, cycles")
     for name in filter(CASES.__contains__, chosen.only):
-        # Cross-entropy's width is always the vocabulary.
-        for width in chosen.widths[:1] if name == "cross_entropy" else chosen.widths:
+        for width in [VOCABULARY] if name == "cross_entropy" else chosen.widths:
             held += beside_liger(name, width)
     print(f"\n{'':5}width {'kernel':47}operands MB  moved cores bound by")
     for name in filter(npu_jobs.JOBS.__contains__, chosen.only):
