@@ -72,6 +72,7 @@ class Algebra:
         self._backward = backward
         self._statistics: dict[tuple[Node, int], Softmax] = {}
         self._meanings: dict[Node, Softmax] = {}
+        self._products: dict[tuple[Node, int], _Term] = {}  # Whose spelling hides their softmax.
 
     def statistics(self, build: Builder, scores: Node, axis: int) -> Softmax:
         """Of exactly these scores."""
@@ -94,6 +95,17 @@ class Algebra:
         centred = build(CENTRED, softmax.scores, softmax.peak)
         result = build(aten.sub.Tensor, centred, softmax.log_total)
         self._meanings[result] = softmax
+        return result
+
+    def scaled_probabilities(self, build: Builder, y: Node, scale: Node, axis: int) -> Node | None:
+        """`exp(y) * scale` if `y` is a log-softmax, with one step fewer for each class."""
+        softmax = self._meaning(build, plain(y), axis)
+        if softmax is None or not softmax.is_log:
+            return None
+        weights = build(aten.exp.default, build(CENTRED, softmax.scores, softmax.peak))
+        share = build(aten.div.Tensor, scale, build(aten.exp.default, softmax.log_total))
+        result = build(aten.mul.Tensor, weights, share)
+        self._products[result, axis] = _Term((replace(softmax, is_log=False),)) * _scaling(scale)
         return result
 
     def pick(self, build: Builder, x: Node, label: Node, axis: int) -> Node:
@@ -154,6 +166,8 @@ class Algebra:
             return [_scaling(x)]
         if softmax := self._meaning(build, x, axis % len(shape(x))):
             return [_Term((softmax,))]
+        if product := self._products.get((x, axis % len(shape(x)))):
+            return [product]
         if any(plain(x) is scores for scores, _ in self._statistics):
             return [_Term((plain(x),))]
         expanded = self._expanded(build, x, axis, is_picked)

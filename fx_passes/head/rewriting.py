@@ -6,7 +6,7 @@ their gradients become pointwise in the scores:
     y = log_softmax(x)                      peak, total, _ = softmax_moments(x)
     loss = gather(y, label)                 loss = pick(x, label) - peak - log(total)
     dy = scatter_add(zeros, label, g)       dy = place(g, label)
-    dx = log_softmax_backward(dy, y)        dx = dy - exp(x - peak - log(total)) * g
+    dx = log_softmax_backward(dy, y)        dx = dy - exp(x - peak) * (g / total)
 """
 
 from torch.fx import Graph, Node
@@ -125,9 +125,13 @@ class _Rewriter:
         self._algebra = Algebra(region.backward_of(graph))
         self._from_softmaxes = region.descendants(softmaxes)
         self._totals: dict[Node, Softmax] = {}  # By the node that stands in for a `logsumexp`.
+        self._axes = surroundings(softmaxes).axes
+        self._has_probabilities = any(
+            x.target in (aten._softmax.default, aten.exp.default) for x in self._axes
+        )
 
     def run(self) -> None:
-        axes = surroundings(self._softmaxes).axes
+        axes = self._axes
         # Noted first, as rewriting changes the operands.
         operand_axes = {user: axes[x] for x in axes for user in x.users if user.args[:1] == (x,)}
         for node in [node for node in self._graph.nodes if node in axes or node in operand_axes]:
@@ -230,7 +234,11 @@ class _Rewriter:
             total = self._algebra.sum(build, build(aten.mul.Tensor, grad, y), axis)
             return build(aten.mul.Tensor, y, build(aten.sub.Tensor, grad, total))
         total = self._algebra.sum(build, grad, axis)
-        shares = build(aten.mul.Tensor, build(aten.exp.default, y), total)
+        shares = None
+        if not self._has_probabilities:  # Or their exponential serves here too.
+            shares = self._algebra.scaled_probabilities(build, y, total, axis)
+        if shares is None:
+            shares = build(aten.mul.Tensor, build(aten.exp.default, y), total)
         return build(aten.sub.Tensor, grad, shares)
 
     def _normalised_by_hand(self, node: Node, axis: int) -> Softmax | None:
