@@ -1,7 +1,7 @@
 """`ascend::gather_rows` and `ascend::spread_rows`: some rows of a tensor, and the way back.
 
-No row is taken twice, so each is the other's gradient. `index_select`'s own gradient cannot know
-that, and adds the rows up one by one.
+The index is on the host, and rises. No row is taken twice, so each is the other's gradient.
+`index_select`'s own gradient cannot know that, and adds the rows up one by one.
 """
 
 from typing import Any
@@ -10,14 +10,39 @@ import torch
 from torch import Tensor
 
 from . import define, library
+from .attention.memo import Memo
+
+_MOST_RUNS = 64  # Of neighbouring rows, for which copies are quicker than a scatter.
+_on_device = Memo[Tensor](16)
+
+
+def _moved(index: Tensor, device: torch.device) -> Tensor:
+    """It is sent once a step, however many layers use it."""
+    if index.device == device:
+        return index
+    return _on_device.get(device, [index], lambda: index.to(device))
 
 
 def _gather(x: Tensor, index: Tensor) -> Tensor:
-    return x.index_select(0, index).contiguous()
+    return x.index_select(0, _moved(index, x.device)).contiguous()
 
 
 def _spread(rows: Tensor, index: Tensor, count: int) -> Tensor:
-    return rows.new_zeros(count, *rows.shape[1:]).index_copy_(0, index, rows)
+    """Each sequence is a run of rows, so the result is mostly a few runs with zeros between."""
+    gaps = index.diff(prepend=index.new_full([1], -1), append=index.new_full([1], count)) - 1
+    cuts = gaps.nonzero().squeeze(1).tolist()  # The rows that have zeros before them.
+    if len(cuts) > _MOST_RUNS:
+        whole = rows.new_zeros(count, *rows.shape[1:])
+        return whole.index_copy_(0, _moved(index, rows.device), rows)
+    if not cuts:
+        return rows.clone(memory_format=torch.contiguous_format)
+
+    zeros = rows.new_zeros(int(gaps.max()), *rows.shape[1:])
+    first, *later = rows.tensor_split(cuts)
+    parts = [first]
+    for gap, run in zip(gaps[cuts].tolist(), later):
+        parts += [zeros[:gap], run]
+    return torch.cat([part for part in parts if len(part)]).contiguous()
 
 
 gather_rows = define(

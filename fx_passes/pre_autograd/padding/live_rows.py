@@ -129,10 +129,10 @@ class _Batch:
                 return int(self.rows(stage).sum())
             case Extent(window):
                 return self._inside(window, self._nothing()).contiguous()
-            case Index(stage, window, device):
-                return _index(self._inside(window, self.rows(stage))).to(device)
-            case Subset(stage, earlier, device):
-                return _index(self.rows(stage)[self.rows(earlier)]).to(device)
+            case Index(stage, window):
+                return _index(self._inside(window, self.rows(stage)))
+            case Subset(stage, earlier):
+                return _index(self.rows(stage)[self.rows(earlier)])
             case PlanPart(sight, position, device):
                 if (sight, device) not in self._plans:
                     self._plans[sight, device] = self.masks[sight].plan(self.rows(BODY), device)

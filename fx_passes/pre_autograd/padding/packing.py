@@ -70,13 +70,7 @@ class Packer:
             packed = self._packed(analysis.origins[node], analysis.axes[node], stage, call)
             return self._scopes.inside(packed, node.graph)
         if node in analysis.origins:
-            several = node.all_input_nodes[0]
-            is_packed = analysis.origins[node] in self._twins
-            return (
-                self._copy(node, {several: self._twins.get(several, several)})
-                if is_packed
-                else None
-            )
+            return self._copy(node, {}) if analysis.origins[node] in self._twins else None
         if node in analysis.attentions:
             return self._attention(analysis.attentions[node])
 
@@ -154,7 +148,7 @@ class Packer:
         axes = self._analysis.axes[node]
         original = node.all_input_nodes[0]
         order = self._memory_order(original)
-        index, extent = self._index_and_extent(node, axes, self._analysis.stages[node], node)
+        index, extent = self._index_and_extent(axes, self._analysis.stages[node], node)
 
         def build(x: Tensor, index: Tensor, extent: Tensor) -> Tensor:
             batch, length = extent.size(0), extent.size(1)
@@ -162,7 +156,7 @@ class Packer:
             sizes[axes.position] = batch * length if axes.batch is None else length
             if axes.batch is not None:
                 sizes[axes.batch] = batch
-            ones = index.new_ones([sizes[axis] for axis in order], dtype=fake_value(node).dtype)
+            ones = x.new_ones([sizes[axis] for axis in order])
             is_kept = F.dropout(ones.permute(layouts.inverse(order)), rate) != 0
             return x * _gathered(is_kept, len(order), axes.places, index, extent) * (1 / (1 - rate))
 
@@ -183,27 +177,23 @@ class Packer:
     def _gather(self, node: Node, axes: Axes, stage: Stage, user: Node) -> Node:
         value = fake_value(node)
         if node in self._twins:
-            subset = self._inputs.index(Subset(stage, self._analysis.stages[node], value.device))
+            subset = self._inputs.index(Subset(stage, self._analysis.stages[node]))
             operands = self._twins[node], axes.places, self._for(user, subset)
             return add(user, node, _gathered_again, *operands)[0]
         if found := _before_new_axes(node, axes):
             source, source_axes, new_axes = found
-            if self._scopes.is_settled(source):
+            if self._scopes.is_settled(source) and not fake_value(source).requires_grad:
                 packed = self._packed(source, source_axes, stage, user)
                 return add(user, node, operator.getitem, packed, new_axes)[0]
 
         given = node, value.dim(), axes.places
         if value.requires_grad or not isinstance(fake_value(user), Tensor):
-            return add(
-                user, node, _gathered, *given, *self._index_and_extent(node, axes, stage, user)
-            )[0]
-        index = self._inputs.index(Index(stage, axes.window, value.device))
+            return add(user, node, _gathered, *given, *self._index_and_extent(axes, stage, user))[0]
+        index = self._inputs.index(Index(stage, axes.window))
         return self._scopes.shared(user, _gathered, *given, index, self._extent(axes.window))[0]
 
-    def _index_and_extent(
-        self, node: Node, axes: Axes, stage: Stage, user: Node
-    ) -> tuple[Node, Node]:
-        index = self._inputs.index(Index(stage, axes.window, fake_value(node).device))
+    def _index_and_extent(self, axes: Axes, stage: Stage, user: Node) -> tuple[Node, Node]:
+        index = self._inputs.index(Index(stage, axes.window))
         return self._for(user, index), self._for(user, self._extent(axes.window))
 
     def _extent(self, window: Window) -> Node:
@@ -244,7 +234,7 @@ class Packer:
             whole = rows.rows_in_place(spread, axes.places, batch, length)
             return whole.permute(order).contiguous().permute(layouts.inverse(order))
 
-        given = self._index_and_extent(node, axes, self._analysis.stages[node], node)
+        given = self._index_and_extent(axes, self._analysis.stages[node], node)
         return add(node, node, build, twin, *given)[0]
 
     def _memory_order(self, node: Node) -> list[int]:

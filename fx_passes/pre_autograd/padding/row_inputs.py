@@ -1,4 +1,4 @@
-"""The inputs that a packed graph is given beside its own, for each batch."""
+"""The inputs that a packed graph is given beside its own. Most are on the host."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,6 @@ class Index:
 
     stage: Stage
     window: Window
-    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,6 @@ class Subset:
 
     stage: Stage
     earlier: Stage
-    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class RowInputs:
 
     def index(self, wanted: Index | Subset) -> Node:
         shape = [self.count(wanted.stage)]
-        return self._tensor(wanted, "live_index", shape, torch.int64, wanted.device)
+        return self._tensor(wanted, "live_index", shape, torch.int64, "cpu")
 
     def plan(self, sight: int, device: torch.device) -> list[Node]:
         with layers.calling_on_fakes(self._like):
