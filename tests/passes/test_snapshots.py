@@ -86,13 +86,6 @@ def test_padding():
     assert_expected_inline(
         re.sub(r"\[s\d+", "[live", graph),
         """\
-size_2 = size(batch_extent, 0)
-size_3 = size(batch_extent, 1)
-movedim_2: int64[4] = movedim(l_labels_, (-1,), (0,))
-mul_1 = mul(size_2, size_3)
-expand_1: int64[4] = expand(movedim_2, mul_1)
-gather_rows_default_1: int64[live] = ascend.gather_rows(expand_1, live_index)
-movedim_3: int64[live] = movedim(gather_rows_default_1, (0,), (-1,))
 size = size(batch_extent, 0)
 size_1 = size(batch_extent, 1)
 movedim: float32[4, 2] = movedim(l_hidden_, (-2,), (0,))
@@ -101,7 +94,7 @@ expand: float32[4, 2] = expand(movedim, mul, -1)
 gather_rows_default: float32[live, 2] = ascend.gather_rows(expand, live_index)
 movedim_1: float32[live, 2] = movedim(gather_rows_default, (0,), (-2,))
 linear_1: float32[live, 512] = linear(movedim_1, l_weight_)
-cross_entropy_1: float32[] = cross_entropy(linear_1, movedim_3)
+cross_entropy_1: float32[] = cross_entropy(linear_1, live_labels)
 return (cross_entropy_1,)
 """,
     )

@@ -93,7 +93,7 @@ def condition_on(
     if not (isinstance(mask, Node) and is_tensor(mask) and known.has(mask, node)):
         return None
     mask = match.source(mask, _keeps_zeros)
-    if _has_one_value_a_row(mask, axes) and known.has(mask, node):
+    if has_one_value_a_row(mask, axes) and known.has(mask, node):
         return Condition(node, axes, test, (mask, 0))
     return None
 
@@ -107,7 +107,7 @@ def _is_float(node: object) -> bool:
     return bool(fake_value(node).is_floating_point())
 
 
-def _has_one_value_a_row(mask: Node, axes: Axes) -> bool:
+def has_one_value_a_row(mask: Node, axes: Axes) -> bool:
     shape = shape_of(mask)
     others = (shape[axis] for axis in range(-len(shape), 0) if axis not in axes.places)
     return size_at(shape, axes.position) != 1 and all(size == 1 for size in others)

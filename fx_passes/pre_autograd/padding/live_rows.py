@@ -19,9 +19,10 @@ from torch.fx import Node
 from ...ops.attention.facts import Plan, positions
 from .analysis import BODY, Analysis, Stage
 from .attentions import Sight
-from .axes import Window
+from .axes import Window, packed_rows_in_place, rows_first
 from .conditions import Condition
-from .row_inputs import Count, Extent, Index, PlanPart, RowInput, Subset
+from .known import Known
+from .row_inputs import Count, Extent, Gathered, Index, PlanPart, RowInput, Subset
 from .sequences import Mask
 
 _FEWEST_ROWS = 2  # The graph is traced for that many or more.
@@ -58,7 +59,7 @@ def during(step: Step | None) -> Iterator[None]:
 
 class LiveRows:
     def __init__(self, analysis: Analysis, sights: Sequence[Sight]) -> None:
-        """It must be made before the graph is rewritten."""
+        """It copies nodes, as `supply` does, so both must come before those are retired."""
         known = analysis.known
         grid = analysis.grid
         self.wanted: Mapping[RowInput, Node] = {}
@@ -75,9 +76,16 @@ class LiveRows:
         self._host_prelude = known.prelude(on_host, is_on_host=True)
         self._masks_prelude = known.prelude([sight[1:] for sight in sights], is_on_host=False)
 
+    def supply(self, wanted: Mapping[RowInput, Node], known: Known) -> None:
+        """Have `find` give these inputs."""
+        self.wanted = wanted
+        self._labels = [x.node for x in wanted if isinstance(x, Gathered)]
+        self._labels_prelude = known.prelude(self._labels, is_on_host=True)
+
     def find(self, inputs: Sequence[object]) -> Found:
         step = current_step.get()
-        read = [*self._host_prelude.tensors(inputs), *self._masks_prelude.tensors(inputs)]
+        preludes = self._host_prelude, self._masks_prelude, self._labels_prelude
+        read = [x for prelude in preludes for x in prelude.tensors(inputs)]
         if step is None:
             return self._find(inputs, read, None)
         step.packed_calls += 1
@@ -93,6 +101,7 @@ class LiveRows:
 
     def _find(self, inputs: Sequence[object], read: list[Tensor], results: Tensor | None) -> Found:
         batch = self._batch(inputs, results)
+        batch.labels.update(zip(self._labels, self._labels_prelude(inputs)))
         share = max(_share(batch.rows(stage)) for stage in self._conditions)
         return Found(list(map(batch.value_of, self.wanted)), share, read)
 
@@ -120,6 +129,7 @@ class _Batch:
     bounds: Mapping[Window, Window]
     masks: list[Mask]
     results: Tensor | None
+    labels: dict[Node, Tensor] = field(default_factory=dict)
     _rows: dict[Stage, Tensor] = field(default_factory=dict)
     _plans: dict[Hashable, Plan] = field(default_factory=dict)
 
@@ -133,6 +143,12 @@ class _Batch:
                 return _index(self._inside(window, self.rows(stage)))
             case Subset(stage, earlier):
                 return _index(self.rows(stage)[self.rows(earlier)])
+            case Gathered(node, axes, stage, device):
+                live = self._inside(axes.window, self.rows(stage))
+                labels = self.labels[node]
+                rows = rows_first(labels, labels.dim(), axes.places, *live.shape)[live.flatten()]
+                packed = packed_rows_in_place(rows, axes.places)
+                return packed.clone(memory_format=torch.contiguous_format).to(device)
             case PlanPart(sight, position, device):
                 if (sight, device) not in self._plans:
                     self._plans[sight, device] = self.masks[sight].plan(self.rows(BODY), device)

@@ -16,7 +16,7 @@ from torch.fx import Node
 from ...._torch_private import layers, tree_map_only
 from ...graph import Context, match
 from ...graph.nodes import fake_value, is_on_npu, shape_of, strides_of, tensors_of
-from ...graph.scopes import Scopes, add
+from ...graph.scopes import Scopes, add, is_sliced
 from ...ops.attention import vendor
 from ...ops.attention.facts import Facts
 from ...ops.attention.operators import Operands, Settings, attend
@@ -26,6 +26,7 @@ from ..attention.layouts import BSND
 from . import attentions, axes as rows
 from .analysis import BODY, Analysis, Stage
 from .axes import Axes, Places, Window
+from .conditions import has_one_value_a_row
 from .row_inputs import Index, RowInputs, Subset
 from .row_wise import dropout_rate, kind_of, spelled_out
 
@@ -49,7 +50,7 @@ class Packer:
         self._fakes: dict[Hashable, Tensor] = {}
         self._lengths = _lengths_of_windows(analysis)
 
-    def rewrite(self) -> None:
+    def add_twins(self) -> None:
         for node in self._scopes.nodes:
             if node.target is layers.SET_GRAD:
                 self._gathered.clear()  # What is gathered with gradients off passes on none.
@@ -57,6 +58,8 @@ class Packer:
                 node.args = tree_map_only(Node, lambda x: self._twins.get(x, x), node.args)
             elif node in self._analysis.stages and (twin := self._twin_of(node)):
                 self._twins[node] = twin
+
+    def retire_originals(self) -> None:
         for node in reversed(self._scopes.nodes):
             self._retire(node)
 
@@ -180,6 +183,10 @@ class Packer:
             subset = self._inputs.index(Subset(stage, self._analysis.stages[node]))
             operands = self._twins[node], axes.places, self._for(user, subset)
             return add(user, node, _gathered_again, *operands)[0]
+        is_label = not value.is_floating_point() and has_one_value_a_row(node, axes)
+        if is_label and self._analysis.known.has(node, user):
+            # Gathered in the graph, it would come between the kernels of the loss and part them.
+            return self._for(user, self._inputs.gathered(node, axes, stage))
         if found := _before_new_axes(node, axes):
             source, source_axes, new_axes = found
             if self._scopes.is_settled(source) and not fake_value(source).requires_grad:
@@ -218,8 +225,8 @@ class Packer:
         """Among these are the repeated heads, the masks, and the sizes that reshapes were given."""
         if not node.op.startswith("call") or match.is_in_place(node) or kind_of(node) == "dropout":
             return False
-        is_size = match.kind(node) == "size"
-        return is_size or node in self._analysis.rules or node in self._analysis.known
+        is_view = match.kind(node) in ("size", "reshape", "expand") or is_sliced(node)
+        return is_view or node in self._analysis.rules or node in self._analysis.known
 
     def _unpacked(self, node: Node) -> Node:
         twin = self._twins[node]

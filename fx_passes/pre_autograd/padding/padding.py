@@ -48,8 +48,10 @@ def run(graph: Graph, context: Context) -> Graph:
         return graph
     like = nodes.tensors_of(next(iter(analysis.stages)))[0]
     inputs = RowInputs(graph, grid, context.shapes, like)
-    Packer(analysis, numbers, inputs, scopes, context).rewrite()
-    finder.wanted = inputs.nodes
+    packer = Packer(analysis, numbers, inputs, scopes, context)
+    packer.add_twins()
+    finder.supply(inputs.nodes, analysis.known)
+    packer.retire_originals()
     context.live_rows = finder
     context.record(_description(analysis, packs_body))
     return graph

@@ -8,9 +8,10 @@ from torch.fx import Graph, Node
 
 from ...._torch_private import layers, padding as private
 from ....kernels.ir.sizes import Shapes, product
+from ...graph.nodes import fake_value
 from ...ops.attention.facts import traced_plan
 from .analysis import Stage
-from .axes import Grid, Window
+from .axes import Axes, Grid, Window
 
 _LEAST_HINT = 16
 
@@ -46,6 +47,16 @@ class Subset:
 
 
 @dataclass(frozen=True)
+class Gathered:
+    """The stage's rows of labels or of a mask, packed."""
+
+    node: Node
+    axes: Axes
+    stage: Stage
+    device: torch.device
+
+
+@dataclass(frozen=True)
 class PlanPart:
     """One tensor of the plan for the attentions that have this sight."""
 
@@ -54,7 +65,7 @@ class PlanPart:
     device: torch.device
 
 
-RowInput = Count | Extent | Index | Subset | PlanPart
+RowInput = Count | Extent | Index | Subset | Gathered | PlanPart
 
 
 class RowInputs:
@@ -80,6 +91,13 @@ class RowInputs:
     def index(self, wanted: Index | Subset) -> Node:
         shape = [self.count(wanted.stage)]
         return self._tensor(wanted, "live_index", shape, torch.int64, "cpu")
+
+    def gathered(self, node: Node, axes: Axes, stage: Stage) -> Node:
+        value = fake_value(node)
+        shape: list[object] = [1] * max(value.dim(), -min(axes.places))
+        shape[axes.position] = self.count(stage)
+        wanted = Gathered(node, axes, stage, value.device)
+        return self._tensor(wanted, "live_labels", shape, value.dtype, value.device)
 
     def plan(self, sight: int, device: torch.device) -> list[Node]:
         with layers.calling_on_fakes(self._like):
