@@ -7,10 +7,12 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 from torch_ascend_backend import cli
 from torch_ascend_backend.cli.compare import advice, table
 from torch_ascend_backend.cli.compare.figures import Comparison
+from torch_ascend_backend.cli.compare.padding import PaddingCounter
 from torch_ascend_backend.cli.compare.records import Run, Step
 from torch_ascend_backend.simulator import installation, session
 from torch_ascend_backend.simulator.step_model import Cost
@@ -226,3 +228,34 @@ def test_advice_is_ranked_by_the_modelled_time_at_stake(update_share, order):
 
 def test_a_budget_is_not_advised_where_it_cannot_reach_the_checkpoints():
     assert not any("activation_memory" in text for text in advice.ranked(comparison()))
+
+
+def test_padding_is_shown_with_what_the_option_would_gain():
+    compared = comparison(update_share=0.2)
+    compared.eager.run.padding_share = 0.5
+    assert re.search(r"tokens that are padding +50% +50%", table.text(compared))
+    (text,) = (text for text in advice.ranked(compared) if "Padding" in text)
+    assert "up to 40% of the modelled step" in text and '{"skip_padding": true}' in text
+
+    compared.compiled.run.why_padding_is_computed = "not skipped, since sort may read it"
+    (text,) = (text for text in advice.ranked(compared) if "Padding" in text)
+    assert "since sort may read it" in text and "skip_padding" not in text
+
+    compared.compiled.run.skips_padding = True
+    assert re.search(r"tokens that are padding +50% +skipped", table.text(compared))
+    assert not any("Padding" in text for text in advice.ranked(compared))
+
+
+def test_padding_is_counted_once_for_each_mask_of_a_training_step():
+    class Model(torch.nn.Module):
+        def forward(self, attention_mask):
+            return attention_mask
+
+    counter = PaddingCounter()
+    model = Model()
+    with counter.install():
+        half = torch.tensor([[1, 1, 0, 0]])
+        for mask in (half, half, torch.ones(1, 4)):
+            model(attention_mask=mask)
+        model.eval()(attention_mask=torch.zeros(1, 4))
+    assert counter.share() == 0.25

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.hooks import RemovableHandle
 
 from ..._runtime.recordings import Recording
 from ...fx_passes.pre_autograd.padding.padding import REFUSAL
@@ -15,8 +16,8 @@ class PaddingCounter:
         self._tokens = 0
         self._padding = 0
 
-    def install(self) -> None:
-        register_module_forward_hook(self._note_mask, with_kwargs=True)
+    def install(self) -> RemovableHandle:
+        return register_module_forward_hook(self._note_mask, with_kwargs=True)
 
     def _note_mask(
         self, module: nn.Module, args: object, kwargs: dict[str, Any], _: object
