@@ -16,6 +16,7 @@ from .._codegen.program import Program
 from .._common import cache
 from .._common.notices import warn_once
 from .._common.progress import showing
+from .._runtime import garbage
 from .._runtime.loading import LoadedProgram
 from .._torch_private import gradients, layers
 from ..fx_passes.graph.context import Options
@@ -43,6 +44,7 @@ class PrunedBackward:
         self._compiled_count = 0
 
     def __call__(self, args: list[object]) -> object:
+        garbage.collect_if_due()
         missing = tuple(position for position in self._half.gradients if args[position] is None)
         if missing and missing == self._half.gradients:
             args.clear()
