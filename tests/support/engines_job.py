@@ -1,7 +1,8 @@
 """Trains a small Qwen3 on the engines for many devices: engines_job.py RESULT RUN...
 
 A run is ENGINE:WEIGHTS:WAY, where WEIGHTS is `all` or `lora`, and WAY is `eager`, `line` or
-`optimize`. Rank 0 saves what it saw. A fourth part changes the recipe:
+`optimize`. With `uneven_` before the way, rank 1 alone runs in eager. Rank 0 saves what it saw.
+A fourth part changes the recipe:
 
     saving    no checkpoints
     policy    a loss of the user's own, which is what `line` then compiles
@@ -43,6 +44,13 @@ WAYS = {
     "line": lambda model: model.compile(backend="ascend"),
     "optimize": ascend.optimize,
 }
+
+
+def uneven(way, model):
+    return WAYS["eager" if dist.get_rank() == 1 else way](model)
+
+
+WAYS |= {f"uneven_{way}": functools.partial(uneven, way) for way in ("line", "optimize")}
 
 
 def is_a_layer(module):

@@ -165,6 +165,20 @@ def one_rank_of_a_machine_warns():
     assert sorted(gathered(len(caught))) == [1, 2]
 
 
+@case
+def the_first_rank_warns_of_what_all_meet_though_it_comes_last():
+    if RANK == 0:
+        dist.barrier()
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK=str(RANK)),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warn_once("the engine cuts the graph", on_all_ranks=True)
+    if RANK == 1:
+        dist.barrier()
+    assert gathered(len(caught)) == [1, 0]
+
+
 def order_of_gradients(model, run):
     order = []
     for name, weight in model.named_parameters():

@@ -64,10 +64,11 @@ log = logging.getLogger("torch_ascend_backend")
 _given: set[str] = set()
 
 
-def warn_once(message: str, *, topic: str | None = None) -> None:
+def warn_once(message: str, *, topic: str | None = None, on_all_ranks: bool = False) -> None:
     """Warn, unless `topic` (by default the message itself) has been warned of already.
 
-    Of the ranks that share a machine, and so a log, only the first to meet a topic warns.
+    Of the ranks that share a machine, and so a log, only the first to meet a topic warns. If it
+    is met `on_all_ranks`, the machine's first rank warns, whose log is the one that people read.
     """
     log.info(message)
     topic = topic or message
@@ -75,7 +76,8 @@ def warn_once(message: str, *, topic: str | None = None) -> None:
         return
     _given.add(topic)
     question = f"who warns on {socket.gethostname()} of {topic}"
-    if ranks.first_answer(question, ranks.rank) == ranks.rank():
+    speaker = ranks.first_of_this_machine if on_all_ranks else ranks.rank
+    if ranks.first_answer(question, speaker) == ranks.rank():
         warnings.warn(f"ascend backend: {message}", stacklevel=2)
 
 

@@ -9,6 +9,7 @@ wait for each other, in a `Poll`.
 
 import hashlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -23,6 +24,10 @@ def is_one_of_many() -> bool:
 
 def rank() -> int:
     return sys.modules["torch.distributed"].get_rank() if is_one_of_many() else 0
+
+
+def first_of_this_machine() -> int:
+    return max(rank() - int(os.environ.get("LOCAL_RANK") or 0), 0)
 
 
 def first_answer(question: str, answer: Callable[[], Answer]) -> Answer:

@@ -57,6 +57,13 @@ def allow_flat_weights(module: nn.Module) -> None:
             vars(part)["_fsdp_use_orig_params"] = True
 
 
+def has_units_inside(model: nn.Module) -> bool:
+    """Whether FSDP1 or FSDP2 gathers its weights in several goes."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = (fsdp.FullyShardedDataParallel, fsdp.FSDPModule) if fsdp else ()
+    return sum(isinstance(module, kinds) for module in model.modules()) > 1
+
+
 def _inner_units(block: nn.Module) -> Iterator[_InnerUnit]:
     """The outer ones first."""
     wrapper_class = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel

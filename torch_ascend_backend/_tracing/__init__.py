@@ -14,6 +14,7 @@ from .._libraries import (
     hugging_face_tracing,
     npu_attention,
     npu_operators,
+    npu_streams,
 )
 from .._torch_private import dynamo_hooks, features, operators, sharded_gradients
 from ..fx_passes import lowering
@@ -48,6 +49,7 @@ def _catch_up() -> None:
         if features.NPU_TRACING.is_available:
             _once(npu_attention.install)
             _once(npu_operators.apply_fixes)
+            _once(npu_streams.leave_in_eager)
         _once(hugging_face_flash_attention.install, len(sys.modules))
         _once(lowering.with_torch_npu)
         _once(dynamo_hooks.take_foreach_devices_as_constant)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from .._common.progress import showing
+from .._runtime import garbage
 from .._torch_private import frames
 from . import eager_steps, engines, peers, skipped
 
@@ -29,4 +30,6 @@ def _end(attempt: frames.Attempt) -> None:
         peers.begin(attempt.code)  # Dynamo has given up before it began.
         eager_steps.watch()
     peers.end()
+    garbage.note_tracing()
+    engines.warn_of_cuts(attempt)
     skipped.note(attempt)
