@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 
 from torch_ascend_backend._common.notices import Cause, warn_once
+from torch_ascend_backend._libraries import tensor_parallel
 from torch_ascend_backend._runtime.checking import consensus, verification
 from torch_ascend_backend._runtime.checking.consensus import RanksDisagree
 from torch_ascend_backend._tracing import eager_steps
@@ -254,6 +255,16 @@ def tensor_parallel_ranks_drop_a_graph_that_one_cannot_compile():
         mock.patch.dict, pipeline.PRE_AUTOGRAD, adapters=mock.Mock(side_effect=MemoryError)
     )
     assert kernels_in_tensor_parallel(32, broken) == 0
+
+
+@case
+def an_engines_tensor_parallel_group_is_found():
+    graph = torch.fx.symbolic_trace(nn.ReLU())
+    megatron = mock.Mock(get_tensor_model_parallel_group=lambda: dist.group.WORLD)
+    with mock.patch.dict(sys.modules, {"megatron.core.parallel_state": megatron}):
+        assert tensor_parallel.ranks_in_group(graph) == {0, 1}
+        megatron.get_tensor_model_parallel_group = mock.Mock(side_effect=AssertionError)
+        assert tensor_parallel.ranks_in_group(graph) == set()
 
 
 @case

@@ -56,6 +56,14 @@ def announce(question: str, answer: Answer) -> Answer:
     return first_answer(_put_to(rank(), question), lambda: answer)
 
 
+def can_be_polled() -> bool:
+    """Not if the store lies in this process alone, where no other rank could write to it."""
+    store = _store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store is not None and not isinstance(store, sys.modules["torch.distributed"].HashStore)
+
+
 class Poll:
     """Waits for what other ranks announce. Each silence halves its patience, to bound the sum."""
 
@@ -64,7 +72,7 @@ class Poll:
 
     def answers(self, question: str, ranks: Iterable[int], if_silent: Answer) -> dict[int, Answer]:
         questions = {number: _put_to(number, question) for number in ranks}
-        deadline = time.monotonic() + (self.seconds if _is_store_shared() else 0)
+        deadline = time.monotonic() + self.seconds
         pending = list(questions.values())
         while pending := [x for x in pending if not is_answered(x)]:
             if time.monotonic() >= deadline:
@@ -80,13 +88,6 @@ def _put_to(number: int, question: str) -> str:
 
 def _key_of(question: str) -> str:
     return f"torch-ascend-backend/{hashlib.sha256(question.encode(errors='replace')).hexdigest()}"
-
-
-def _is_store_shared() -> bool:
-    store = _store()
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    return store is not None and not isinstance(store, sys.modules["torch.distributed"].HashStore)
 
 
 def _store() -> Any:

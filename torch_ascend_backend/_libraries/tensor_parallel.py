@@ -1,6 +1,6 @@
 """Finds the ranks that share each layer with this one.
 
-Tested with the DTensor of torch 2.13 and with DeepSpeed 0.20. Megatron's source has been read.
+Tested with the DTensor of torch 2.13. Megatron and DeepSpeed have only been read.
 """
 
 import contextlib
@@ -36,5 +36,6 @@ def _of_engines() -> set[int]:
     found: set[int] = set()
     for keeper in filter(None, map(sys.modules.get, _KEEPERS_OF_GROUPS)):
         with contextlib.suppress(AssertionError, AttributeError):  # It has made no such group.
-            found.update(dist.get_process_group_ranks(keeper.get_tensor_model_parallel_group()))
+            if group := keeper.get_tensor_model_parallel_group():
+                found.update(dist.get_process_group_ranks(group))
     return found

@@ -25,7 +25,7 @@ def note_compiled(optimizer: Optimizer) -> None:
 
 def watch() -> None:
     """From now on. Until a function has hit the limit, no rank can be alone in eager."""
-    if ranks.is_one_of_many():
+    if ranks.can_be_polled():
         _register()
 
 

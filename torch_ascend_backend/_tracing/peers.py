@@ -41,7 +41,7 @@ def end() -> None:
 
 
 def compile_together(captured: GraphModule, compile_it: Callable[[], Compiled]) -> Compiled:
-    if not ranks.is_one_of_many():
+    if not ranks.can_be_polled():
         return compile_it()
     consensus.peers.update(tensor_parallel.ranks_in_group(captured) - {ranks.rank()})
     if _subject is None or not consensus.peers:  # With `fullgraph`, no rank can fall back.
