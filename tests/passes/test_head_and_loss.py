@@ -56,17 +56,18 @@ class Widest(TorchDispatchMode):
         return result
 
 
-def saved_by(step, inputs):
+def saved_by(step, inputs, rows=10):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         outputs = step(*inputs)
-    return outputs, [x for x in saved if x.numel() == 10 * CLASSES]
+    return outputs, [x for x in saved if x.numel() == rows * CLASSES]
 
 
 def test_logits_that_nothing_else_reads_are_neither_saved_nor_made_whole():
     with cases.slicing_everything():
-        loss, saved = saved_by(compiled(cases.causal), head_inputs())
-        with Widest(rows=10) as widest:
+        # The last of each sequence's five rows has no label, and is skipped.
+        loss, saved = saved_by(compiled(cases.causal), head_inputs(), rows=8)
+        with Widest(rows=8) as widest:
             loss.backward()
     assert saved == []
     assert widest.classes == 256
