@@ -226,8 +226,8 @@ def test_advice_is_ranked_by_the_modelled_time_at_stake(update_share, order):
     assert all(words in text for words, text in zip(order, rest, strict=True))
 
 
-def test_a_budget_is_not_advised_where_it_cannot_reach_the_checkpoints():
-    assert not any("activation_memory" in text for text in advice.ranked(comparison()))
+def test_a_budget_is_advised_under_run_too():
+    assert any("activation_memory" in text for text in advice.ranked(comparison()))
 
 
 def test_padding_is_shown_with_what_the_option_would_gain():

@@ -108,6 +108,14 @@ def test_each_backward_takes_only_from_its_own_forward(checkpoints, way, step):
     assert linear_layers(checkpoints, way, PLENTY, step, dropout=0.5) == wanted
 
 
+@slow
+def test_a_step_does_not_inherit_from_a_forward_with_no_backward():
+    with_budget(Stack("plain"), "line", 0)(leaf(ROWS, WIDTH))
+    model = with_budget(Stack("plain"), "line", PLENTY)
+    model(leaf(ROWS, WIDTH))
+    assert observed(lambda x: model(x).backward())[1] == 6
+
+
 def require_eagers(step):
     """Of `step(call, block, x)`, where `call` runs the block. Gives the compiled count."""
     torch._dynamo.reset()

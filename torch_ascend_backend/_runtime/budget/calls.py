@@ -111,9 +111,9 @@ class Forward:
         if checkpoints.is_in_backward():
             call.ledger.during_backward(may_take=run is not None)
         else:
-            is_trained = node is not None or run is not None
-            activations = _activation_bytes(args) if is_trained else None
-            call.ledger.before_forward(self._identity, _sizes(args), self._budget, activations)
+            if (owner := run.checkpoint if run else node) is not None:
+                call.ledger.join_step(owner, self._budget, _activation_bytes(args))
+            call.ledger.before_forward(self._identity, _sizes(args))
         return call.run(self._runner, args)
 
 

@@ -75,6 +75,7 @@ class _Interval:
 class _Step:
     budget: Budget
     baseline: int  # The bytes held before it, such as the weights.
+    owners: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
     usage: Usage = field(default_factory=Usage)
     rise: float = math.inf  # To expect.
     interval: _Interval | None = None
@@ -95,16 +96,22 @@ class Ledger:
         self._cheapest_first: list[tuple[float, int, weakref.ref[Kept]]] = []  # A heap.
         self._order = itertools.count()
 
-    def before_forward(
-        self, graph: Hashable, sizes: Sizes, budget: Budget, activations: int | None
-    ) -> None:
-        """`activations` is the bytes that the step has made so far, or None if it starts none."""
+    def join_step(self, owner: object, budget: Budget, activations: int) -> None:
+        """For a forward whose backward may come as long as `owner` lives.
+
+        If it starts a step, that has allocated `activations` bytes already.
+        """
         with self._lock:
-            if self._step and self._step.is_ending:  # Its backward has raised.
-                self._end(self._step)
-            if self._step is None and activations is not None:
+            step = self._step
+            # The last backward may have raised, or never have come.
+            if step is None or step.is_ending or not step.owners:
                 reading = memory.read(self.device)
-                self._step = _Step(budget, reading.held - activations if reading else 0)
+                baseline = reading.held - self._kept_bytes - activations if reading else 0
+                step = self._step = _Step(budget, baseline)
+            step.owners.add(owner)
+
+    def before_forward(self, graph: Hashable, sizes: Sizes) -> None:
+        with self._lock:
             if step := self._step:
                 if step.usage.note_call(graph, sizes):
                     step.rise = self._history.rise_to_expect(step.usage)

@@ -98,10 +98,6 @@ def _on_memory(comparison: Comparison) -> Iterator[_Advice]:
     used = side.peak_bytes / (side.run.device_bytes or math.inf)
     if "activation_memory" in side.run.option_names or not (side.run.fits and 0.1 < used < 0.7):
         return
-    if not comparison.eager.run.compiles_itself:
-        # `run` leaves checkpoints outside its graphs, where a budget cannot reach them.
-        yield _Advice(0.0, "Memory is left over for a larger batch.")
-        return
     option = """--options '{"activation_memory": "auto"}'"""
     total = side.modelled_seconds()
     # Inside a compiled graph the repeated work cannot be told apart, so eager's stands for it.
