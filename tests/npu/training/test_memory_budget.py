@@ -6,6 +6,7 @@ import pytest
 import torch
 from budget_support import WIDTH, Stack, with_budget
 from device_support import notices_given, npu_leaf
+from recipe_support import language_model, padded_batch, with_checkpointing
 from versions import needs_torch
 
 from torch_ascend_backend.simulator import record_launches
@@ -52,6 +53,23 @@ def test_the_peak_is_within_the_budget_and_more_room_is_less_work(checkpoints, w
         torch.testing.assert_close(grads, wanted, rtol=1e-3, atol=1e-3)
         work.append(flops)
     assert most_work >= work[0] > work[1] > work[2] == least_work
+
+
+def test_experts_are_multiplied_once():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = language_model("qwen3_moe", num_hidden_layers=1, use_cache=False, **sizes)
+    model = with_checkpointing(model).to("npu", torch.bfloat16)
+    with_budget(model, "optimize", "auto", verify="off", tune=False)
+    products = []
+    gradients = []
+    for _ in range(2):  # The first step keeps nothing.
+        model.zero_grad()
+        with record_launches() as launches:
+            model(**padded_batch(9, device="npu")).loss.backward()
+        products.append(sum("GroupedMatmul" in name for name in launches))
+        gradients.append([p.grad.cpu() for p in model.parameters()])
+    assert products == [8, 6]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 @contextlib.contextmanager

@@ -66,5 +66,5 @@ def _free_in_container() -> float:
     for limit in map(Path, _LIMITS):
         with contextlib.suppress(OSError, ValueError):  # With no limit, it holds "max".
             counts = dict(map(str.split, limit.with_name("memory.stat").read_text().splitlines()))
-            return int(limit.read_text()) - int(counts.get("anon") or counts.get("total_rss", 0))
+            return int(limit.read_text()) - int(counts.get("anon") or counts.get("total_rss", "0"))
     return math.inf
