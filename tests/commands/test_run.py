@@ -1,12 +1,16 @@
 """`ascend-backend run` optimizes what a command trains, and is otherwise that command."""
 
 import json
+import os
+import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
 import torch
+
+from torch_ascend_backend._run import settings
 
 RUN = [sys.executable, "-m", "torch_ascend_backend.cli", "run"]
 # It knows nothing of the backend. A frozen copy stands for a reference model.
@@ -72,6 +76,23 @@ def test_arguments_and_the_exit_status_pass_through():
     script = 'printf "%s|" "$@"; exit 7'
     done = run("sh", "-c", script, "sh", "a b", "--options", "$HOME")
     assert (done.returncode, done.stdout, done.stderr) == (7, "a b|--options|$HOME|", "")
+
+
+def test_the_switch_survives_a_launcher_that_exports_only_some_variables():
+    """As DeepSpeed's does for a hostfile. A shell with no environment stands for the far side."""
+    options = {"dump_dir": "a 'b' $c", "disable": ["fuse"]}
+    exports = [
+        f'export {name}="{value}"; '
+        for name, value in settings.environment(options, os.environ).items()
+        if name.startswith(("PYTHON", "ASCEND", "LD_LIBRARY"))
+    ]
+    script = (
+        "import json, sys, torch; hooks = sys.modules['torch_ascend_backend._run.hooks']; "
+        "print(json.dumps(hooks.settings.options()))"
+    )
+    command = "".join(exports) + shlex.join([sys.executable, "-c", script])
+    alone = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    assert json.loads(subprocess.check_output(command, shell=True, env=alone)) == options
 
 
 def test_it_warns_if_nothing_was_trained():

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-_AFTER_TORCH = "_TORCH_ASCEND_AFTER_TORCH"  # Read by `startup/sitecustomize.py`.
+_AFTER_TORCH = "ASCEND_BACKEND_AFTER_TORCH"  # For `startup/sitecustomize.py`, on any machine.
 # What a scheduler or a user sends to one process. A terminal's Ctrl-C reaches the child by itself.
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 

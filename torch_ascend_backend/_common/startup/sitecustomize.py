@@ -18,7 +18,7 @@ class _StartingLoader(importlib.machinery.SourceFileLoader):
         # A child may be the Python of another environment, which does not have this package.
         if importlib.util.find_spec("torch_ascend_backend") is None:
             return
-        for name in os.environ.get("_TORCH_ASCEND_AFTER_TORCH", "").split():
+        for name in os.environ.get("ASCEND_BACKEND_AFTER_TORCH", "").split():
             importlib.import_module(name).start()
 
 
