@@ -40,7 +40,7 @@ def ascend(
     def compile_it() -> Compiled:
         compile_graph = functools.partial(compile_captured, options=settings)
         compiled = deferred_logits.compile_with_heads(captured, example_inputs, compile_graph)
-        return handover.in_turn(compiled, turns)
+        return handover.in_turn(heads.reaching_later_models(compiled), turns)
 
     return peers.compile_together(captured, compile_it)
 

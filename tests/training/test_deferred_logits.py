@@ -242,6 +242,12 @@ def test_returned_logits_serve_as_any_tensor():
                 torch.testing.assert_close(use(logits), use(model(tokens)["logits"]))
 
 
+def test_a_second_model_of_the_same_class_is_deferred_too():
+    tokens = torch.randint(CLASSES, (3, 5))
+    run = compiled(lambda model: model(tokens)["logits"])
+    assert [type(run(ddp(Model()))) for _ in range(2)] == [DeferredLogits] * 2
+
+
 def test_other_callers_get_plain_logits():
     model = ddp(Model())
     tokens = torch.randint(CLASSES, (3, 5))

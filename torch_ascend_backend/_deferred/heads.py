@@ -1,10 +1,13 @@
 """Finds the head of a wrapped model that a compiled function calls, and has it defer its logits."""
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._codegen.program import Compiled
 from .._libraries import engine_outputs
 from .._optimize import forwards
 from .._optimize.compiler import Function
@@ -13,6 +16,8 @@ from .._tracing import attempts
 from .logits import defer
 
 _FEWEST_CLASSES = 512  # As for `head_and_loss`.
+# By `id`, since a module may define equality.
+_searched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 def install() -> None:
@@ -20,10 +25,25 @@ def install() -> None:
         attempts.preparations.append(_take_hold)
 
 
+def reaching_later_models(compiled: Compiled) -> Compiled:
+    """A second model of the same class passes the same guards, and has no frame traced for it."""
+    if not subclasses.DEFERRED_LOGITS.is_available or _awaited_model() is None:
+        return compiled
+
+    def run(*args: object) -> Sequence[object]:
+        _take_hold()
+        return compiled(*args)
+
+    return run
+
+
 def _take_hold() -> None:
-    """The model's first frame is about to be traced, so even its first call has the gain."""
+    """Called before the model's first frame is traced, so even its first call has the gain."""
     model = _awaited_model()
-    head = None if model is None else _head_of(model)
+    if model is None or id(model) in _searched:
+        return
+    _searched[id(model)] = model
+    head = _head_of(model)
     if head is not None and not forwards.is_replaced(head):
         forwards.replace(head, _forward)
 
