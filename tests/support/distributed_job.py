@@ -11,10 +11,10 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from training_support import LanguageModel, batches, graph_count, sgd, train
+from training_support import WIDTH, LanguageModel, batches, graph_count, sgd, train
 
 from torch_ascend_backend._explain.run import report_of
 from torch_ascend_backend._runtime import recordings
@@ -70,6 +70,35 @@ def fsdp2_bf16_with_checkpointing(model, compile_in_place):
     return by_block(functools.partial(shard, mp_policy=policy), model, compile_in_place)
 
 
+class SplitLayer(torch.nn.Module):
+    """Megatron's MLP. With `splits_rows`, its norm is sequence parallel."""
+
+    def __init__(self, splits_rows):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(WIDTH)
+        self.up = torch.nn.Linear(WIDTH, 2 * WIDTH)
+        self.down = torch.nn.Linear(2 * WIDTH, WIDTH)
+        between = Shard(1) if splits_rows else Replicate()
+        plan = {
+            "up": parallel.ColwiseParallel(input_layouts=between),
+            "down": parallel.RowwiseParallel(output_layouts=between),
+        }
+        if splits_rows:
+            plan["norm"] = parallel.SequenceParallel()
+        parallel.parallelize_module(self, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
+
+    def forward(self, x):
+        return x + self.down(torch.nn.functional.silu(self.up(self.norm(x)))).tanh()
+
+
+def split_layers(splits_rows, model, compile_in_place):
+    model.blocks = torch.nn.ModuleList(SplitLayer(splits_rows) for _ in model.blocks)
+    data = batches([(3, 6)] * 3, seed=dist.get_rank() if splits_rows else 0)
+    for block in model.blocks:
+        compile_in_place(block)
+    return train(model, model, data)
+
+
 class Exchange(torch.nn.Module):
     """Collectives of distinct sizes, whose results are needed in the reverse of their order."""
 
@@ -97,6 +126,8 @@ CASES = {
     "fsdp2 whole": functools.partial(whole, shard),
     "fsdp2 by block": functools.partial(by_block, shard),
     "fsdp2 bf16 with checkpointing": fsdp2_bf16_with_checkpointing,
+    "tensor parallel": functools.partial(split_layers, False),
+    "sequence parallel": functools.partial(split_layers, True),
     "collectives in the graph": collectives_in_the_graph,
 }
 

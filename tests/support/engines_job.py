@@ -87,13 +87,14 @@ def on_torchs_engine(engine, model):
     return model, learn
 
 
-def on_deepspeed(engine, model):
+def on_deepspeed(engine, model, frees_at_once):
     import deepspeed
 
     zero = {"stage": int(engine[4]), "reduce_bucket_size": 10_000}
-    # Or so small a model would be gathered whole, and never freed.
-    for limit in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size"):
-        zero[f"stage3_{limit}"] = 0
+    zero["stage3_param_persistence_threshold"] = 0
+    if frees_at_once:  # Or so small a model stays gathered from its forward to its backward.
+        zero["stage3_max_reuse_distance"] = 0
+        zero["stage3_prefetch_bucket_size"] = 0
     if engine.endswith("offload"):
         zero["offload_optimizer"] = {"device": "cpu"}
     config = {
@@ -172,7 +173,10 @@ def train(engine, weights, way, recipe=None):
         loss_of = torch.compile(loss_of, backend="ascend")
     else:
         WAYS[way](model)
-    model, learn = (on_deepspeed if "zero" in engine else on_torchs_engine)(engine, model)
+    if "zero" in engine:
+        model, learn = on_deepspeed(engine, model, frees_at_once=recipe is not None)
+    else:
+        model, learn = on_torchs_engine(engine, model)
 
     losses = []
     with warnings.catch_warnings(record=True) as caught, watching_logits() as logits:

@@ -1,4 +1,4 @@
-"""DDP and FSDP2 on two gloo ranks. One launch of torchrun runs all of distributed_job.py."""
+"""DDP, FSDP2 and tensor parallelism on two gloo ranks, in one launch of distributed_job.py."""
 
 import os
 import subprocess
