@@ -35,7 +35,7 @@ def defer(operands: Operands, dtype: torch.dtype, noted: Sequence[Edit] = ()) ->
     return logits
 
 
-def _computed_first(method: Callable[..., Any]) -> Callable[..., Any]:
+def _computed_first(method: Callable[..., Any]) -> Any:
     """For a method that reads memory by itself, and refuses a subclass."""
 
     @torch.compiler.disable

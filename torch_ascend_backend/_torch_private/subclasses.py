@@ -48,7 +48,7 @@ def module_calls_under(backend: str) -> list[ModuleCall]:
 
 
 def _stack_under(backend: str) -> list[FrameType] | None:
-    stack = []
+    stack: list[FrameType] = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
         if code.co_name == "compile_wrapper" and code.co_filename.startswith(frames.TORCH_FOLDER):
@@ -74,8 +74,8 @@ def add_input(graph: Graph, name: str, example: Tensor) -> Node:
 
 def work_out_example(node: Node) -> None:
     """For a call that has been added to one of Dynamo's graphs."""
-    first, *rest = map_arg(node.args, lambda x: x.meta["example_value"])  # type: ignore[misc]
+    args: Any = map_arg(node.args, lambda x: x.meta["example_value"])
     is_method = node.op == "call_method"
     function: Any = getattr(Tensor, str(node.target)) if is_method else node.target
-    with first.fake_mode, enable_python_dispatcher():
-        node.meta["example_value"] = function(first, *rest)
+    with args[0].fake_mode, enable_python_dispatcher():
+        node.meta["example_value"] = function(*args)
