@@ -160,14 +160,10 @@ def plan_of(
     return Plan(torch.tensor(facts.encoded(), device="cpu"), *operands)
 
 
-def traced_plan(like: Tensor, mask_bytes: int | torch.SymInt = 0) -> Plan:
-    """A memory budget counts the largest mask that the plan may hold.
-
-    The 1 that is added keeps a size from being a bare symbol, which would be read off the tensor.
-    """
+def traced_plan(like: Tensor) -> Plan:
     return Plan(
         facts=like.new_empty(1, dtype=torch.int64, device="cpu"),
-        mask=like.new_empty(mask_bytes + 1, dtype=torch.bool),
+        mask=like.new_empty(1, dtype=torch.bool),
         empty_rows=like.new_empty(1, dtype=torch.bool),
         order=like.new_empty(1, dtype=torch.int64),
     )

@@ -133,14 +133,9 @@ def _plan(
     return _plans.get((question, found), sources, lambda: mask.plan(found), holders)
 
 
-def _traced(given: Tensor, scores: Sequence[dense.Size], *_: object) -> Plan:
-    batch, heads, queries, keys = dense.mask_shape(scores, [given])
-    return traced_plan(given, batch * heads * queries * keys)
-
-
 attention_plan = define(
     "attention_plan(Tensor mask, SymInt[] scores, Tensor[] sources, SymInt[] numbers, str request)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     lambda *arguments: tuple(x.detach() for x in _plan(*arguments)),
-    lambda *arguments: tuple(_traced(*arguments)),
+    lambda given, *_: tuple(traced_plan(given)),
 )

@@ -178,6 +178,11 @@ def _along(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
     if not dims or any(type(dim) is not int for dim in dims):
         return None
 
+    # `cat` passes over an empty vector, with which a cache begins.
+    operands = [x for x in value_operands(node) if shape_of(x) != (0,)]
+    if kind == "cat" and shape_of(node) == shape_of(source) and operands == [source]:
+        return RowWise(axes, {source: axes})
+
     rank = len(shape_of(source))
     result_rank = tensors_of(node)[0].dim()
     count = max(rank, result_rank)
@@ -189,9 +194,6 @@ def _along(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
         return None
     elif result_rank < rank:
         moved = axes.moved(lambda axis: axis + sum(dim > axis for dim in dims))
-
-    # `cat` passes over an empty vector, with which a cache begins.
-    operands = [x for x in value_operands(node) if shape_of(x) != (0,)]
     if any(len(shape_of(x)) != rank for x in operands):
         return None
     return RowWise(moved, _varying(operands, axes))
