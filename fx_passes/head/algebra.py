@@ -86,7 +86,7 @@ class Algebra:
         return self._statistics[scores, axis]
 
     def log_softmax(self, build: Builder, scores: Node, axis: int) -> Softmax:
-        """It may be that of earlier scores: to normalise twice, as `Categorical` does, is idle."""
+        """It may be that of earlier scores, since normalising twice changes nothing."""
         known = self._meaning(build, plain(scores), axis)
         return known if known and known.is_log else self.statistics(build, scores, axis)
 
@@ -113,9 +113,9 @@ class Algebra:
         terms = self._terms(build, x, axis - len(shape(x)), is_picked=True)
         if not any(isinstance(factor, Softmax) for term in terms for factor in term.factors):
             terms = [_Term((plain(x),))]
-        picks = [
-            [_picked(build, factor, label, x, axis) for factor in term.factors] for term in terms
-        ]
+        picks = []
+        for term in terms:
+            picks.append([_picked(build, factor, label, x, axis) for factor in term.factors])
         return _combined(build, x, axis, terms, picks)
 
     def sum(self, build: Builder, x: Node, axis: int) -> Node:
@@ -155,9 +155,11 @@ class Algebra:
         def moved(tensor: Node, classes: Any = 1) -> Node:
             return resized(build, x, axis, {operand: tensor}, 0, classes)
 
-        rows = [moved(inner.peak), moved(inner.log_total), moved(inner.mean)]
+        peak = moved(inner.peak)
+        log_total = moved(inner.log_total)
+        mean = moved(inner.mean)
         scores = moved(inner.scores, build.extent(x, axis))
-        self._meanings[x] = Softmax(scores, axis, rows[0], rows[1], rows[2], inner.is_log)
+        self._meanings[x] = Softmax(scores, axis, peak, log_total, mean, inner.is_log)
         return self._meanings[x]
 
     def _terms(self, build: Builder, x: object, axis: int, is_picked: bool) -> list[_Term]:
@@ -191,21 +193,23 @@ class Algebra:
             return terms(0) + [term * sign for term in terms(1)]
         if not is_scaling(x):
             return None
-        left, right = terms(0), terms(1)
+        left = terms(0)
+        right = terms(1)
         if kind(x) == "mul":
             return [a * b for b in right for a in left]
         if len(right) > 1 or right[0].factors:
             return None
-        inverse = _Term(scalings=tuple((_INVERSES[op], by) for op, by in right[0].scalings))
-        return [term * inverse for term in left]
+        inverses = tuple((_INVERSES[op], by) for op, by in right[0].scalings)
+        return [term * _Term(scalings=inverses) for term in left]
 
     def _sum_of(
         self, build: Builder, factors: list[_Factor], like: Node, axis: int
     ) -> list[Node] | None:
         """The factors of the sum of a product, if that has a closed form."""
         others = [x for x in factors if isinstance(x, Node)]
-        softmaxes = sorted((x for x in factors if isinstance(x, Softmax)), key=lambda x: x.is_log)
-        for other in others:
+        softmaxes = [x for x in factors if isinstance(x, Softmax)]
+        softmaxes.sort(key=lambda softmax: softmax.is_log)
+        for other in others:  # With a one-hot factor, the sum is a pick of the others.
             if other.target is PLACE and other.args[2] == axis and shape(other) == shape(like):
                 value, label = other.all_input_nodes[:2]
                 factors.remove(other)
@@ -213,7 +217,8 @@ class Algebra:
         if not softmaxes:
             return [self._plain_sum(build, others, like, axis)]
         p = softmaxes[0]
-        has_every_row = shape(p.peak) == (*shape(like)[:axis], 1, *shape(like)[axis + 1 :])
+        sizes = shape(like)
+        has_every_row = shape(p.peak) == (*sizes[:axis], 1, *sizes[axis + 1 :])
         if p.is_log or len(factors) > 2 or not has_every_row:
             return None
         if len(factors) == 1:  # It is 1, or NaN if the row's softmax is.
@@ -250,7 +255,8 @@ def narrow_shape(x: Node, axis: int) -> list[int | torch.SymInt]:
 
 def folded(build: Builder, op: Callable[..., object], operands: list[Node]) -> Node:
     """The operands in float32, joined by `op`."""
-    return functools.reduce(functools.partial(build, op), (build.cast(x, FLOAT) for x in operands))
+    widened = (build.cast(x, FLOAT) for x in operands)
+    return functools.reduce(functools.partial(build, op), widened)
 
 
 def _picked(build: Builder, x: _Factor, label: Node, like: Node, axis: int) -> Node:

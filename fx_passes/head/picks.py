@@ -17,7 +17,9 @@ from .algebra import FLOAT, narrow_shape
 from .region import NLL, NLL_GRADIENTS, shape
 
 TYPES = (FLOAT, torch.float16, torch.bfloat16)
-NO_REDUCTION, MEAN = 0, 1  # ATen's codes for `reduction`.
+# ATen's codes for `reduction`.
+NO_REDUCTION = 0
+MEAN = 1
 
 
 def is_pick(node: Node, axis: int) -> bool:
@@ -45,7 +47,8 @@ def is_one_hot(node: Node, axis: int) -> bool:
             return False
         grad = argument(node, 2, "values")
         return shape(grad) == shape(node)[:1] and region.is_like(grad, node)
-    if not (is_on_zeros if node.target is aten.scatter_add.default else _is_npus(node)):
+    is_scatter = node.target is aten.scatter_add.default and is_on_zeros
+    if not (is_scatter or _is_npu_gather_gradient(node)):
         return False
     grad, dim, label = _scattered(node)
     is_along_classes = dim % len(shape(node)) == axis and shape(label)[axis] == 1
@@ -108,21 +111,22 @@ def _nll_gradient(build: Builder, node: Node) -> tuple[Node, Node]:
     return rows.loss(build, grad), rows.label
 
 
-def _is_npus(node: Node) -> bool:
+def _is_npu_gather_gradient(node: Node) -> bool:
     return kind(node) == "npu_gather_backward"
 
 
 def _scattered(node: Node) -> tuple[Node, int, Node]:
     """The gradient, the dimension and the labels of a `gather`'s gradient."""
-    grad_at, dim_at, label_at = (0, 2, 3) if _is_npus(node) else (3, 1, 2)
-    return argument(node, grad_at), argument(node, dim_at), argument(node, label_at)
+    if _is_npu_gather_gradient(node):
+        return argument(node, 0), argument(node, 2), argument(node, 3)
+    return argument(node, 3), argument(node, 1), argument(node, 2)  # Of `scatter_add`.
 
 
 def _indexes_rows(node: Node, axis: int) -> bool:
     """Whether its indices are those of `x[torch.arange(len(x)), labels]`."""
     sizes = shape(node.all_input_nodes[0])
     indices = argument(node, 1, "indices")
-    if (len(sizes), len(indices), axis) != (2, 2, 1) or None in indices:
+    if len(sizes) != 2 or axis != 1 or len(indices) != 2 or None in indices:
         return False
     if indices[0].target is not aten.arange.default:
         return False

@@ -245,7 +245,8 @@ class _Rewriter:
         """The softmax of `x`, if `node` is `x - x.logsumexp(axis, keepdim=True)`."""
         if node.target is not aten.sub.Tensor or node.kwargs or not all(map(is_tensor, node.args)):
             return None
-        x, total = argument(node, 0), argument(node, 1)
+        x = argument(node, 0)
+        total = argument(node, 1)
         softmax = self._totals.get(source(total, _keeps_values))
         if softmax is None or plain(x) is not softmax.scores or softmax.axis != axis:
             return None

@@ -60,15 +60,20 @@ def disagreement(
     original: Graph, got: list[Tensor], wanted: list[Tensor], nudged: list[Tensor]
 ) -> str | None:
     tolerance = _TOLERANCES[_coarsest(original)]
-    for node, ours, theirs, moved in zip(argument(original.output_node(), 0), got, wanted, nudged):
+    results = argument(original.output_node(), 0)
+    for node, ours, theirs, moved in zip(results, got, wanted, nudged):
         is_finite = theirs.isfinite() & moved.isfinite()
-        error, size, noise = (
-            float(x.where(is_finite, 0).norm()) for x in (ours - theirs, theirs, moved - theirs)
-        )
+        size = _norm(theirs, is_finite)
+        error = _norm(ours - theirs, is_finite)
+        noise = _norm(moved - theirs, is_finite)
         if not error <= tolerance * size + _NOISE_ALLOWED * noise:
             result = f"the result of {nodes.op_name(node)}, whose norm is {size:.3g}"
             return f"on a sample, {result}, is off by {error:.3g}"
     return None
+
+
+def _norm(x: Tensor, counts: Tensor) -> float:
+    return float(x.where(counts, 0).norm())
 
 
 class _Sampler:
@@ -106,8 +111,7 @@ class _Sampler:
             value = fake_value(args[1][0])
             rows = self._call(aten.arange.default, [len(value)], {"device": value.device})
             args[1] = [rows, args[1][1]]
-        copy = self._call(node.target, args, kwargs)
-        return copy
+        return self._call(node.target, args, kwargs)
 
     def _call(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node:
         node = self._graph.call_function(target, tuple(args), kwargs)
@@ -128,7 +132,7 @@ class _Sampler:
         if isinstance(value, torch.SymInt | int):
             return self._size(value)
         if isinstance(value, torch.SymFloat | float):
-            return 0.75
+            return 0.75  # Any will do, as a temperature or a scale.
         if arg not in self._copies:
             self._copies[arg] = self._input_for(arg)
         return self._copies[arg]

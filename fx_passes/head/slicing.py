@@ -26,7 +26,8 @@ from .algebra import FLOAT, folded
 from .region import SUMS, Region, shape
 
 _SLICE_BYTES = 2**30
-_FEWEST, _MOST = 4, 16  # A slice costs up to six launches, and has kernels of its own to build.
+_FEWEST_SLICES = 4
+_MOST_SLICES = 16  # Each costs up to six launches, and has kernels of its own to build.
 _ALIGNMENT = 128  # Classes.
 _WIDEST = 65_280  # Classes. From 65,536 on, CANN's matmul copies each slice into a workspace.
 
@@ -38,7 +39,8 @@ class Classes(NamedTuple):
 
 def slices_of(classes: int, size: int) -> list[Classes]:
     """For scores of `size` bytes in all."""
-    count = min(max(math.ceil(size / _SLICE_BYTES), _FEWEST), _MOST)
+    count = math.ceil(size / _SLICE_BYTES)
+    count = min(max(count, _FEWEST_SLICES), _MOST_SLICES)
     count = max(count, math.ceil(classes / _WIDEST))
     width = math.ceil(classes / (count * _ALIGNMENT)) * _ALIGNMENT
     return [Classes(start, min(width, classes - start)) for start in range(0, classes, width)]
@@ -80,7 +82,8 @@ def _is_sink(user: Node, x: Node, around: Region) -> bool:
 def _bring_operands_forward(sinks: list[Node]) -> bool:
     """Put all that the sinks need before the first of them, if that changes nothing else."""
     position = nodes.positions_in(sinks[0].graph)
-    first, last = position[sinks[0]], position[sinks[-1]]
+    first = position[sinks[0]]
+    last = position[sinks[-1]]
     between = dict.fromkeys(node for node, number in position.items() if first < number <= last)
     needed = region.ancestors(sinks[1:], between) - set(sinks)
     if not all(nodes.is_pure(node) or _is_size_arithmetic(node) for node in needed):
@@ -208,7 +211,8 @@ def _joined_moments(build: Builder, parts: list[Node]) -> list[Node]:
     """Each slice's sums are about its own peak, and are moved to the highest."""
     peaks = [build.item(part, 0) for part in parts]
     highest = folded(build, aten.maximum.default, peaks)
-    totals, tilts = [], []
+    totals = []
+    tilts = []
     for part, peak in zip(parts, peaks):
         gap = build(aten.sub.Tensor, peak, highest)  # Not a number if both are infinite.
         gap = build(aten.masked_fill.Scalar, gap, build(aten.eq.Tensor, peak, highest), 0)

@@ -6,17 +6,13 @@
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..._common.notices import warn_once
+from ..._common.notices import VerificationError, warn_once
 from ..graph import Context, nodes
 from ..head import region, rewriting, sample
 from ..head.region import Region
 
 # Returned logits are saved as a copy, which is quicker than to compute them again, up to this size.
 _MOST_COPIED = 2**31  # Bytes.
-
-
-class HeadVerificationError(RuntimeError):
-    """A rewritten head's results differ from those of the operators that it replaces."""
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -49,7 +45,7 @@ def _is_to_be_checked(softmaxes: rewriting.Softmaxes, context: Context) -> bool:
 def _refuse(mismatch: str, context: Context) -> None:
     what = "the rewritten head and loss differ from eager"
     if context.options.strict:
-        raise HeadVerificationError(f"ascend backend: {what}: {mismatch}")
+        raise VerificationError(f"ascend backend: {what}: {mismatch}")
     warn_once(
         f"{what}, so they run as they were written, with more memory: {mismatch}. "
         "Please report this, with the code of your loss.",

@@ -13,9 +13,9 @@ from .._optimize import forwards
 from .._optimize.compiler import Function
 from .._torch_private import subclasses
 from .._tracing import attempts
+from ..fx_passes.head.rewriting import MANY_CLASSES
 from .logits import defer
 
-_FEWEST_CLASSES = 512  # As for `head_and_loss`.
 # By `id`, since a module may define equality.
 _searched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -66,7 +66,7 @@ def _head_of(model: nn.Module) -> nn.Module | None:
         for module in model.modules()
         if isinstance(module, nn.Linear)
         and module.out_features in vocabularies
-        and module.out_features >= max(_FEWEST_CLASSES, 2 * module.in_features)
+        and module.out_features >= max(MANY_CLASSES, 2 * module.in_features)
     ]
     return heads[-1] if heads else None
 

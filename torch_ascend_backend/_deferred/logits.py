@@ -140,8 +140,8 @@ class _Head(torch.autograd.Function):
         of_logits, *passed = grads
         if of_logits is not None:
             wanted = ctx.needs_input_grad[2:]
-            own = _gradients(ctx.saved_tensors, ctx.edits, of_logits, wanted)
-            passed = list(map(_sum, passed, own))
+            through_logits = _gradients(ctx.saved_tensors, ctx.edits, of_logits, wanted)
+            passed = list(map(_sum, passed, through_logits))
         return None, None, *passed
 
 

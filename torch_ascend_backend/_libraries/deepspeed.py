@@ -53,7 +53,10 @@ def leave_hooks_in_eager(model: nn.Module) -> None:
 
 
 def before_initialize(callback: Callable[[nn.Module], None]) -> None:
-    """Show `callback` each model before the engine places its hooks. DeepSpeed has no such hook."""
+    """Show `callback` each model before the engine places its hooks.
+
+    This wraps `deepspeed.initialize`. A hook for that moment in DeepSpeed would retire it.
+    """
 
     def intercept(deepspeed: ModuleType) -> None:
         original = deepspeed.initialize

@@ -1,7 +1,8 @@
 """Keeps Dynamo from starting on torch_npu's code for streams. Tested with torch_npu 2.13.
 
 FSDP switches streams around each layer, from code that Dynamo skips. CUDA's switch is torch's own,
-and is skipped too. torch_npu's would become five graphs that compute nothing.
+and is skipped too. torch_npu's would become five graphs that compute nothing. This can go when
+torch_npu tells Dynamo to skip that code.
 """
 
 import inspect

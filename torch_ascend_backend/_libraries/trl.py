@@ -57,7 +57,10 @@ class HeadCall(NamedTuple):
 
 
 def intercept_head(apply: Callable[[HeadCall, Callable[..., Any]], Any]) -> None:
-    """Have `apply` serve the calls. It is also given TRL's own. TRL has no hook for this."""
+    """Have `apply` serve the calls. It is also given TRL's own.
+
+    This replaces a name in TRL's module. A setting in TRL for the head's function would retire it.
+    """
     module = sys.modules.get(_MODULE)
     theirs: Any = getattr(module, _NAME, None)
     if theirs is None or not issubclass(theirs, torch.autograd.Function):

@@ -12,10 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from .._libraries import hugging_face
 from .._torch_private import dynamo_settings
+from ..fx_passes.head.rewriting import MANY_CLASSES
 from . import forwards
 from .compiler import Compiler, Function
-
-_FEWEST_CLASSES = 512  # Below this a loss is too small to repay a graph.
 
 
 def compile_loss(model: nn.Module, compiler: Compiler) -> None:
@@ -72,8 +71,9 @@ def _loss(
 
 
 def _has_many_classes(logits: object, axis: int) -> bool:
+    """With fewer, a loss is too small to repay a graph."""
     is_plain = type(logits) is Tensor and logits.dim() > 1
-    return is_plain and logits.size(axis) >= _FEWEST_CLASSES  # type: ignore[attr-defined]
+    return is_plain and logits.size(axis) >= MANY_CLASSES  # type: ignore[attr-defined]
 
 
 class _CompilingCrossEntropy(TorchFunctionMode):

@@ -37,10 +37,7 @@ def skip_in(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         _refuse("only transformers' causal language models are known to keep rows apart")
         return
     count = len(set(blocks) & set(decoder.modules()))
-    is_reached = forwards.replace(model, _with_labels) and forwards.replace(
-        decoder, _Decoder(count)
-    )
-    if not is_reached:
+    if not (forwards.replace(model, _with_labels) and forwards.replace(decoder, _Decoder(count))):
         _refuse("the model's forward was replaced by a function that optimize cannot look into")
 
 
@@ -93,8 +90,10 @@ class _Decoder:
 def _needed_rows(args: Any, kwargs: Any) -> Tensor | None:
     real = hugging_face_padding.real_positions(args, kwargs)
     labelled = _labelled.get()
-    if real is None or labelled is None:
-        return None if real is None else with_predictors(real)
+    if real is None:
+        return None
+    if labelled is None:
+        return with_predictors(real)
     return real | labelled if real.shape == labelled.shape else None
 
 

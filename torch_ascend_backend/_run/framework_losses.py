@@ -11,7 +11,10 @@ from . import settings
 
 
 def compile_all() -> None:
-    """Those of the frameworks that have been imported. None of them has a hook for its loss."""
+    """Those of the frameworks that have been imported.
+
+    Each is replaced in its module, until its framework has a hook for the loss.
+    """
     for library in (llamafactory, verl):
         for module_name, name, spelling in library.LOSSES:
             theirs = getattr(sys.modules.get(module_name), name, None)

@@ -43,7 +43,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def _intercept(name: str) -> None:
-    """torch has no hook for clipping. This is done early, since scripts import its functions."""
+    """It is done early, since scripts import these functions. A hook in torch would retire it."""
     original = getattr(nn.utils, name)
 
     @functools.wraps(original)

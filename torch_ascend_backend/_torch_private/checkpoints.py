@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .features import Feature
+from .tensors import is_in_backward
 
 EARLY_STOP = Feature("a checkpoint around a compiled block repeats its last matmul", since="2.9")
 _innermost_hooks = EARLY_STOP.needs("torch._C:_autograd._top_saved_tensors_default_hooks")
@@ -14,7 +15,6 @@ GRAPH_ORDER = Feature("a checkpoint may raise once its function has two graphs",
 _set_lru_cache = GRAPH_ORDER.needs("torch._C:_dynamo.eval_frame._set_lru_cache")
 BUDGET = Feature("activation_memory keeps nothing")
 _running_node = BUDGET.needs("torch._C:_current_autograd_node")
-_running_backward = BUDGET.needs("torch._C:_current_graph_task_id")
 _has_forward_gradients = BUDGET.needs("torch._C:_is_fwd_grad_enabled")
 _queue_callback = BUDGET.needs("torch.autograd:Variable._execution_engine.queue_callback")
 OUTER_BUDGET = Feature("activation_memory misses a checkpoint around a block", since="2.9")
@@ -45,11 +45,6 @@ def try_oldest_graphs_first() -> None:
     call. This can go when the checkpoint remembers its graph (pytorch/pytorch#166926).
     """
     _set_lru_cache(False)
-
-
-@BUDGET.or_else(bool)
-def is_in_backward() -> bool:
-    return _running_backward() != -1
 
 
 def is_inside_any() -> bool:
@@ -95,7 +90,8 @@ def _is_reentrant_checkpoint(node: object) -> bool:
 def _nodes_in_their_forward() -> Iterator[Any]:
     """Of each `autograd.Function` whose forward is running, innermost first.
 
-    torch has a name only for the node whose backward is running, so the stack is searched.
+    torch has a name only for the node whose backward is running, so the stack is searched. A name
+    for the node whose forward is running would retire this.
     """
     if _has_forward_gradients():  # They are off inside every such forward.
         return

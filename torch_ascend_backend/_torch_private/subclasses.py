@@ -48,6 +48,7 @@ def module_calls_under(backend: str) -> list[ModuleCall]:
 
 
 def _stack_under(backend: str) -> list[FrameType] | None:
+    """A way to ask torch which compiled function is running would retire this search."""
     stack: list[FrameType] = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code

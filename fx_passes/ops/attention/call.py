@@ -59,9 +59,8 @@ class Call:
             result = self._filled(result, 0.0)
         arguments = self._vendor_arguments()
         if self.facts.is_packed:
-            rows = (
-                (1, arguments["head_num"], -1) if self.avoids_mode else (-1, arguments["head_num"])
-            )
+            heads = arguments["head_num"]
+            rows = (1, heads, -1) if self.avoids_mode else (-1, heads)
             maxima, sums = (x.view(*rows, x.size(-1)) for x in (maxima, sums))
 
         saved = self._to_vendor(result), maxima, sums, state

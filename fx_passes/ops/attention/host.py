@@ -45,12 +45,8 @@ class HostCall:
             attended, log_total = private.attention_on_cpu(*operands, 0.0, **mode)
             self._by_group(result, place).copy_(attended)
             self._by_group(totals.transpose(1, 2), place)[..., 0] = log_total
-        return (
-            self._without_empty_rows(result),
-            totals,
-            torch.empty_like(totals),
-            result.new_empty(0),
-        )
+        result = self._without_empty_rows(result)
+        return result, totals, torch.empty_like(totals), result.new_empty(0)
 
     def gradient(self, upstream: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
         result, totals, *_ = saved
@@ -70,9 +66,9 @@ class HostCall:
     def _sequences(self) -> Iterator[tuple[tuple[int, slice], dict[str, Any]]]:
         """Where each lies, and the kernel's arguments for it."""
         batch, length = self.query.shape[:2]
-        for start, end in pairwise(
-            [0, *(self.facts.query_ends or range(length, batch * length + 1, length))]
-        ):
+        row_ends = range(length, batch * length + 1, length)
+        ends = self.facts.query_ends or row_ends
+        for start, end in pairwise([0, *ends]):
             row, first = divmod(start, length)
             hidden = self._hidden_keys(row, end - start)
             bias = None

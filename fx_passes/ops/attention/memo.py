@@ -28,9 +28,8 @@ def note_backward() -> None:
 class Memo(Generic[Value]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: dict[
-            Hashable, tuple[Value, list[Any]]
-        ] = {}  # Each with its weak references.
+        # Each value with its weak references.
+        self._entries: dict[Hashable, tuple[Value, list[Any]]] = {}
         self._backwards_seen = 0
 
     def find(self, question: Hashable, tensors: Sequence[Tensor]) -> Value | None:

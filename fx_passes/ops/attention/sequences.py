@@ -10,6 +10,7 @@ A sequence with a gap has to be joined up, and so the tokens are put in another 
 dropout too, since eager gathers them, and a seed gives the same mask only in that order.
 """
 
+import math
 from itertools import pairwise
 
 import torch
@@ -24,7 +25,8 @@ def plan_for_padding(
     """`real` numbers the real tokens of a (batch, length) grid. `ends` cuts it into sequences."""
     batch, length = shape
     tokens = batch * length
-    is_padding = torch.ones(tokens, dtype=torch.bool, device="cpu").index_fill_(0, real, False)
+    is_padding = torch.ones(tokens, dtype=torch.bool, device="cpu")
+    is_padding.index_fill_(0, real, False)
     sequences = [(start, end) for start, end in pairwise([0, *ends]) if start < end]
     if len(real) == tokens and all(end - start == length for start, end in sequences):
         return plan_of(Facts(band=band), device)
@@ -44,8 +46,9 @@ def plan_for_padding(
 
 def _with_padding(sequences: list[tuple[int, int]], tokens: int) -> tuple[int, ...]:
     """The ends of the sequences, and of the pieces of padding between them."""
+    # The pieces of padding are made longer if there would be too many of them.
     spare = max(1, MOST_SEQUENCES - 2 * len(sequences) - 1)
-    longest = max(LONGEST_PADDING, -(-tokens // spare))
+    longest = max(LONGEST_PADDING, math.ceil(tokens / spare))
     ends = {tokens}
     reached = 0
     for start, end in [*sequences, (tokens, tokens)]:

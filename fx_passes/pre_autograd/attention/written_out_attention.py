@@ -193,12 +193,8 @@ def _add_step(addend: object, steps: _Steps) -> bool:
 
 def _scale_step(factor: object, kind: str, steps: _Steps) -> bool:
     value = fake_value(factor)
-    if (
-        isinstance(factor, Node)
-        and is_plain(factor)
-        and not value.dim()
-        and not value.requires_grad
-    ):
+    is_one_number = is_plain(factor) and value.dim() == 0
+    if isinstance(factor, Node) and is_one_number and not value.requires_grad:
         steps.factors.append((factor, kind == "div"))
         return True
     if isinstance(value, float | int | torch.SymFloat) and value > 0:
@@ -219,12 +215,9 @@ def _masking(steps: _Steps) -> Masking | None:
     terms = [term for term, _ in steps.fills]
     fillers = {value for _, value in steps.fills}
     if steps.addends:
-        is_plain_sum = fillers <= {-math.inf}
-        return (
-            Masking(terms=terms, addends=steps.addends, sum_type=steps.sum_type)
-            if is_plain_sum
-            else None
-        )
+        if fillers - {-math.inf}:  # A finite filler replaces a score, which no sum can do.
+            return None
+        return Masking(terms=terms, addends=steps.addends, sum_type=steps.sum_type)
     if not terms:
         return Masking()
     filler = fillers.pop()

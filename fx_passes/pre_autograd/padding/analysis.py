@@ -25,6 +25,7 @@ from ...._torch_private import StorageWeakRef
 from ...graph import match, nodes
 from ...graph.nodes import fake_value, is_tensor, shape_of
 from ...graph.scopes import Scopes, is_plain, readers
+from ...head.rewriting import MANY_CLASSES
 from . import attentions
 from .attentions import Attention
 from .axes import Axes, Grid, Window
@@ -42,8 +43,6 @@ from .row_wise import (
 
 Stage = Window | None
 BODY: Stage = None
-
-_FEWEST_CLASSES = 512
 
 
 @dataclass
@@ -64,7 +63,9 @@ class Analysis:
 
     def conditions(self, stage: Stage) -> list[Condition]:
         """The stage's rows are those that any of these needs."""
-        needs = {self.needs[x] for x, at in self.stages.items() if stage is BODY or at is not BODY}
+        # The body has the rows of every later stage too.
+        packed = [node for node, at in self.stages.items() if stage is BODY or at is not BODY]
+        needs = {self.needs[node] for node in packed}
         found = {x for need in needs for x in need if isinstance(x, Condition)}
         return [x for x in found if stage is None or x.axes.window[: len(stage)] == stage]
 
@@ -285,12 +286,13 @@ def _is_wide_product(node: Node) -> bool:
     """Whether it gives many more classes than it is given features."""
     if kind_of(node) not in PRODUCTS or not is_tensor(node) or len(shape_of(node)) < 2:
         return False
-    features = node.args[kind_of(node) == "addmm"] if node.args else None
+    position = 1 if kind_of(node) == "addmm" else 0  # That has its bias first.
+    features = node.args[position] if node.args else None
     if not is_tensor(features):
         return False
     sizes = shape_of(features)[-1], shape_of(node)[-1]
     are_fixed = all(isinstance(size, int) for size in sizes)
-    return are_fixed and sizes[1] >= max(_FEWEST_CLASSES, 2 * sizes[0])
+    return are_fixed and sizes[1] >= max(MANY_CLASSES, 2 * sizes[0])
 
 
 def _heads(scopes: Scopes, earlier: Callable[[Node], list[Node]]) -> set[Node]:

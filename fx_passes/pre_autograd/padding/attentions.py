@@ -50,9 +50,11 @@ def axes_of(operand: Operand, grid: Grid) -> Axes:
 
 def grid_of(node: Node) -> Grid | None:
     """That of its queries, if it is an attention."""
-    if match.kind(node) not in KINDS or len(shape := shape_of(argument(node, 0, "query"))) != 4:
+    if match.kind(node) not in KINDS:
         return None
-    return Grid(shape[0], shape[1 if match.kind(node) == "flash_attention" else 2])
+    shape = shape_of(argument(node, 0, "query"))
+    length_axis = 1 if match.kind(node) == "flash_attention" else 2
+    return Grid(shape[0], shape[length_axis]) if len(shape) == 4 else None
 
 
 def attention_in(node: Node, grid: Grid, scopes: Scopes, known: Known) -> Attention | str:
@@ -77,7 +79,8 @@ def attention_in(node: Node, grid: Grid, scopes: Scopes, known: Known) -> Attent
         pairs = (key, unrepeated_key), (value, unrepeated_value)
         keeps_gradients = all(a.value.requires_grad == b.value.requires_grad for a, b in pairs)
         if keeps_gradients and unrepeated_key.heads == unrepeated_value.heads:
-            key, value = unrepeated_key, unrepeated_value
+            key = unrepeated_key
+            value = unrepeated_value
     return Attention(node, (query, key, value), sight, scale)
 
 

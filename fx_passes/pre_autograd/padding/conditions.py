@@ -83,11 +83,14 @@ def condition_on(
     if node.args.count(operand) != 1 or node.kwargs:
         return None
     if kind == "mul":
-        mask, test = node.args[node.args[0] is operand], _differs
+        mask = node.args[1] if node.args[0] is operand else node.args[0]
+        test = _differs
     elif kind == "masked_fill" and node.args[0] is operand:
-        mask, test = node.args[1], _equals
+        mask = node.args[1]
+        test = _equals
     elif kind == "where" and node.op == "call_function" and node.args[0] is not operand:
-        mask, test = node.args[0], _differs if node.args[1] is operand else _equals
+        mask = node.args[0]
+        test = _differs if node.args[1] is operand else _equals
     else:
         return None
     if not (isinstance(mask, Node) and is_tensor(mask) and known.has(mask, node)):

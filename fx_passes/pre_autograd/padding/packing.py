@@ -256,10 +256,8 @@ def _lengths_of_windows(analysis: Analysis) -> dict[Window, tuple[object, object
     for node, axes in analysis.axes.items():
         shape = tensors_of(node)[0].shape
         if axes.window not in found and (axes.batch is not None or analysis.grid.batch == 1):
-            found[axes.window] = (
-                1 if axes.batch is None else shape[axes.batch],
-                shape[axes.position],
-            )
+            batch = 1 if axes.batch is None else shape[axes.batch]
+            found[axes.window] = batch, shape[axes.position]
     return found
 
 

@@ -69,8 +69,8 @@ class Mask:
         ranks = (live.flatten().cumsum(0) - 1).view(live.shape)
         sequences = positions(self._batch)[:, None].expand_as(live)[live]
         is_empty = count == 0
-        first = ranks[sequences, first.masked_fill(is_empty, 0)].masked_fill(
-            is_empty, len(sequences)
-        )
-        last = ranks[sequences, last.masked_fill(is_empty, 0)].masked_fill(is_empty, -1)
-        return Spans(first, last, count)
+
+        def renumbered(keys: Tensor, if_empty: int) -> Tensor:
+            return ranks[sequences, keys.masked_fill(is_empty, 0)].masked_fill(is_empty, if_empty)
+
+        return Spans(renumbered(first, len(sequences)), renumbered(last, -1), count)

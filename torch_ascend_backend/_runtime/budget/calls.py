@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch_private import checkpoints, tree_leaves
+from ..._torch_private.tensors import is_in_backward
 from ...fx_passes.partition.reusable import Reusable
 from .forecast import Sizes
 from .ledger import Budget, Kept, Ledger, ledger_of
@@ -108,7 +109,7 @@ class Forward:
             else:
                 call.source = shelves.remove(_signature(args))
 
-        if checkpoints.is_in_backward():
+        if is_in_backward():
             call.ledger.during_backward(may_take=run is not None)
         else:
             if (owner := run.checkpoint if run else node) is not None:
@@ -123,7 +124,7 @@ class Backward:
         self._runner = runner
 
     def __call__(self, args: list[object]) -> object:
-        if not checkpoints.is_in_backward():
+        if not is_in_backward():
             return self._runner(args)
         node = checkpoints.node_of_compiled_backward()
         source = None if node is None else vars(node).pop(_SHELVES, None)
