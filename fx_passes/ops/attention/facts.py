@@ -14,7 +14,10 @@ MOST_PACKED_TOKENS = 1 << 20
 # Padding between packed sequences becomes sequences of its own, so short that they cost little.
 LONGEST_PADDING = 128
 
-_CAUSAL, _CAUSAL_FROM_END, _BAND = 2, 3, 4  # Values of `sparse_mode`.
+# Values of `sparse_mode`.
+_CAUSAL = 2
+_CAUSAL_FROM_END = 3
+_BAND = 4
 
 
 def positions(count: int) -> Tensor:

@@ -90,9 +90,8 @@ class _Mask:
             return plan_of(facts, device, self._bias())
         if facts.form is Form.DENSE:
             if found.has_empty_rows and self._request.empty_rows is not EmptyRows.ZERO:
-                return plan_of(
-                    facts, device, *dense.with_empty_rows_open(self._visible, self._shape)
-                )
+                hidden, empty_rows = dense.with_empty_rows_open(self._visible, self._shape)
+                return plan_of(facts, device, hidden, empty_rows)
             return plan_of(facts, device, dense.hidden_keys(self._visible, self._shape))
         if found.has_empty_rows:
             return plan_of(facts, device, empty_rows=~self._visible.any(-1, keepdim=True))

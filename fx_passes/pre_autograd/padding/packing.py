@@ -154,7 +154,8 @@ class Packer:
         index, extent = self._index_and_extent(axes, self._analysis.stages[node], node)
 
         def build(x: Tensor, index: Tensor, extent: Tensor) -> Tensor:
-            batch, length = extent.size(0), extent.size(1)
+            batch = extent.size(0)
+            length = extent.size(1)
             sizes = [x.size(axis) for axis in range(len(order))]
             sizes[axes.position] = batch * length if axes.batch is None else length
             if axes.batch is not None:
@@ -236,7 +237,8 @@ class Packer:
         order = self._memory_order(node)
 
         def build(packed: Tensor, index: Tensor, extent: Tensor) -> Tensor:
-            batch, length = extent.size(0), extent.size(1)
+            batch = extent.size(0)
+            length = extent.size(1)
             spread = spread_rows(rows.packed_rows_first(packed, axes.places), index, batch * length)
             whole = rows.rows_in_place(spread, axes.places, batch, length)
             return whole.permute(order).contiguous().permute(layouts.inverse(order))
