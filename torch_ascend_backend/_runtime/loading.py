@@ -7,6 +7,7 @@ from collections import defaultdict
 from .._codegen.program import KernelPlan, Program
 from .._common.notices import Cause, warn_once
 from ..fx_passes.graph.context import Options, loaded
+from ..fx_passes.ops.attention import memo
 from ..kernels.target import Target
 from . import early_stop, recordings
 from .interrupts import Interrupts
@@ -29,6 +30,7 @@ class LoadedProgram:
             warnings.filterwarnings("ignore", "Cannot create tensor with internal format")
         self._interrupts = Interrupts()
         self._updates = any(plan.updated for plan in program.kernels)
+        self._reads_a_mask = any(op.op.endswith("attention_plan") for op in program.eager_ops)
         self.sites = _sites_of(program, namespace, options, self._interrupts)
         self._graph = namespace["graph"]
         self.pauses = inspect.isgeneratorfunction(self._graph)
@@ -42,6 +44,8 @@ class LoadedProgram:
     def __call__(self, args: list[object]) -> object:
         for recording in recordings.active:
             recording.runs.append(self)
+        if self._reads_a_mask:
+            memo.note_forward(self, args)
         if not self._updates:
             return self._graph(args)
         with self._interrupts.raised_at_the_end():

@@ -3,7 +3,7 @@
 An entry is found by the tensors' memory, layout and version, so a `detach()` or an equal view finds
 it too. It lasts while the tensor that it was first read from is alive. A write through `.data`, or
 by a collective, changes no version, so an entry also ends with its step: at the first look after a
-backward.
+backward, or when a layer is called for a second time.
 """
 
 import weakref
@@ -17,12 +17,27 @@ from ...._torch_private import tensors as private
 
 Value = TypeVar("Value")
 
-_backwards = 0  # Counts attention's gradients.
+_endings = 0  # Grows whenever a step may have ended.
+_layers_called: set[tuple[int, int]] = set()  # In this step: each graph, with its first weight.
 
 
-def note_backward() -> None:
-    global _backwards
-    _backwards += 1
+def end_step() -> None:
+    global _endings
+    _endings += 1
+    _layers_called.clear()
+
+
+def note_forward(graph: object, inputs: Sequence[object]) -> None:
+    """Before each call of a graph that reads a mask. One graph may serve many layers."""
+    if private.is_in_backward():
+        return
+    weight = next((x for x in inputs if isinstance(x, torch.nn.Parameter)), None)
+    if weight is None and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        return  # Its layers cannot be told apart, but a backward will end the step.
+    layer = id(graph), id(weight)
+    if layer in _layers_called:
+        end_step()
+    _layers_called.add(layer)
 
 
 class Memo(Generic[Value]):
@@ -30,11 +45,11 @@ class Memo(Generic[Value]):
         self._capacity = capacity
         # Each value with its weak references.
         self._entries: dict[Hashable, tuple[Value, list[Any]]] = {}
-        self._backwards_seen = 0
+        self._endings_seen = 0
 
     def find(self, question: Hashable, tensors: Sequence[Tensor]) -> Value | None:
-        if self._backwards_seen != _backwards and not private.is_in_backward():
-            self._backwards_seen = _backwards
+        if self._endings_seen != _endings and not private.is_in_backward():
+            self._endings_seen = _endings
             self._forget_step()
         entry = self._entries.get(_key(question, tensors))
         return entry[0] if entry else None

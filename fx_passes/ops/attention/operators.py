@@ -137,7 +137,7 @@ def _traced_forward(operands: Operands, keep_prob: float, settings: Settings) ->
 def _gradient(
     operands: Operands, keep_prob: float, settings: Settings, upstream: Tensor, saved: list[Tensor]
 ) -> list[Tensor]:
-    memo.note_backward()
+    memo.end_step()
     if settings.facts is not None:
         return _call(operands, keep_prob, settings, settings.facts).gradient(upstream, saved)
     arguments = _as_given(operands, keep_prob, settings)

@@ -165,6 +165,30 @@ def test_a_mask_that_is_overwritten_is_read_again(how):
         torch.testing.assert_close(result.cpu(), block(x, mask).cpu())
 
 
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_a_mask_that_changes_unseen_in_a_loop_with_no_backward_is_read_again(has_weights):
+    def layer(x, mask, gain):
+        return block(x * gain, mask)
+
+    def model(layer, x, mask):
+        for gain in gains:
+            x = layer(x, mask, gain)
+        return x.cpu()
+
+    gains = [torch.ones(64).npu() for _ in range(3)]
+    gains = list(map(torch.nn.Parameter, gains)) if has_weights else gains
+    run = compiled(layer, verify="off", tune=False)
+    x = hidden_states().detach()
+    mask = on_device(AHEAD <= 0)
+    with torch.no_grad():
+        model(run, x, mask)
+        mask.data.copy_(on_device(PACKED))
+        with record_launches() as launches:
+            got = model(run, x, mask)
+        torch.testing.assert_close(got, model(layer, x, mask), atol=1e-4, rtol=1e-4)
+    assert readings_in(launches) == (1 if has_weights else 3)
+
+
 def test_nothing_outlives_the_mask():
     run = compiled(block, verify="off", tune=False)
     x = hidden_states().detach()
