@@ -159,7 +159,7 @@ def summarise(rows: list[Record]) -> None:
         ]
         if ratios:
             print(
-                f"{variant:8}{len(ratios)} {group:8}against {who:9}"
+                f"{variant:8}{len(ratios)} {group:11}against {who:9}"
                 f"geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x"
             )
 

@@ -57,7 +57,7 @@ ones: bool[8, 8] = ones(8, 8, dtype=torch.bool, device=device(type='npu', index=
 causal: bool[8, 8] = tril(ones)
 attention_plan_default = ascend.attention_plan(causal, [1, 4, 8, 8], [], [], '["0e87830b6fb2d9aacf4c3e6606f856d8 ([True], True)", "zero", false, ["first", true], "float32", "float32"]')
 getitem: int64[1] = getitem(attention_plan_default, 0)
-getitem_1: bool[65] = getitem(attention_plan_default, 1)
+getitem_1: bool[1] = getitem(attention_plan_default, 1)
 getitem_2: bool[1] = getitem(attention_plan_default, 2)
 getitem_3: int64[1] = getitem(attention_plan_default, 3)
 permute: float32[1, 4, 8, 16] = permute(l_q_, [0, 1, 2, 3])
