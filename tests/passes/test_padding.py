@@ -182,3 +182,21 @@ def test_a_head_whose_rows_all_have_labels_is_left_alone():
         head_and_loss, leaf(24, 16), leaf(600, 16), torch.randint(600, (24,)), eager=None
     )
     assert cases.padding_notes(report) == []
+
+
+@slow
+def test_with_the_option_a_result_beside_a_packed_head_keeps_its_real_rows():
+    def loss_and_hidden(model, tokens, real):
+        hidden = model.hidden(tokens, real)
+        labels = cases.next_labels(tokens, real).flatten()
+        return F.cross_entropy(model.head(hidden).flatten(0, 1), labels), hidden[:, :-1] * 2
+
+    model = Model(mixes=MIXERS["mean"])
+    notes = check_padding(
+        loss_and_hidden,
+        model,
+        batch_of(LENGTHS),
+        where=lambda x: is_real(x)[:, :-1],
+        skip_padding=True,
+    )
+    assert HEAD_ONLY in notes

@@ -43,7 +43,8 @@ def run(graph: Graph, context: Context) -> Graph:
     if obstacle or not analysis.stages or (step and refusal):
         return graph
 
-    finder = LiveRows(analysis, sights if packs_body else [])
+    reads_masks = packs_body or any(need.is_result for need in analysis.conditions(BODY))
+    finder = LiveRows(analysis, sights if reads_masks else [])
     if not (packs_body and has_masks(analysis)) and not _has_rows_to_skip(finder, context):
         return graph
     like = nodes.tensors_of(next(iter(analysis.stages)))[0]
@@ -95,6 +96,9 @@ def _obstacle(analysis: Analysis, masks: int, scopes: Scopes, context: Context) 
     """What keeps even the head from being packed."""
     if context.options.replay:
         return "a replay needs fixed sizes"
+    devices = {x.device.type for node in analysis.stages for x in nodes.tensors_of(node)}
+    if not devices <= {"cpu", "npu"}:
+        return "the batch is on neither the CPU nor an NPU"
     if masks > _MOST_MASKS:
         return f"the attentions have more than {_MOST_MASKS} different masks"
     symbols = analysis.known.symbols

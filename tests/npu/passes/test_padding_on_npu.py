@@ -9,7 +9,7 @@ from attention_support import fused_calls
 from device_support import simulated_only
 from padding_cases import Model, batch_of, check_padding
 from recipe_support import language_model, one_step, padded_batch, with_checkpointing, with_lora
-from support import assert_same, compiled
+from support import assert_same, compiled, reporting
 
 import torch_ascend_backend as ascend
 from torch_ascend_backend.simulator import record_launches
@@ -77,3 +77,23 @@ def test_a_transformers_model_with_the_option(way, attention):
             got = one_step(model, batch)
         assert_same(got, want, tol=5e-2)
     assert {call.query.size(0) for call in calls} == {23}
+
+
+@torch.no_grad()
+def test_a_users_own_capture_serves_other_labels():
+    def loss(hidden, weight, labels):
+        return torch.nn.functional.cross_entropy(hidden @ weight, labels)
+
+    hidden = torch.randn(8, 16).npu()
+    weight = torch.randn(16, 512).npu()
+    labels = torch.tensor([1, 2, 3, 4, -100, -100, -100, -100]).npu()
+    run = compiled(loss, verify="off", **QUICK)
+    with reporting() as report:
+        run(hidden, weight, labels)
+    assert "50% of this batch's rows were skipped" in cases.padding_notes(report())
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        result = run(hidden, weight, labels)
+    labels.copy_(labels.flip(0))
+    graph.replay()
+    torch.testing.assert_close(result.cpu(), loss(hidden, weight, labels).cpu())
