@@ -267,7 +267,7 @@ def test_head_slices():
     def total(h, weight):
         return (h @ weight).logsumexp(1)
 
-    with slicing_everything(), mock.patch.object(slicing, "_FEWEST", 2):
+    with slicing_everything(), mock.patch.object(slicing, "_FEWEST_SLICES", 2):
         graph = after("head_slices", total, torch.randn(3, 4), torch.randn(4, 512))
     assert_expected_inline(
         graph,
