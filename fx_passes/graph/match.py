@@ -12,6 +12,7 @@ of the pattern's. Matching changes nothing and does not care who else reads a no
 
 from __future__ import annotations
 
+import inspect
 import operator
 import re
 from collections import Counter
@@ -97,11 +98,19 @@ def is_in_place(node: Node) -> bool:
     name = getattr(packet_of(node) or node.target, "__name__", str(node.target))
     if node.target is getattr(operator, name, None):
         return bool(_AUGMENTED.fullmatch(name))
-    if node.kwargs.get("inplace") or node.kwargs.get("out") is not None:
+    if _sets_inplace(node) or node.kwargs.get("out") is not None:
         return True
     if name.endswith("__"):
         return name.startswith(("__i", "__set"))
     return name.endswith("_")
+
+
+def _sets_inplace(node: Node) -> bool:
+    """By name, or by position, as `nn.LeakyReLU` does in `F.leaky_relu(x, 0.1, True)`."""
+    arguments = dict(node.kwargs)
+    if inspect.isfunction(node.target) and node.target.__module__ == "torch.nn.functional":
+        arguments.update(zip(inspect.signature(node.target).parameters, node.args))
+    return bool(arguments.get("inplace"))
 
 
 # What a pattern may see through. Each such node stands for its first argument.

@@ -5,7 +5,6 @@ them in the order in which they run, follows a value across a body's edge, and k
 are written to. `add` traces new work into any of them.
 """
 
-import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
@@ -59,12 +58,18 @@ class Scopes:
 
     def is_settled(self, node: Node, since: Node | None = None) -> bool:
         """Whether nothing writes to the tensor's memory, ever or from `since` on."""
-        if not is_plain(node):
+        if not is_plain(node) or self.has_hidden_writer(node):
             return False
-        # Its version may show a write that no node here was seen to make.
-        unseen = math.inf if layers.was_changed(fake_value(node)) else -1
-        last_write = max(map(self._positions.__getitem__, self.writers(node)), default=unseen)
-        return last_write < self._positions.get(since, 0)
+        start = self._positions.get(since, 0)
+        return all(self._positions[writer] < start for writer in self.writers(node))
+
+    def stays_equal(self, node: Node, source: Node) -> bool:
+        """Whether neither is written to once `node` has been made from `source`."""
+        return self.is_settled(node, since=node) and self.is_settled(source, since=node)
+
+    def has_hidden_writer(self, node: Node) -> bool:
+        """Whether its version counts more writes than `writers` finds, such as a custom op's."""
+        return layers.times_changed(fake_value(node)) > len(self.writers(node))
 
     def writers(self, node: Node) -> list[Node]:
         """The nodes that write to the tensor's memory."""

@@ -200,3 +200,50 @@ def test_with_the_option_a_result_beside_a_packed_head_keeps_its_real_rows():
         skip_padding=True,
     )
     assert HEAD_ONLY in notes
+
+
+def head_with_shifted_labels(hidden, weight, labels):
+    return F.cross_entropy(F.linear(hidden, weight)[:, :-1].transpose(1, 2), labels[:, 1:])
+
+
+def check_head(loss):
+    """`loss` takes a padded batch's hidden states, a weight and labels. Gives the pass's notes."""
+    tokens, real = batch_of(LENGTHS)
+    labels = tokens.masked_fill(real == 0, -100)
+    report = check(loss, leaf(3, 12, 16), leaf(cases.CLASSES, 16), labels, eager=None)
+    return cases.padding_notes(report)
+
+
+def test_a_write_through_a_slice_reaches_the_loss():
+    def loss(hidden, weight, labels):
+        logits = F.linear(hidden, weight) * 2
+        logits[:, :2].mul_(3)
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    check_head(loss)
+
+
+@torch.library.custom_op("padding_tests::halve", mutates_args=["x"])
+def halve(x: torch.Tensor) -> None:
+    x.mul_(0.5)
+
+
+@pytest.mark.parametrize("write", [lambda x: F.leaky_relu(x, 0.1, True), halve])
+def test_rows_are_gathered_again_after_a_second_write(write):
+    def loss(hidden, weight, labels):
+        hidden = hidden.detach() * 2
+        hidden.add_(1)
+        before = head_with_shifted_labels(hidden, weight.detach(), labels)
+        write(hidden)
+        return before + head_with_shifted_labels(hidden, weight, labels)
+
+    check_head(loss)
+
+
+def test_a_copy_of_a_mask_is_read_as_it_is_after_a_write():
+    def loss(hidden, weight, labels):
+        weights = (labels >= 0).float()
+        weights[:, -1] = 1
+        return (F.linear(hidden, weight).logsumexp(-1) * weights).sum()
+
+    assert HEAD_ONLY in check_head(loss)

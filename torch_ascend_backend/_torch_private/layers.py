@@ -43,9 +43,14 @@ def is_plain(value: object) -> bool:
 
 
 def was_changed(value: object) -> bool:
+    return times_changed(value) > 0
+
+
+def times_changed(value: object) -> int:
+    """How often tracing has written to a fake value's memory, through any view."""
     if not isinstance(value, torch.Tensor) or value.is_inference():
-        return False
-    return value._version > int(_was_put_in_a_buffer(value))
+        return 0
+    return value._version - int(_was_put_in_a_buffer(value))
 
 
 def _was_put_in_a_buffer(value: torch.Tensor) -> bool:

@@ -75,7 +75,7 @@ def unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
     source = node.args[0] if node.args else None
     if not (operand.has_heads and isinstance(source, Node) and is_tensor(source)):
         return None
-    if not _stays_equal(node, source, scopes):
+    if not scopes.stays_equal(node, source):
         return None
     if permutation := _permutation_of(node):
         order = tuple(permutation[axis] for axis in operand.order)
@@ -106,7 +106,7 @@ def _before_expanding(operand: Operand, scopes: Scopes) -> Operand | None:
     heads = single.all_input_nodes[0]
     if not (_has_heads(single, operand, groups, 1) and _has_heads(heads, operand, groups)):
         return None
-    is_unchanged = all(_stays_equal(node, node.args[0], scopes) for node in (*chain, single))
+    is_unchanged = all(scopes.stays_equal(node, node.args[0]) for node in (*chain, single))
     return Operand(heads, operand.order) if is_unchanged else None
 
 
@@ -115,11 +115,6 @@ def _has_heads(node: Node, like: Operand, *heads: object) -> bool:
     shape = shape_of(like.node)
     axis = like.order[1]
     return shape_of(node) == (*shape[:axis], *heads, *shape[axis + 1 :])
-
-
-def _stays_equal(node: Node, source: Node, scopes: Scopes) -> bool:
-    """Whether neither is written to once `node` has been made from `source`."""
-    return scopes.is_settled(node, since=node) and scopes.is_settled(source, since=node)
 
 
 def copies_into_bsnd(result: Operand) -> list[Node]:

@@ -209,7 +209,7 @@ def _need_operands(node: Node, analysis: Analysis, scopes: Scopes) -> None:
             continue
         condition = None
         if needs_all:
-            condition = condition_on(operand, axes, node, rule, analysis.known, analysis.grid)
+            condition = condition_on(operand, axes, node, rule, analysis.known)
         if condition and kind_of(node) in LOSSES:
             # It gives 0 for a row with no label, as unpacking does, so it can be packed itself.
             need = frozenset([condition, *(x for x in need if isinstance(x, Condition))])

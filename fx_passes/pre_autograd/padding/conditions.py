@@ -18,7 +18,8 @@ from torch.fx import Node
 
 from ...graph import match
 from ...graph.nodes import argument, fake_value, is_tensor, shape_of
-from .axes import Axes, Grid, rows_first, size_at
+from ...graph.scopes import Scopes
+from .axes import Axes, rows_first, size_at
 from .known import Known
 from .row_wise import LOSSES, RowWise, kind_of
 
@@ -70,12 +71,12 @@ def _picked(axes: Axes, shape: torch.Size, *index: Any) -> Tensor:
 
 
 def condition_on(
-    operand: Node, axes: Axes, node: Node, rule: RowWise | None, known: Known, grid: Grid
+    operand: Node, axes: Axes, node: Node, rule: RowWise | None, known: Known
 ) -> Condition | None:
     """The rows of `operand` that `node` needs, in order to be right in all of its own."""
     kind = kind_of(node)
     if kind == "getitem" and rule is None:
-        return _of_index(operand, axes, node, known, grid)
+        return _of_index(operand, axes, node, known)
     if rule is None or rule.operands.get(operand) != axes:
         return None
     if kind in LOSSES:
@@ -95,19 +96,20 @@ def condition_on(
         return None
     if not (isinstance(mask, Node) and is_tensor(mask) and known.has(mask, node)):
         return None
-    mask = match.source(mask, _keeps_zeros)
+    mask = match.source(mask, lambda x: _keeps_zeros(x, known.scopes))
     if has_one_value_a_row(mask, axes) and known.has(mask, node):
         return Condition(node, axes, test, (mask, 0))
     return None
 
 
-def _keeps_zeros(node: Node) -> bool:
+def _keeps_zeros(node: Node, scopes: Scopes) -> bool:
+    """Whether it is 0 just where its operand is, and remains so."""
     kind = match.kind(node)
-    return kind in ("expand", "copy") or (kind == "cast" and not _is_float(node.args[0]))
-
-
-def _is_float(node: object) -> bool:
-    return bool(fake_value(node).is_floating_point())
+    if kind not in ("expand", "copy", "cast"):
+        return False
+    source = node.all_input_nodes[0]
+    may_round_to_zero = kind == "cast" and fake_value(source).is_floating_point()
+    return not may_round_to_zero and scopes.stays_equal(node, source)
 
 
 def has_one_value_a_row(mask: Node, axes: Axes) -> bool:
@@ -124,8 +126,12 @@ def _of_labels(scores: Node, loss: Node, rule: RowWise, known: Known) -> Conditi
     return Condition(loss, rule.operands[labels], _differs, (labels, ignored))
 
 
-def _of_index(operand: Node, axes: Axes, node: Node, known: Known, grid: Grid) -> Condition | None:
+def _of_index(operand: Node, axes: Axes, node: Node, known: Known) -> Condition | None:
     """For `hidden[sequences, positions]`, with any slices of the features after those."""
+    # The result may be a view. A write through it would not reach the operand's packed rows.
+    if not known.scopes.is_settled(operand, since=node):
+        return None
+    grid = known.grid
     index = node.args[1]
     rank = len(shape_of(operand))
     leads = axes.position == 1 - rank and (axes.batch == -rank or grid.batch == 1)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from ...._torch_private import layers, tensors
+from ...._torch_private import tensors
 from ....kernels.ir import Size
 from ...graph import match, nodes
 from ...graph.nodes import fake_value, shape_of, size_of
@@ -34,8 +34,8 @@ _HOST = torch.device("cpu")
 
 class Known:
     def __init__(self, scopes: Scopes, grid: Grid) -> None:
-        self._scopes = scopes
-        self._grid = grid
+        self.scopes = scopes
+        self.grid = grid
         self._inputs = list(scopes.nodes[-1].graph.find_nodes(op="placeholder"))
         self.symbols = Symbols(self._inputs)
         self._writers = [node for node in scopes.nodes if match.is_in_place(node)]
@@ -61,7 +61,7 @@ class Known:
         found: list[Node] = []
         map_arg(value, found.append)
         return all(
-            node in self._nodes and (not is_plain(node) or self._scopes.is_settled(node, user))
+            node in self._nodes and (not is_plain(node) or self.scopes.is_settled(node, user))
             for node in found
         )
 
@@ -69,33 +69,33 @@ class Known:
         value = fake_value(node)
         if _is_size(node):
             return self.symbols.can_evaluate(size_of(value))
-        if (outer := self._scopes.outer(node)) is not node:
+        if (outer := self.scopes.outer(node)) is not node:
             return outer in self._nodes
         if node.op == "placeholder":
             return self._is_known_input(node)
         if not all(operand in self._nodes for operand in node.all_input_nodes):
             return False
         if isinstance(value, Tensor):
-            writers = self._scopes.writers(node)
-            is_unseen = layers.was_changed(value) and not writers
-            if value.requires_grad or is_unseen or not self._spoilt.isdisjoint(writers):
+            if value.requires_grad or self.scopes.has_hidden_writer(node):
+                return False
+            if not self._spoilt.isdisjoint(self.scopes.writers(node)):
                 return False
         is_operator = not _OPERATORS.isdisjoint((match.kind(node), kind_of(node)))
         return is_operator and not node.meta.get("unbacked_bindings")
 
     def _is_known_input(self, node: Node) -> bool:
-        if not self._scopes.is_settled(node) or fake_value(node).requires_grad:
+        if not self.scopes.is_settled(node) or fake_value(node).requires_grad:
             return False
         is_float = fake_value(node).is_floating_point()
-        is_activation = bool(shape_of(node) and self._grid.axes_of(shape_of(node)))
+        is_activation = bool(shape_of(node) and self.grid.axes_of(shape_of(node)))
         return not (is_float and (is_activation or tensors.is_module_state(node)))
 
     def form_of(self, node: Node) -> int:
         """Equal for nodes that are made alike, as a mask is that each layer makes for itself."""
-        node = self._scopes.outer(node)
+        node = self.scopes.outer(node)
         if node not in self._forms:
             form: Hashable = node
-            is_written = is_plain(node) and self._scopes.writers(node)
+            is_written = is_plain(node) and self.scopes.writers(node)
             if _is_size(node):
                 form = size_of(fake_value(node))
             elif node.op != "placeholder" and not is_written:
@@ -110,8 +110,8 @@ class Known:
         def earlier(node: Node) -> Iterable[Node]:
             if _is_size(node):
                 return ()
-            writers = self._scopes.writers(node) if is_plain(node) else ()
-            return self._scopes.outer(node), *node.all_input_nodes, *writers
+            writers = self.scopes.writers(node) if is_plain(node) else ()
+            return self.scopes.outer(node), *node.all_input_nodes, *writers
 
         found: list[Node] = []
         map_arg(values, found.append)
@@ -120,7 +120,7 @@ class Known:
     def depends_on_data(self, node: Node) -> bool:
         """Whether it differs between batches of one shape."""
         inputs = (x for x in self.sources_of(node) if x.op == "placeholder" and is_plain(x))
-        return any(not tensors.is_module_state(self._scopes.outer(x)) for x in inputs)
+        return any(not tensors.is_module_state(self.scopes.outer(x)) for x in inputs)
 
     def prelude(self, values: Any, is_on_host: bool) -> "Prelude":
         """A function of the graph's inputs that gives `values`, with a value for each node."""
@@ -133,9 +133,9 @@ class Known:
         copies = {self._inputs[at]: graph.placeholder(f"input_{at}") for at in positions}
 
         def copy_of(node: Node) -> Node:
-            return copies[node if _is_size(node) else self._scopes.outer(node)]
+            return copies[node if _is_size(node) else self.scopes.outer(node)]
 
-        for node in filter(needed.__contains__, self._scopes.nodes):
+        for node in filter(needed.__contains__, self.scopes.nodes):
             if _is_size(node):
                 evaluate = self.symbols.evaluator(size_of(fake_value(node)))
                 copies[node] = graph.call_function(evaluate, (all_inputs,))

@@ -121,9 +121,9 @@ def dropout_rate(node: Node) -> float | None:
     is_training = argument(node, 2, "training", node.kwargs.get("train", True))
     if is_training is False:
         return 0.0
-    is_in_place = match.is_in_place(node) or argument(node, 3, "inplace")
-    is_plain = isinstance(rate, float | int) and is_training is True and not is_in_place
-    return float(rate) if is_plain and rate < 1 else None
+    if is_training is not True or match.is_in_place(node):
+        return None
+    return float(rate) if isinstance(rate, float | int) and rate < 1 else None
 
 
 def _on_last_axes(node: Node, source: Node, axes: Axes, count: int) -> RowWise | None:
