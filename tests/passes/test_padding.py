@@ -247,3 +247,37 @@ def test_a_copy_of_a_mask_is_read_as_it_is_after_a_write():
         return (F.linear(hidden, weight).logsumexp(-1) * weights).sum()
 
     assert HEAD_ONLY in check_head(loss)
+
+
+@slow
+def test_a_window_inside_one_that_is_needed_whole():
+    def loss(model, tokens, real):
+        later = model.hidden(tokens, real)[:, 1:]
+        logits = model.head(later[:, :-1]).transpose(1, 2)
+        return F.cross_entropy(logits, cases.next_labels(tokens, real)[:, 1:-1]) + later.mean()
+
+    assert HEAD_ONLY in check_padding(loss, Model(layers=1), batch_of(LENGTHS))
+
+
+@slow
+def test_a_second_loss_inside_a_window_that_is_needed_whole():
+    def loss(model, tokens, real):
+        scores = model.embedding(tokens)[:, 1:].transpose(1, 2)
+        labels = (tokens % cases.WIDTH).masked_fill(real == 0, -100)[:, 1:]
+        second = F.cross_entropy(scores, labels) + scores.mean()
+        return cases.shifted_labels(model, tokens, real) + second
+
+    assert PACKED in check_padding(loss, Model(), batch_of(LENGTHS))
+
+
+@slow
+def test_work_in_a_window_before_an_attention_never_meets_the_zeros_of_dead_rows():
+    def loss(model, tokens, real):
+        later = (model.embedding(tokens) * 2)[:, 1:]
+        later = model.layers[0].out(later / later.norm(dim=-1, keepdim=True)) * real[:, 1:, None]
+        angles = torch.ones(1, tokens.size(1), 8)
+        hidden = model.layers[0](F.pad(later, (0, 0, 1, 0)), angles, cases.causal(real))
+        labels = cases.next_labels(tokens, real).flatten()
+        return F.cross_entropy(model.head(hidden).flatten(0, 1), labels)
+
+    check_padding(loss, Model(layers=1), batch_of(LENGTHS))

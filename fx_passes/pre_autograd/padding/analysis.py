@@ -16,7 +16,7 @@ After the head, a stage is named by a window, such as `[:, :-1]`, and has all ne
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch.fx import Node
@@ -49,6 +49,7 @@ BODY: Stage = None
 class Analysis:
     grid: Grid
     known: Known
+    before_attention: set[Node]  # The attentions, and all that they are computed from.
     axes: dict[Node, Axes] = field(default_factory=dict)  # Wherever the rows could be followed.
     rules: dict[Node, RowWise] = field(default_factory=dict)
     # For a node that only hands on another's value, as across a checkpoint's edge: that other.
@@ -60,6 +61,20 @@ class Analysis:
 
     def needing_everything(self, node: Node) -> list[Node]:
         return [need.by for need in self.needs[node] if isinstance(need, Everything)]
+
+    def windows_of(self, node: Node) -> set[Window]:
+        """Those of its result and of the operands whose rows it reads."""
+        found = [self.axes[node]] if node in self.axes else []
+        if node in self.rules:
+            found += self.rules[node].operands.values()
+        return {axes.window for axes in found}
+
+    def windows(self) -> list[Window]:
+        """All whose bounds it takes to find a batch's live rows, and to gather them."""
+        found = {condition.axes.window for condition in self.conditions(BODY)}
+        for node in self.stages:
+            found |= self.windows_of(node)
+        return list(found)
 
     def conditions(self, stage: Stage) -> list[Condition]:
         """The stage's rows are those that any of these needs."""
@@ -82,7 +97,8 @@ def grid_in(scopes: Scopes) -> Grid | None:
 
 def analyse(scopes: Scopes, grid: Grid, results_may_be_zeros: bool) -> Analysis:
     """With `results_may_be_zeros`, the graph's outputs are not needed at padded positions."""
-    analysis = Analysis(grid, Known(scopes, grid))
+    before_attention = _ancestors(filter(attentions.grid_of, scopes.nodes), scopes)
+    analysis = Analysis(grid, Known(scopes, grid), before_attention)
     for node in scopes.nodes:
         _follow_rows(node, analysis, scopes)
     results_may_be_zeros &= has_masks(analysis)
@@ -133,6 +149,16 @@ def _origin_of(node: Node, scopes: Scopes) -> Node | None:
     return scopes.result_of(node) if scopes.is_checkpoint(several) else several
 
 
+def _ancestors(start: Iterable[Node], scopes: Scopes) -> set[Node]:
+    """`start`, and all that it is computed from, inside and outside checkpoints."""
+
+    def operands(node: Node) -> list[Node]:
+        origin = _origin_of(node, scopes)
+        return [origin] if origin else node.all_input_nodes
+
+    return nodes.reached(start, operands)
+
+
 def _rule_of(node: Node, analysis: Analysis, scopes: Scopes) -> RowWise | None:
     grid = analysis.grid
     if attentions.grid_of(node) == grid:
@@ -146,7 +172,13 @@ def _rule_of(node: Node, analysis: Analysis, scopes: Scopes) -> RowWise | None:
     if not node.op.startswith("call"):
         return None
     source = next((x for x in value_operands(node) if x in analysis.axes), None)
-    return rule_for(node, source, analysis.axes[source], grid) if source else None
+    if source is None:
+        return None
+    rule = rule_for(node, source, analysis.axes[source], grid)
+    # The body has no windows. Work inside one would be left to run on the zeros of dead rows.
+    if rule and rule.axes and rule.axes.window and node in analysis.before_attention:
+        return None
+    return rule
 
 
 def _is_undisturbed(node: Node, rule: RowWise, scopes: Scopes) -> bool:
@@ -246,14 +278,9 @@ def _choose_stages(analysis: Analysis, scopes: Scopes) -> None:
     def can_be_packed(node: Node) -> bool:
         return bool(analysis.needs[node]) and not analysis.needing_everything(node)
 
-    def earlier(node: Node) -> list[Node]:
-        origin = _origin_of(node, scopes)
-        return [origin] if origin else node.all_input_nodes
-
     packs_body = bool(analysis.attentions) and not analysis.refusals
     packs_body &= all(map(can_be_packed, analysis.attentions))
-    before_attention = nodes.reached(analysis.attentions, earlier)
-    heads = _heads(scopes, earlier)
+    heads = _heads(scopes)
     for node in filter(lambda x: x in analysis.rules or x in analysis.origins, scopes.nodes):
         origin = analysis.origins.get(node)
         if origin and node.op != "placeholder":
@@ -267,10 +294,10 @@ def _choose_stages(analysis: Analysis, scopes: Scopes) -> None:
         follows_head = any(analysis.stages.get(x, BODY) is not BODY for x in operands)
         # Returned logits have about the body's rows, so they need no stage of their own.
         is_head = node in heads and all(x.test for x in conditions)
-        has_window = node in analysis.axes and bool(analysis.axes[node].window)
-        if node not in before_attention and (is_head or follows_head or has_window):
+        has_window = any(analysis.windows_of(node))
+        if node not in analysis.before_attention and (is_head or follows_head or has_window):
             analysis.stages[node] = _window_around([x.axes.window for x in conditions])
-        elif packs_body and not has_window:
+        elif packs_body:
             analysis.stages[node] = BODY
     if not packs_body and heads.isdisjoint(analysis.stages):
         analysis.stages.clear()
@@ -295,8 +322,8 @@ def _is_wide_product(node: Node) -> bool:
     return are_fixed and sizes[1] >= max(MANY_CLASSES, 2 * sizes[0])
 
 
-def _heads(scopes: Scopes, earlier: Callable[[Node], list[Node]]) -> set[Node]:
+def _heads(scopes: Scopes) -> set[Node]:
     """The wide products that no other product follows."""
     products = [node for node in scopes.nodes if kind_of(node) in PRODUCTS]
     operands = (x for node in products for x in node.all_input_nodes)
-    return set(filter(_is_wide_product, products)) - nodes.reached(operands, earlier)
+    return set(filter(_is_wide_product, products)) - _ancestors(operands, scopes)

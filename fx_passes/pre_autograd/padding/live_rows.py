@@ -67,10 +67,7 @@ class LiveRows:
         self._sizes = [known.symbols.evaluator(size) for size in (grid.batch, grid.length)]
         self._conditions = {x: analysis.conditions(x) for x in set(analysis.stages.values())}
         self._all_conditions = analysis.conditions(BODY)
-        self._windows = list(
-            {analysis.axes[x].window for x in analysis.stages if x in analysis.axes}
-        )
-        self._windows += [x.axes.window for x in self._all_conditions]
+        self._windows = analysis.windows()
         self._bands = [sight.band for sight in sights]
         on_host = [x.values for x in self._all_conditions], self._windows
         self._host_prelude = known.prelude(on_host, is_on_host=True)

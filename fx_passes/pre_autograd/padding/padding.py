@@ -102,9 +102,8 @@ def _obstacle(analysis: Analysis, masks: int, scopes: Scopes, context: Context) 
     if masks > _MOST_MASKS:
         return f"the attentions have more than {_MOST_MASKS} different masks"
     symbols = analysis.known.symbols
-    bounds = {axes.window for node, axes in analysis.axes.items() if node in analysis.stages}
     has_sizes = symbols.can_evaluate(analysis.grid.batch * analysis.grid.length)
-    if not (has_sizes and analysis.known.has(list(bounds), scopes.nodes[-1])):
+    if not (has_sizes and analysis.known.has(analysis.windows(), scopes.nodes[-1])):
         return "the batch's shape is not known before the graph runs"
     return None
 
