@@ -20,7 +20,7 @@ from collections.abc import Iterable
 from torch.fx import Graph, Node
 
 from ..._common.notices import Cause, Reason
-from ...kernels.schedule.build import Built
+from ...kernels.schedule.build import BuiltKernel
 from ..graph import EAGER_REASON, Context, nodes
 from ..lowering import rules
 from ..lowering.graph import Unit
@@ -83,7 +83,7 @@ class _Fuser:
                 return Cause.DECLINED.because("the tensor that it updates is used again afterwards")
             if 0 in nodes.shape_of(unit.updates):
                 return Cause.BOOKKEEPING.because("the tensor that it updates is empty")
-        if isinstance(alone.kernel, Built):
+        if isinstance(alone.kernel, BuiltKernel):
             return gain.why_not_started(alone.kernel)
         # A target may accept it with its producer, as when that shows an int64 to be small.
         has_producer = any(read in self.units for read in unit.reads)
@@ -148,8 +148,8 @@ class _Fuser:
         from_group = [arg for arg in unit.node.all_input_nodes if arg in group.computed]
         return (
             len(group.units) < MAX_UNITS
-            and isinstance(self.alone[unit].kernel, Built)
-            and isinstance(self.alone[last].kernel, Built)
+            and isinstance(self.alone[unit].kernel, BuiltKernel)
+            and isinstance(self.alone[last].kernel, BuiltKernel)
             and rules.is_listed(unit.node.target, rules.ELEMENTWISE)
             and from_group == unit.reads == [last.node]
             and len(last.node.users) == 1
@@ -225,7 +225,7 @@ class _Fuser:
 
     def _buildable(self, group: Group) -> list[Group]:
         """The group, in halves if need be: a plain epilogue joins with no kernel being built."""
-        if isinstance(group.kernel, Built) or len(group.units) == 1:
+        if isinstance(group.kernel, BuiltKernel) or len(group.units) == 1:
             return [group]
         middle = len(group.units) // 2
         self.reasons[group.units[middle - 1]].append(group.kernel)

@@ -6,7 +6,7 @@ Each `why_...` function gives None if the answer is yes, and else the reason tha
 from collections.abc import Iterable
 
 from ..._common.notices import Cause, Reason
-from ...kernels.schedule.build import Built
+from ...kernels.schedule.build import BuiltKernel
 from ...kernels.target import Target
 from ..graph import nodes
 from ..graph.nodes import is_contiguous
@@ -44,7 +44,7 @@ def is_worth_an_early_start(unit: Unit, flow: Dataflow) -> bool:
     return is_modest and counts_launches(unit.target)
 
 
-def why_not_started(alone: Built) -> Reason | None:
+def why_not_started(alone: BuiltKernel) -> Reason | None:
     """Of one operator, before it can draw others into its kernel."""
     if alone.is_serial:
         why = "its kernel would run on one core, so torch's own operator is faster"

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from ..._common.bugs import report_bug
 from ...kernels.schedule.affine import Unfusable
-from ...kernels.schedule.build import Built, Scratch, build_kernel
+from ...kernels.schedule.build import BuiltKernel, Scratch, build_kernel
 from ...kernels.schedule.indexing import Output
 from ...kernels.target import Target
 from ..graph import Context, nodes
@@ -67,7 +67,7 @@ class Group:
         return [node for node in self.computed if not inside.issuperset(self.flow.readers[node])]
 
     @functools.cached_property
-    def kernel(self) -> Built | str:
+    def kernel(self) -> BuiltKernel | str:
         """The kernel, or why there can be none."""
         first = self.units[0]
         if len(self.units) > MAX_UNITS:
@@ -116,7 +116,7 @@ class FusedCall:
     """The target of a fused node. It takes the group's inputs and gives a tuple of new tensors."""
 
     original: Graph  # The same computation in eager: the kernel's fallback and its reference.
-    built: Built  # Its buffers and scalars name nodes of `original`.
+    built: BuiltKernel  # Its buffers and scalars name nodes of `original`.
     target: Target
     operators: list[Node]  # The nodes of `original` that are not free.
     updated: list[Node]  # The inputs of `original` that it overwrites.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from ..._common.notices import Cause
-from ...kernels.schedule.build import Built
+from ...kernels.schedule.build import BuiltKernel
 from ..graph import EAGER_REASON, nodes
 from ..lowering.graph import LoweredGraph, Unit
 from . import gain
@@ -18,7 +18,7 @@ Reasons = dict[Unit, list[str]]  # Why a kernel ends there.
 _NAME_LENGTH = 30  # Ascend keeps only the end of a long name.
 
 
-class _Copier:
+class _GraphCopier:
     """Copies nodes into a new graph, and the free nodes that they need along with them."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class _Copier:
 
 
 def outline(order: list[Node | Group], lowered: LoweredGraph, reasons: Reasons) -> Graph:
-    main = _Copier()
+    main = _GraphCopier()
     kernel_numbers = itertools.count()
     for step in order:
         if isinstance(step, Node):
@@ -81,7 +81,7 @@ def outline(order: list[Node | Group], lowered: LoweredGraph, reasons: Reasons) 
 
 def fused_call(group: Group, number: int | str) -> FusedCall:
     """The group as a graph of its own, with its kernel. `number` ends the kernel's name."""
-    inner = _Copier()
+    inner = _GraphCopier()
     for node in group.inputs:
         placeholder = inner.graph.placeholder(node.name)
         placeholder.meta["val"] = nodes.fake_value(node)
@@ -92,7 +92,7 @@ def fused_call(group: Group, number: int | str) -> FusedCall:
         return inner.copy(key) if isinstance(key, Node) else key
 
     built = group.kernel
-    assert isinstance(built, Built)
+    assert isinstance(built, BuiltKernel)
     lines = dict.fromkeys(nodes.source_line(unit.node) for unit in group.units)
     name = f"fused_{_summary(group)}_{number}"
     built = replace(

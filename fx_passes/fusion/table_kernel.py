@@ -18,7 +18,7 @@ from ..._torch_private import shapes_of, tree_map_only
 from ..._torch_private.layers import stand_ins
 from ...kernels.ascend.table import NpuTableTarget
 from ...kernels.ascend.target import NpuTarget
-from ...kernels.schedule.build import Built, Scratch
+from ...kernels.schedule.build import BuiltKernel, Scratch
 from ..graph import Context
 from ..graph.nodes import add_valued, aten, fake_value
 from .groups import Dataflow, FusedCall, Group, Table
@@ -91,7 +91,7 @@ def _kernel_for(row: TableRow, context: Context) -> tuple[FusedCall, list[int]] 
     if any(node not in units for node in template.nodes if node.op == "call_function"):
         return None
     group = Group(dict.fromkeys(units.values()), flow)
-    if not isinstance(group.kernel, Built) or len(group.kernel.sizes) != 1:
+    if not isinstance(group.kernel, BuiltKernel) or len(group.kernel.sizes) != 1:
         return None
 
     call = fused_call(group, f"each_{len(context.rewrites)}")

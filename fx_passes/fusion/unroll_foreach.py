@@ -21,13 +21,15 @@ _INNER = {aten.addcmul.default: aten.mul.Tensor, aten.addcdiv.default: aten.div.
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class _Call(NamedTuple):
+class _SingleCall(NamedTuple):
     target: OpOverload
     args: list[object]
     kwargs: dict[str, object]
 
 
-_Plan = dict[Node, _Call]  # For each result of a `_foreach_*` operator, the call that gives it.
+_Plan = dict[
+    Node, _SingleCall
+]  # For each result of a `_foreach_*` operator, the call that gives it.
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -46,7 +48,7 @@ def run(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def _add_call(call: _Call, value: object, before: Node) -> Node:
+def _add_call(call: _SingleCall, value: object, before: Node) -> Node:
     if call.target in _INNER and len({fake_value(x).device for x in call.args}) > 1:
         # Dynamo's optimizers pass numbers on the CPU, which torch_npu refuses here.
         base, *operands = call.args
@@ -70,7 +72,7 @@ def _plan(node: Node) -> _Plan:
     return plan
 
 
-def _call_for(item: Node, node: Node, name: str) -> _Call | None:
+def _call_for(item: Node, node: Node, name: str) -> _SingleCall | None:
     """The call that gives one result of `node`, which is `_foreach_{name}`."""
     packet = getattr(aten, _RENAMED.get(name, name), None)
     if packet is None or item.target is not operator.getitem or not is_tensor(item):
@@ -94,7 +96,7 @@ def _call_for(item: Node, node: Node, name: str) -> _Call | None:
     if any(operand.dim() and operand.dtype != dtype for operand in operands):
         return None
     target = _overload(packet, tuple(map(_schema_type, args)))
-    return _Call(target, args, kwargs) if target else None
+    return _SingleCall(target, args, kwargs) if target else None
 
 
 def _schema_type(arg: object) -> str:

@@ -28,7 +28,7 @@ _NPU_CASTS = (
 
 def with_torch_npu() -> None:
     """Add rules for the operators that torch_npu traces in place of those that the user wrote."""
-    exact(torch.ops.aten.native_batch_norm.default)(normalisation.batch_norm_as_placed)
+    exact(torch.ops.aten.native_batch_norm.default)(normalisation.native_batch_norm)
     for name in _NPU_CASTS:
         op = getattr(torch.ops.npu, name, None)
         # Later releases give the public pair a third argument, for types that torch lacks.

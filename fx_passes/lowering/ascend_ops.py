@@ -3,7 +3,7 @@
 from ...kernels.ir import Size, expr as ex
 from ...kernels.ir.expr import Expr
 from ..ops.tile_markers import ops
-from .movement import placed
+from .movement import with_slice
 from .rules import Argument, Call, rule
 
 
@@ -42,4 +42,4 @@ def _embedded(call: Call, base: Expr, x: Expr, starts: list[Size], dim: int = 0)
         return x
     band = ex.narrow(base, dim, starts[dim], x.shape[dim])
     filled_band = _embedded(call, band, x, starts, dim + 1)
-    return placed(call, base, filled_band, dim, starts[dim])
+    return with_slice(call, base, filled_band, dim, starts[dim])

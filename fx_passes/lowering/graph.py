@@ -126,7 +126,7 @@ class LoweredGraph:
             self._lower_view(node, first)
         elif is_listed(node.target, rules.GENERATORS):
             self._require_plain([node])
-            self._operands[node] = _fitted(self._apply_rule(node), fake_value(node))
+            self._operands[node] = _as_traced(self._apply_rule(node), fake_value(node))
             self._set_free(node)
         else:
             self._lower_unit(node)
@@ -154,7 +154,7 @@ class LoweredGraph:
         viewed = None
         if computed is not None:
             if nodes.packet_of(node) is aten.expand:
-                computed = self._with_plain_ones(computed, node)
+                computed = self._with_literal_ones(computed, node)
             viewed = self._apply_rule(node, first=computed)
 
         if is_split:
@@ -197,7 +197,7 @@ class LoweredGraph:
         outputs = {}
         for result in results:
             value = lowered if result is node else lowered[result.args[1]]
-            value = _fitted(value, fake_value(result))
+            value = _as_traced(value, fake_value(result))
             if result in self._rounded:
                 value = rules.rounded(value, fake_value(result).dtype)
             if _is_update(node):
@@ -226,7 +226,7 @@ class LoweredGraph:
                 return value
             operand = self._as_scalar_argument(arg, device)
             if operand is None:
-                operand = self._with_plain_ones(self._operand(arg), node)
+                operand = self._with_literal_ones(self._operand(arg), node)
             call.fake_values[operand] = value
             return operand
 
@@ -236,7 +236,7 @@ class LoweredGraph:
         assert rule is not None
         return rule(call, *args, **kwargs)
 
-    def _with_plain_ones(self, x: ex.Expr, reader: Node) -> ex.Expr:
+    def _with_literal_ones(self, x: ex.Expr, reader: Node) -> ex.Expr:
         """`x`, with 1 for each size such as `n // 2` that has come to 1, so that it broadcasts."""
         shapes = self.context.shapes
         broadcasts = is_listed(reader.target, rules.ELEMENTWISE) or kind(reader) == "expand"
@@ -282,7 +282,7 @@ class LoweredGraph:
             self.free.remove(number)
             del self._leaves[number]
             leave_in_eager(number, "a kernel takes its value as an argument")
-        return ex.Given((), dtype, number)
+        return ex.ScalarArgument((), dtype, number)
 
     def _operand(self, node: Node) -> Any:
         if node not in self._operands:  # An input or an eager result, which can only be loaded.
@@ -336,7 +336,7 @@ def _source(node: Node, computed: ex.Expr | None) -> ex.Source:
     )
 
 
-def _fitted(x: ex.Expr, like: torch.Tensor) -> ex.Expr:
+def _as_traced(x: ex.Expr, like: torch.Tensor) -> ex.Expr:
     """`x` with the traced type and shape: rules keep reduced dimensions, and may not broadcast."""
     shape = shape_of(like)
     dtype = rules.compute_type(like.dtype)

@@ -186,14 +186,14 @@ def _register_loss(name: str, loss_and_slope: _LossAndSlope) -> None:
     def forward(
         call: Call, x: Expr, y: Expr, reduction: int = _MEAN, width: Argument = 1.0
     ) -> Expr:
-        losses, _ = loss_and_slope(call.numeric(x), call.numeric(y), call.number(width))
+        losses, _ = loss_and_slope(call.numeric(x), call.numeric(y), call.unrounded(width))
         return _reduced(losses, reduction)
 
     @rule(getattr(aten, f"{name}_backward").default)
     def backward(
         call: Call, grad: Expr, x: Expr, y: Expr, reduction: int, width: Argument = 1.0
     ) -> Expr:
-        _, slope = loss_and_slope(call.numeric(x), call.numeric(y), call.number(width))
+        _, slope = loss_and_slope(call.numeric(x), call.numeric(y), call.unrounded(width))
         grad = call.numeric(grad)
         if reduction == _MEAN:
             grad = grad / count(x.shape, dims_of(x, None))
@@ -215,12 +215,12 @@ def _binary_cross_entropy_with_logits(
     pos_weight: Expr | None = None,
     reduction: int = _MEAN,
 ) -> Expr:
-    x = call.number(x)
-    target = call.number(target)
+    x = call.unrounded(x)
+    target = call.unrounded(target)
     likelihood = log_sigmoid(x)
     if pos_weight is not None:
-        likelihood = likelihood * ((call.number(pos_weight) - 1) * target + 1)
+        likelihood = likelihood * ((call.unrounded(pos_weight) - 1) * target + 1)
     losses = (1 - target) * x - likelihood
     if weight is not None:
-        losses = losses * call.number(weight)
+        losses = losses * call.unrounded(weight)
     return _reduced(losses, reduction)

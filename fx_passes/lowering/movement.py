@@ -144,7 +144,7 @@ def _stack(call: Call, pieces: list[Expr], dim: int = 0) -> Expr:
     return ex.concat([ex.reshape(call.convert(x), shape) for x in pieces], dim)
 
 
-def placed(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size = 1) -> Expr:
+def with_slice(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size = 1) -> Expr:
     """`base`, with `x` in place of the slice that begins at `start`."""
     size = base.shape[dim]
     length = x.shape[dim]
@@ -161,13 +161,13 @@ def placed(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size = 
 
 
 def _interleaved(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size) -> Expr:
-    """`placed` for a slice with a step, which is one column of `base` seen as rows of `step`."""
+    """`with_slice` for a slice with a step, which is one column of `base` seen as rows of `step`."""
     size = base.shape[dim]
     length = x.shape[dim]
     if tidy(length * step) == size:
         in_rows = (*base.shape[:dim], length, step, *base.shape[dim + 1 :])
         column = ex.reshape(x, ex.resized(in_rows, dim + 1, 1))
-        rows = placed(call, ex.reshape(base, in_rows), column, dim + 1, start)
+        rows = with_slice(call, ex.reshape(base, in_rows), column, dim + 1, start)
         return ex.reshape(rows, base.shape)
 
     # The last row is not whole, so the last element of `x` is placed by itself.
@@ -178,7 +178,7 @@ def _interleaved(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: S
     leading = ex.narrow(x, dim, 0, length - 1)
     pieces = [
         ex.narrow(base, dim, 0, start),
-        placed(call, ex.narrow(base, dim, start, span), leading, dim, 0, step),
+        with_slice(call, ex.narrow(base, dim, start, span), leading, dim, 0, step),
         ex.narrow(x, dim, length - 1, 1),
         ex.narrow(base, dim, end, size - end),
     ]
@@ -197,14 +197,14 @@ def _slice_scatter(
 ) -> Expr:
     dim %= len(base.shape)
     piece = call.convert(x)
-    return placed(call, base, piece, dim, _position(call, start, base.shape[dim]), step)
+    return with_slice(call, base, piece, dim, _position(call, start, base.shape[dim]), step)
 
 
 @rule(aten.select_scatter)
 def _select_scatter(call: Call, base: Expr, x: Expr, dim: int, index: Size) -> Expr:
     dim %= len(base.shape)
     piece = ex.reshape(call.convert(x), ex.resized(base.shape, dim, 1))
-    return placed(call, base, piece, dim, _position(call, index, base.shape[dim]))
+    return with_slice(call, base, piece, dim, _position(call, index, base.shape[dim]))
 
 
 @rule(aten.slice_backward)

@@ -263,7 +263,7 @@ def _batch_norm(
     return batch.result, batch.centre, batch.rstd, new_mean, new_var
 
 
-def batch_norm_as_placed(
+def native_batch_norm(
     call: Call,
     x: Expr,
     weight: Expr | None,

@@ -74,7 +74,7 @@ for _name in ("neg", "sqrt", "rsqrt", "maximum", "minimum"):
 for _name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
     formula(partial(apply, _name), getattr(aten, _name))
 for _name in ("floor", "ceil", "trunc", "round"):
-    formula(partial(_to_whole_number, _name), getattr(aten, _name).default, jumps=True)
+    formula(partial(_to_whole_number, _name), getattr(aten, _name).default, is_continuous=False)
 
 formula(absolute, aten.abs)
 formula(lambda x: 1 / x, aten.reciprocal)
@@ -108,7 +108,7 @@ def _factor(call: Call, x: Argument) -> Expr:
     """Eager multiplies and divides a half tensor by a single number without rounding the number."""
     if isinstance(x, Expr) and x.shape:
         return call.numeric(x)
-    return call.number(x)
+    return call.unrounded(x)
 
 
 @elementwise(aten.add.Tensor, aten.add.Scalar)
@@ -133,12 +133,12 @@ def _mul(call: Call, a: Argument, b: Argument) -> Expr:
 
 @elementwise(aten.addcmul)
 def _addcmul(call: Call, x: Expr, a: Expr, b: Expr, value: Argument = 1) -> Expr:
-    return call.numeric(x) + call.number(value) * call.numeric(a) * call.numeric(b)
+    return call.numeric(x) + call.unrounded(value) * call.numeric(a) * call.numeric(b)
 
 
 @elementwise(aten.addcdiv)
 def _addcdiv(call: Call, x: Expr, a: Expr, b: Expr, value: Argument = 1) -> Expr:
-    return call.numeric(x) + call.number(value) * call.numeric(a) / call.numeric(b)
+    return call.numeric(x) + call.unrounded(value) * call.numeric(a) / call.numeric(b)
 
 
 @elementwise(operators.fma)
@@ -151,7 +151,7 @@ def _fma(call: Call, a: Expr, b: Argument, c: Expr) -> Expr:
 def _lerp(call: Call, start: Expr, end: Expr, weight: Argument) -> Expr:
     start = call.numeric(start)
     end = call.numeric(end)
-    weight = call.number(weight)
+    weight = call.unrounded(weight)
     gap = end - start
     # From the nearer end, so that weights of 0 and 1 are exact.
     return where(absolute(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
@@ -159,7 +159,7 @@ def _lerp(call: Call, start: Expr, end: Expr, weight: Argument) -> Expr:
 
 @elementwise(aten.native_dropout_backward)
 def _dropout_backward(call: Call, grad: Expr, mask: Expr, scale: Argument) -> Expr:
-    return grad * ex.cast(mask, grad.dtype) * call.number(scale)
+    return grad * ex.cast(mask, grad.dtype) * call.unrounded(scale)
 
 
 # Quotients and remainders. The IR rounds toward zero, as C does; Python rounds down.
@@ -200,15 +200,15 @@ def _floored_quotient(a: Expr, b: Expr) -> Expr:
     return where(apply("eq", b, 0), a / b, whole)
 
 
-formula(_remainder_toward_zero, aten.fmod, jumps=True)
-formula(_remainder, aten.remainder, jumps=True)
+formula(_remainder_toward_zero, aten.fmod, is_continuous=False)
+formula(_remainder, aten.remainder, is_continuous=False)
 
 
 @elementwise(aten.div, aten.true_divide)
 def _div(call: Call, a: Argument, b: Argument, rounding_mode: str | None = None) -> Expr:
     if rounding_mode is None:
         return call.numeric(a) / _factor(call, b)
-    if call.first.dtype in (torch.float16, torch.bfloat16):
+    if call.first_result.dtype in (torch.float16, torch.bfloat16):
         raise Unsupported("eager rounds a quotient of halves in steps that differ by device")
     divide = _floored_quotient if rounding_mode == "floor" else _truncated_quotient
     return divide(call.numeric(a), call.numeric(b))

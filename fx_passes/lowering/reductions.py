@@ -155,10 +155,10 @@ def _log_softmax_backward(call: Call, grad: Expr, y: Expr, dim: int, *_: object)
 
 @rule(torch.ops.ascend.softmax_grad_ext)
 def _softmax_grad_ext(call: Call, grad: Expr, y: Expr, scale: Argument | None, dim: int) -> Expr:
-    unscaled = _softmax_backward(call, call.number(grad), call.number(y), dim)
+    unscaled = _softmax_backward(call, call.unrounded(grad), call.unrounded(y), dim)
     if scale is None:
         return unscaled
-    return unscaled * call.number(scale)
+    return unscaled * call.unrounded(scale)
 
 
 # Variance
@@ -200,7 +200,7 @@ def _scaled_moments(
 
     if correction is None:
         correction = 1
-    freedom = apply("maximum", elements - call.number(correction), 0)
+    freedom = apply("maximum", elements - call.unrounded(correction), 0)
     return variance * (elements / freedom), centre + error / scale, scale
 
 

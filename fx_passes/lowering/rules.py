@@ -97,7 +97,7 @@ class Call:
     fake_values: dict[ex.Expr, object] = field(default_factory=dict)
 
     @property
-    def first(self) -> torch.Tensor:
+    def first_result(self) -> torch.Tensor:
         """The first result, as a fake tensor."""
         if isinstance(self.result, tuple | list):
             return next(result for result in self.result if result is not None)
@@ -106,7 +106,7 @@ class Call:
     @property
     def shape(self) -> ex.Shape:
         """Of the first result."""
-        return shape_of(self.first)
+        return shape_of(self.first_result)
 
     def common_type(self, a: Argument, b: Argument) -> torch.dtype:
         """The type to which eager promotes two operands."""
@@ -122,15 +122,15 @@ class Call:
 
     def convert(self, x: Argument, dtype: torch.dtype | None = None) -> ex.Expr:
         """`x` as eager converts it to `dtype`, by default the result's; halves are rounded."""
-        dtype = dtype or self.first.dtype
+        dtype = dtype or self.first_result.dtype
         converted = as_value(x, compute_type(dtype))
         if isinstance(x, ex.Expr) and getattr(self.fake_values.get(x), "dtype", None) == dtype:
             return converted
         return rounded(converted, dtype)
 
-    def number(self, x: Argument) -> ex.Expr:
+    def unrounded(self, x: Argument) -> ex.Expr:
         """A coefficient, which eager keeps at the precision in which it computes."""
-        dtype = compute_type(self.first.dtype)
+        dtype = compute_type(self.first_result.dtype)
         return as_value(x, "int32" if dtype == "bool" else dtype)
 
     def numeric(self, x: Argument, dtype: torch.dtype | None = None) -> ex.Expr:
@@ -141,17 +141,17 @@ class Call:
 
 def as_value(x: Argument, dtype: str) -> ex.Expr:
     """Any argument as an expression of the IR's type `dtype`, with no rounding to a half type."""
-    if isinstance(x, ex.Given):
+    if isinstance(x, ex.ScalarArgument):
         # Convert it before the launch, where every type is cheap, if that gives the same number.
         if dtype == "float32" or (x.dtype == "bool" and dtype == "int64"):
-            return ex.Given(x.shape, dtype, x.key)
+            return ex.ScalarArgument(x.shape, dtype, x.key)
         return ex.cast(x, dtype)
     if isinstance(x, ex.Expr):
         return ex.cast(x, dtype)
     if isinstance(x, complex):
         raise Unsupported("kernels do not compute with complex numbers")
     if not isinstance(x, bool | int | float):  # A dynamic size.
-        return as_value(ex.Given((), "int64", x), dtype)
+        return as_value(ex.ScalarArgument((), "int64", x), dtype)
 
     if dtype == "float32" and abs(x) >= _FLOAT32_LIMIT:
         x = math.copysign(math.inf, x)

@@ -21,7 +21,7 @@ from ..._common.notices import log, warn_once
 from ..target import BuildError
 from . import stacks
 from .chips import find_chip
-from .emit.triton_emitter import Program
+from .emit.triton_emitter import TritonProgram
 
 Arguments = tuple[object, ...]
 # Takes the number of programs and the kernel's arguments.
@@ -126,7 +126,7 @@ class Driver:
         self._compiled: dict[tuple[object, ...], Run | str] = {}
         self._has_loaded = False
 
-    def compile(self, program: Program, device: int, arguments: Arguments) -> Run:
+    def compile(self, program: TritonProgram, device: int, arguments: Arguments) -> Run:
         """Compile and load on `device`, which must be current. Nothing is launched."""
         key = device, *program.key
         if key not in self._compiled:
@@ -139,7 +139,7 @@ class Driver:
             raise BuildError(compiled)
         return compiled
 
-    def _build(self, program: Program, device: int, arguments: Arguments) -> Run:
+    def _build(self, program: TritonProgram, device: int, arguments: Arguments) -> Run:
         if not self._launches_directly:
             return self._ordinary(program, device, arguments)
         try:
@@ -170,7 +170,7 @@ class Driver:
         if getattr(compiled, "function", None) == 0:
             raise BuildError("CANN's runtime refused the binary")
 
-    def _direct(self, program: Program, device: int) -> Run:
+    def _direct(self, program: TritonProgram, device: int) -> Run:
         """Calls the kernel's launcher itself, which spares the host Triton's look at each argument.
 
         It is compiled from types alone, so one binary serves every address and size.
@@ -197,7 +197,7 @@ class Driver:
 
         return run
 
-    def _ordinary(self, program: Program, device: int, arguments: Arguments) -> Run:
+    def _ordinary(self, program: TritonProgram, device: int, arguments: Arguments) -> Run:
         # Or Triton would compile again, between stages, for a size of 1 or an odd address.
         function = define(program.source, program.name).fn
         general = self._triton.jit(function, do_not_specialize=list(program.signature))

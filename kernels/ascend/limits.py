@@ -6,32 +6,32 @@ from collections.abc import Iterator
 from ..ir import Accumulate, Apply, Kernel, LoopNest, Reduce
 from ..ir.ops import OPS
 from .chips import Chip
-from .emit.integers import LARGEST_OFFSET, Integers, Sizes, number
+from .emit.integers import LARGEST_OFFSET, IntegerRanges, Sizes, concrete
 from .emit.tiling import lane_of
 
 _MOST_BUFFERS = 64
 
 
-def objection(kernel: Kernel, chip: Chip, sizes: Sizes | None = None) -> str | None:
+def why_declined(kernel: Kernel, chip: Chip, sizes: Sizes | None = None) -> str | None:
     """Why the kernel cannot run at `sizes`; or, without them, at any."""
     if sizes is None:
         sizes = defaultdict(lambda: 1)
-    return next(_objections(kernel, chip, sizes), None)
+    return next(_reasons(kernel, chip, sizes), None)
 
 
-def _objections(kernel: Kernel, chip: Chip, sizes: Sizes) -> Iterator[str]:
+def _reasons(kernel: Kernel, chip: Chip, sizes: Sizes) -> Iterator[str]:
     if len(kernel.buffers) > _MOST_BUFFERS:
         yield f"more than {_MOST_BUFFERS} tensors would leave each too little of the on-chip buffer"
     worker_counts = {nest.workers for nest in kernel.nests() if nest.workers}
     if len(worker_counts) > 1:
         yield "its partial results are for different numbers of cores"
-    integers = Integers(kernel, sizes)
+    integers = IntegerRanges(kernel, sizes)
     for nest in kernel.nests():
-        yield from _arithmetic_objections(nest, chip, integers)
-        yield from _address_objections(nest, sizes)
+        yield from _arithmetic_reasons(nest, chip, integers)
+        yield from _address_reasons(nest, sizes)
 
 
-def _arithmetic_objections(nest: LoopNest, chip: Chip, integers: Integers) -> Iterator[str]:
+def _arithmetic_reasons(nest: LoopNest, chip: Chip, integers: IntegerRanges) -> Iterator[str]:
     scalar_int64 = f"{chip.name} does int64 arithmetic one element at a time"
     for value in nest.all_values():
         if isinstance(value, Apply) and OPS[value.op].triton is None:
@@ -53,13 +53,13 @@ def _arithmetic_objections(nest: LoopNest, chip: Chip, integers: Integers) -> It
             yield f"{chip.name} moves strided int64 one element at a time"
 
 
-def _address_objections(nest: LoopNest, sizes: Sizes) -> Iterator[str]:
+def _address_reasons(nest: LoopNest, sizes: Sizes) -> Iterator[str]:
     lanes = {lane_of(nest)}
     lanes.update(loop.axes[-1] for loop in nest.reduction_loops if loop.axes)
     for access in nest.accesses():
-        if any(axis in lanes and number(stride, sizes) < 0 for axis, stride in access.at.terms):
+        if any(axis in lanes and concrete(stride, sizes) < 0 for axis, stride in access.at.terms):
             yield "Ascend cannot read or write a block backwards"
         if isinstance(access, Accumulate):
-            elements = nest.workers * number(access.worker_stride, sizes)
+            elements = nest.workers * concrete(access.worker_stride, sizes)
             if elements > LARGEST_OFFSET:
                 yield "an offset into its partial results does not fit in 32 bits"

@@ -33,7 +33,7 @@ from .chips import Chip
 from .driver import Run, shared_driver
 from .emit.tile_text import TYPES
 from .emit.tiling import Style
-from .emit.triton_emitter import Program, emit
+from .emit.triton_emitter import TritonProgram, emit
 from .target import Launches, NpuTarget, first_that_builds, listing, loaders
 
 Column = Sequence[Tensor] | Tensor  # One argument, for each row. A tensor stands for its rows.
@@ -73,7 +73,7 @@ def cut(lengths: Sequence[int], tile: int, cores: int) -> list[Assignment]:
     return assignments
 
 
-def table_programs(kernel: Kernel, chip: Chip, style: Style = Style.FULL) -> list[Program]:
+def table_programs(kernel: Kernel, chip: Chip, style: Style = Style.FULL) -> list[TritonProgram]:
     """A program for each stage, which takes a table in place of the kernel's arguments."""
     plain = emit(kernel, dict.fromkeys(kernel.sizes, _PLANNED_LENGTH), chip, style)
     if len(plain) != len(kernel.stages):
@@ -81,7 +81,7 @@ def table_programs(kernel: Kernel, chip: Chip, style: Style = Style.FULL) -> lis
     return [_over_lines(kernel, program, chip.cores) for program in plain]
 
 
-def _over_lines(kernel: Kernel, program: Program, cores: int) -> Program:
+def _over_lines(kernel: Kernel, program: TritonProgram, cores: int) -> TritonProgram:
     """`program` inside a loop over a core's lines. `floats` is the same memory as `table`."""
     integer_types = {
         buffer.name: f"tl.pointer_type({TYPES[buffer.dtype]})" for buffer in kernel.buffers
@@ -113,7 +113,9 @@ class TableLauncher:
         self.kernel = kernel
         self.chip = chip
         self._ready: dict[int, Launches] = {}  # By device.
-        self._cut = functools.lru_cache(8)(cut)  # An optimizer has the same lengths at every step.
+        self._assign = functools.lru_cache(8)(
+            cut
+        )  # An optimizer has the same lengths at every step.
         accesses = [access for nest in kernel.stages[0] for access in nest.accesses()]
         self._partials = {
             write.buffer: write for write in accesses if isinstance(write, Accumulate)
@@ -139,7 +141,7 @@ class TableLauncher:
                 # A second stage finishes each row's partial results, which is one piece of work.
                 work = (1,) * len(lengths) if stage else tuple(lengths)
                 tile = math.prod(program.constants.values())
-                assignments = self._cut(work, tile, program.grid)
+                assignments = self._assign(work, tile, program.grid)
                 table = self._table(assignments, addresses, float_bits, stage)
                 table = table.pin_memory().to(device, non_blocking=True)
                 run(program.grid, (table, table.view(torch.float32)))
@@ -183,7 +185,7 @@ class TableLauncher:
         entries = array("q", itertools.chain(first_lines, *zip(*columns)))
         return torch.frombuffer(entries, dtype=torch.int64)
 
-    def build(self, device: torch.device, program: Program) -> Run:
+    def build(self, device: torch.device, program: TritonProgram) -> Run:
         table = torch.empty(1, dtype=torch.int64, device=device)
         return shared_driver().compile(program, device.index, (table, table.view(torch.float32)))
 

@@ -13,11 +13,11 @@ from . import stacks
 from .chips import LAUNCH_BYTES, Chip
 from .driver import Driver, Run, cann_version, shared_driver
 from .emit.tiling import Style
-from .emit.triton_emitter import Program, emit, module_text
-from .limits import objection
+from .emit.triton_emitter import TritonProgram, emit, module_text
+from .limits import why_declined
 
-Launches = list[tuple[Run, Program]]
-Built = TypeVar("Built")
+Launches = list[tuple[Run, TritonProgram]]
+T = TypeVar("T")
 _TIGHTER = 0.8  # The share of the buffer that is planned for after an overflow.
 _TYPICAL_SIZE = 1024
 _REMEMBERED_SHAPES = 1024
@@ -25,15 +25,17 @@ _REMEMBERED_SHAPES = 1024
 
 def programs_for(
     kernel: Kernel, sizes: Sequence[int], chip: Chip, style: Style = Style.FULL
-) -> list[Program]:
+) -> list[TritonProgram]:
     """The launches of one call, in order: none, if it has nothing to do."""
     return _programs_for(kernel, tuple(sizes), chip, style)
 
 
 @lru_cache(2)  # Verification asks which programs a launch will run, and then the launch does.
-def _programs_for(kernel: Kernel, sizes: Sequence[int], chip: Chip, style: Style) -> list[Program]:
+def _programs_for(
+    kernel: Kernel, sizes: Sequence[int], chip: Chip, style: Style
+) -> list[TritonProgram]:
     named = dict(zip(kernel.sizes, sizes))
-    if reason := objection(kernel, chip, named):
+    if reason := why_declined(kernel, chip, named):
         raise BuildError(reason)
     try:
         return emit(kernel, named, chip, style)
@@ -66,10 +68,10 @@ def with_plain_scalars(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[Any,
 
 
 def first_that_builds(
-    planned: Callable[[Chip, Style], list[Program]],
+    planned: Callable[[Chip, Style], list[TritonProgram]],
     chip: Chip,
-    build: Callable[[Program], Built],
-) -> list[tuple[Built, Program]]:
+    build: Callable[[TritonProgram], T],
+) -> list[tuple[T, TritonProgram]]:
     """Tries ever smaller tiles, since what a tile takes of the buffer is only estimated.
 
     Every stage is compiled before any runs, so a failure leaves the tensors untouched.
@@ -157,7 +159,7 @@ class NpuTarget:
         return None
 
     def declines(self, kernel: Kernel, sizes: Mapping[str, int] | None = None) -> str | None:
-        return objection(kernel, self.chip, sizes)
+        return why_declined(kernel, self.chip, sizes)
 
     def source(self, kernel: Kernel) -> str:
         notes = [comment_text(line) for line in kernel.comments]
@@ -174,7 +176,7 @@ def _how_to_install() -> str:
     return stacks.triton_install_command(stack)
 
 
-def listing(programs: list[Program], notes: list[str]) -> str:
+def listing(programs: list[TritonProgram], notes: list[str]) -> str:
     for program in programs:
         blocks = "".join(f", {name}={size}" for name, size in program.constants.items())
         notes.append(f"Launched as {program.name}[({program.grid},)](...{blocks})")

@@ -78,7 +78,7 @@ class Full(Expr):
 
 
 @dataclass(eq=False, repr=False)
-class Given(Expr):
+class ScalarArgument(Expr):
     """A number that is passed at launch."""
 
     key: Hashable

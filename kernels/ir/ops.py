@@ -92,17 +92,17 @@ OPS = {
 }
 
 
-class Reduction(NamedTuple):
+class ReductionOp(NamedTuple):
     combine: str  # A row of OPS.
     triton: str  # `{0}` is a block and `{1}` an axis of it.
 
 
 # No reduction is over bools: `any` and `all` are `max` and `min` of int32.
 REDUCTIONS = {
-    "sum": Reduction("add", "tl.sum({0}, {1})"),
-    "prod": Reduction("mul", "product({0}, {1})"),
-    "max": Reduction("maximum", "largest({0}, {1})"),  # NaN wins.
-    "min": Reduction("minimum", "smallest({0}, {1})"),
+    "sum": ReductionOp("add", "tl.sum({0}, {1})"),
+    "prod": ReductionOp("mul", "product({0}, {1})"),
+    "max": ReductionOp("maximum", "largest({0}, {1})"),  # NaN wins.
+    "min": ReductionOp("minimum", "smallest({0}, {1})"),
 }
 
 

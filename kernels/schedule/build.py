@@ -31,7 +31,7 @@ class Scratch:
 
 
 @dataclass
-class Built:
+class BuiltKernel:
     """A kernel, with what to pass for each of its arguments."""
 
     kernel: ir.Kernel
@@ -55,7 +55,9 @@ class _SizeArguments:
         return self.symbols.setdefault(size, sympy.Symbol(f"n{len(self.symbols)}"))
 
 
-def build_kernel(outputs: list[Output], computed: Keys, target: Target, shapes: Shapes) -> Built:
+def build_kernel(
+    outputs: list[Output], computed: Keys, target: Target, shapes: Shapes
+) -> BuiltKernel:
     """One kernel that stores `outputs`. Raises Unfusable, with the reason, if there is none."""
     evaluation = evaluate(outputs, computed, shapes)
     values = evaluation.values
@@ -89,7 +91,7 @@ def build_kernel(outputs: list[Output], computed: Keys, target: Target, shapes: 
 
     traffic = {nest: cost.traffic(nest, kernel_shapes) for nest in nests}
     on_one_core = [nest for nest in nests if not nest.axes and nest not in sharing_rows]
-    return Built(
+    return BuiltKernel(
         kernel=kernel,
         buffers=list(passed_for.values()),
         sizes=list(sizes.symbols),

@@ -150,7 +150,7 @@ class Evaluator:
                 found = self.value(x.operand, tuple(_walk(walk, index) for walk in x.walks))
             case ex.Full():
                 return self.values.constant(x.number, x.dtype)
-            case ex.Given():
+            case ex.ScalarArgument():
                 found = self.values.scalar(x)
             case ex.Iota():
                 found = self.values.index(index[0], x.dtype)

@@ -54,7 +54,7 @@ def lay_out(
     sizes = _merged_sizes([outer_order, *inner_orders.values()], _indices_in(nest))
     new_axes = {axis: Axis(number, name_size(sizes[axis])) for number, axis in enumerate(sizes)}
 
-    copier = _Copier(new_axes, name_size, arguments)
+    copier = _NestCopier(new_axes, name_size, arguments)
     body: list[ir.Value | ir.ReductionLoop] = []
     for step in nest.body:
         if isinstance(step, ir.ReductionLoop):
@@ -103,7 +103,7 @@ def _continues(at: ir.Affine, outer: Axis, inner: Axis) -> bool:
     return at.stride(outer) == tidy(at.stride(inner) * inner.size)
 
 
-class _Copier:
+class _NestCopier:
     """Copies values and writes onto new axes. An axis that has no new one was merged away."""
 
     def __init__(

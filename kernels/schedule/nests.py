@@ -20,7 +20,7 @@ from ..ir.sizes import Shapes, product
 from ..ir.walk import loads_under, reachable, reductions_under
 from ..target import Target
 from .affine import Unfusable, numbered
-from .partials import AxisSet, choose_partials, defer, workers_for
+from .partials import AxisSet, choose_partials, split_into_partials, workers_for
 
 Stages = list[list[ir.LoopNest]]
 Scratches = dict[ir.Buffer, ir.Size]  # The buffers of partial results, with the elements of each.
@@ -39,7 +39,7 @@ def arrange(stores: list[ir.Store], target: Target, shapes: Shapes) -> tuple[Sta
     partials = choose_partials(stores, target, shapes)
     for reduction, rows in partials.items():
         workers[rows] = workers_for(rows, target, shapes)
-        accumulate = defer(reduction, rows, workers[rows], shapes)
+        accumulate = split_into_partials(reduction, rows, workers[rows], shapes)
         scratch[accumulate.buffer] = product([workers[rows], accumulate.worker_stride])
         first_stage.append((accumulate, rows))
     for store in stores:

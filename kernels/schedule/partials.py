@@ -99,7 +99,9 @@ def _is_static(axes: AxisSet) -> bool:
     return all(isinstance(axis.size, int) for axis in axes)
 
 
-def defer(total: ir.Reduce, rows: AxisSet, workers: int, shapes: Shapes) -> ir.Accumulate:
+def split_into_partials(
+    total: ir.Reduce, rows: AxisSet, workers: int, shapes: Shapes
+) -> ir.Accumulate:
     """Change `total` into a reduction over partial results, and return what accumulates those."""
     (value,) = total.operands
     within_row = total.over - rows

@@ -30,7 +30,7 @@ class Values:
     def load(self, x: ex.Source, at: ir.Affine) -> ir.Value:
         return self._intern(ir.Load(x.dtype, at.axes, (), self.buffer(x), at), x.key, at)
 
-    def scalar(self, x: ex.Given) -> ir.Value:
+    def scalar(self, x: ex.ScalarArgument) -> ir.Value:
         value = self._intern(ir.Scalar(x.dtype, _NO_AXES, (), ""), x.key)
         self.scalars[value] = x.key
         return value

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..kernels import ir
 from ..kernels.ascend.chips import Chip
 from ..kernels.ascend.driver import Run
-from ..kernels.ascend.emit.triton_emitter import Program
+from ..kernels.ascend.emit.triton_emitter import TritonProgram
 from ..kernels.ascend.table import Column, TableLauncher
 from ..kernels.ascend.target import first_that_builds, programs_for, with_plain_scalars
 from ..kernels.host.target import HostTarget
@@ -43,7 +43,7 @@ def load(kernels: Sequence[ir.Kernel], chip: Chip, real: object) -> list[Loaded]
     ]
 
 
-def as_triton(program: Program, arguments: Sequence[Any], others: Tensors = ()) -> Launcher:
+def as_triton(program: TritonProgram, arguments: Sequence[Any], others: Tensors = ()) -> Launcher:
     """What runs it on host tensors. It may load the addresses of `others` from a table."""
     if session.mode() != "final-ir":
         return partial(interpreter.run, program, arguments)
@@ -52,14 +52,16 @@ def as_triton(program: Program, arguments: Sequence[Any], others: Tensors = ()) 
     return partial(final_ir.run, compiled, program.grid, given, [*map(_pointer, others)])
 
 
-def _final_ir_of(program: Program) -> str:
+def _final_ir_of(program: TritonProgram) -> str:
     [verdict] = compile_kernels([check.request_for(program)])
     if not verdict.compiled:
         raise BuildError(f"Huawei's compiler could not compile it: {verdict.message}")
     return verdict.final_ir
 
 
-def _programs_that_build(kernel: ir.Kernel, chip: Chip, sizes: Sequence[int]) -> list[Program]:
+def _programs_that_build(
+    kernel: ir.Kernel, chip: Chip, sizes: Sequence[int]
+) -> list[TritonProgram]:
     """Where Huawei's compiler is asked, the tiles shrink until it accepts them, as on a device."""
     planned = partial(programs_for, kernel, sizes)
     if session.mode() == "final-ir" or session.check_folder():
@@ -99,7 +101,7 @@ class _Launcher:
             writes = [tensors[buffer] for buffer in _buffers_written(program.nests)]
             graphs.launch_generated(program.name, reads, writes, step)
 
-    def _steps(self, programs: list[Program], arguments: Sequence[Any]) -> list[Launcher]:
+    def _steps(self, programs: list[TritonProgram], arguments: Sequence[Any]) -> list[Launcher]:
         """What each launch runs. As on a device, no stage runs unless all compile."""
         if self._host is None:
             return [as_triton(program, arguments) for program in programs]
@@ -124,10 +126,10 @@ class _TableLauncher(TableLauncher):
         finally:
             self._columns = {}
 
-    def build(self, device: torch.device, program: Program) -> Run:
+    def build(self, device: torch.device, program: TritonProgram) -> Run:
         return lambda _, arguments: self._launch(program, arguments[0], next(self._stages))
 
-    def _launch(self, program: Program, table: Any, stage: list[ir.LoopNest]) -> None:
+    def _launch(self, program: TritonProgram, table: Any, stage: list[ir.LoopNest]) -> None:
         columns = self._columns
         entries = host_view(table)
 
@@ -149,7 +151,7 @@ class _TableLauncher(TableLauncher):
                 moved = sum(tensor.nbytes for tensor in (table, *reads, *writes))
                 check.note_kernel(program, (None, None), moved, self._lengths(program, entries))
 
-    def _lengths(self, program: Program, entries: Tensor) -> list[int]:
+    def _lengths(self, program: TritonProgram, entries: Tensor) -> list[int]:
         """The table without its addresses and scalars, which is then alike in each step."""
         table = entries.clone()
         addresses = len(self.kernel.buffers)

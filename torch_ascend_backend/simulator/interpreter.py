@@ -9,12 +9,12 @@ import numpy
 import torch
 
 from ..kernels.ascend.driver import define
-from ..kernels.ascend.emit.triton_emitter import Program
+from ..kernels.ascend.emit.triton_emitter import TritonProgram
 
 _defined = functools.cache(define)
 
 
-def run(program: Program, arguments: Sequence[object]) -> None:
+def run(program: TritonProgram, arguments: Sequence[object]) -> None:
     _fix_interpreter()
     pointers = map(_as_pointer, arguments)
     # Lanes past the end hold anything, and the interpreter's loops use a deprecated conversion.

@@ -19,8 +19,8 @@ from typing import NamedTuple
 from ... import ir
 from ...ir import Access, Accumulate, Apply, Axis, Load, Reduce, ReductionLoop, Store, Value
 from ...ir.sizes import round_up
-from .forms import Peak, RowPiece, Statement, in_order, operands_of
-from .tile import Dims, Tiling, movable_values, reads_zeros
+from .forms import RowPiece, RunningMax, Statement, operands_of, ordered_statements
+from .tile import Dims, Tiling, hoistable_values, reads_zeros
 
 ALIGNMENT = 32  # Bytes, to which the last dimension of every block is padded.
 _RESERVE = 1024  # Bytes, for single numbers.
@@ -52,21 +52,21 @@ class Footprint:
         # Padding spreads from the narrowest type to all that is computed with it.
         narrowest = min(ir.ITEM_BYTES[access.buffer.dtype] for access in self._accesses)
         self._shortest_row = ALIGNMENT // min(4, narrowest)
-        self._movable = movable_values(nest)
+        self._hoistable = hoistable_values(nest)
         self._statements_of = {
-            loop: in_order(nest, loop.values, [*loop.writes, *loop.reductions])
+            loop: ordered_statements(nest, loop.values, [*loop.writes, *loop.reductions])
             for loop in nest.reduction_loops
         }
         self._body: list[Statement | ReductionLoop]
         if nest.reduction_loops:
             self._body = [*nest.body, *nest.writes]
         else:
-            self._body = [*in_order(nest, nest.all_values(), nest.writes)]
+            self._body = [*ordered_statements(nest, nest.all_values(), nest.writes)]
 
     def bytes(self, tiling: Tiling) -> int:
-        early = [value for value in self._movable if tiling.is_early(value, self._nest)]
-        needed = self._transfers(tiling, early) + self._lasting(tiling)
-        needed_in_all = needed + self._temporaries(tiling, early)
+        hoisted = [value for value in self._hoistable if tiling.is_hoisted(value, self._nest)]
+        needed = self._transfers(tiling, hoisted) + self._persistent(tiling)
+        needed_in_all = needed + self._temporaries(tiling, hoisted)
         return math.ceil(needed_in_all * self._padding_factor(tiling)) + _RESERVE
 
     def _padding_factor(self, tiling: Tiling) -> int:
@@ -92,13 +92,13 @@ class Footprint:
 
     # Transfers
 
-    def _transfers(self, tiling: Tiling, early: list[Value]) -> int:
+    def _transfers(self, tiling: Tiling, hoisted: list[Value]) -> int:
         """Loops and pieces come one after another, so each can have the same blocks."""
         real_loops = tiling.real_loops(self._nest)
         throughout = 0
         by_turn: Counter[ReductionLoop | Axis] = Counter()
         for access in self._accesses:
-            if access in early and all(map(tiling.spans, access.at.axes)):
+            if access in hoisted and all(map(tiling.spans, access.at.axes)):
                 continue  # It is loaded once, and counted among the temporaries.
             turns: list[ReductionLoop | Axis] = [
                 loop for loop in real_loops if access in self._statements_of[loop]
@@ -129,7 +129,7 @@ class Footprint:
 
     # Lasting blocks
 
-    def _lasting(self, tiling: Tiling) -> int:
+    def _persistent(self, tiling: Tiling) -> int:
         """Partial results, and the blocks that the compiler fills once, before the loops."""
         nest = self._nest
         blocks: dict[object, Collection[Axis]] = {}  # Equal keys share one block.
@@ -153,12 +153,12 @@ class Footprint:
 
     # Temporaries
 
-    def _temporaries(self, tiling: Tiling, early: list[Value]) -> float:
+    def _temporaries(self, tiling: Tiling, hoisted: list[Value]) -> float:
         """The most that is alive at once. What is computed early and used later never dies."""
-        timeline = self._timeline(tiling, early)
-        freed_at = _deaths(timeline)
+        timeline = self._timeline(tiling, hoisted)
+        freed_at = _last_uses(timeline)
         used = {value for values in freed_at.values() for value in values}
-        kept = sum(self._size(tiling, value) for value in early if value in used)
+        kept = sum(self._size(tiling, value) for value in hoisted if value in used)
 
         live: dict[Value, int] = {}
         most = 0.0
@@ -174,9 +174,9 @@ class Footprint:
             most = max(most, in_use)
         return kept + most + 2 * self._running_results(tiling, timeline)
 
-    def _timeline(self, tiling: Tiling, early: list[Value]) -> list[_Timed]:
+    def _timeline(self, tiling: Tiling, hoisted: list[Value]) -> list[_Timed]:
         timeline = []
-        available: set[Statement] = set(early)  # What a real loop computes is lost when it ends.
+        available: set[Statement] = set(hoisted)  # What a real loop computes is lost when it ends.
         for step in self._body:
             statements = self._statements_of[step] if isinstance(step, ReductionLoop) else [step]
             loop = step if isinstance(step, ReductionLoop) and not tiling.holds(step) else None
@@ -189,7 +189,7 @@ class Footprint:
         """A real loop keeps a whole block for each reduction, unless it has a running peak."""
         most = 0
         for loop in {loop for _, loop in timeline if loop}:
-            if not any(isinstance(value, Peak) for value in loop.values):
+            if not any(isinstance(value, RunningMax) for value in loop.values):
                 blocks = [self._block(tiling, total.axes | total.over) for total in loop.reductions]
                 most = max(most, sum(blocks))
         return most
@@ -211,7 +211,7 @@ class Footprint:
         elif isinstance(statement, Accumulate):
             axes |= statement.at.axes
             blocks = _blocks_to_reduce(statement, axes, self._nest.axes, tiling)
-        elif isinstance(statement, Peak):
+        elif isinstance(statement, RunningMax):
             blocks = _blocks_to_reduce(statement, axes, axes, tiling)
         elif isinstance(statement, Load | Store) and statement.buffer.dtype in ("bool", "int64"):
             axes |= statement.at.axes
@@ -233,7 +233,7 @@ class Footprint:
         return tiling.elements(dims[:-1]) * row * item_bytes
 
 
-def _deaths(timeline: list[_Timed]) -> dict[int, list[Value]]:
+def _last_uses(timeline: list[_Timed]) -> dict[int, list[Value]]:
     """For each position, the values that are used there for the last time."""
     end_of = {loop: position for position, (_, loop) in enumerate(timeline)}
     last_use: dict[tuple[Value, ReductionLoop | None], int] = {}  # Each loop has its own copy.
@@ -253,7 +253,7 @@ def _takes_a_block(value: Value) -> bool:
     """A float32 load is used where it lands, and a peak is one number for each row."""
     if isinstance(value, Load):
         return value.buffer.dtype != "float32"
-    return not isinstance(value, Peak)
+    return not isinstance(value, RunningMax)
 
 
 def _needs_mask(total: Statement, axis: Axis, tiling: Tiling) -> bool:

@@ -1,7 +1,7 @@
 """What a nest may hold, besides the kernel IR, once it is rewritten for a chip; and how to.
 
 A rewrite never changes a value, since the same kernel is planned again for other sizes. It makes
-new values, moves the writes onto them, and has `renested` work out the loops afresh.
+new values, moves the writes onto them, and has `rebuilt_nest` work out the loops afresh.
 """
 
 import dataclasses
@@ -23,41 +23,41 @@ class RowPiece(Axis):
     """A stretch of a row, with loops of its own. The pieces take turns with the same buffers."""
 
 
-class Part(Axis):
+class PartAxis(Axis):
     """Numbers the programs that share one row."""
 
 
 @dataclass(eq=False)
 class SharedLoop(ir.ReductionLoop):
-    """Its blocks along `dealt` go to each `part` in turn."""
+    """Its blocks along `shared_axis` go to each `part` in turn."""
 
-    part: Part
-    dealt: Axis
+    part: PartAxis
+    shared_axis: Axis
 
 
 @dataclass(eq=False)
-class Peak(Value):
-    """The maximum `total` of its operand over the blocks seen so far, `bounded`."""
+class RunningMax(Value):
+    """The maximum `total` of its operand over the blocks seen so far, `made_finite`."""
 
     total: Reduce
 
 
 @dataclass(eq=False)
-class Rescaled(Reduce):
+class RescaledSum(Reduce):
     """A sum of terms in `exp(-peak)`, which is rescaled whenever the peak rises."""
 
     peak: Reduce
 
 
 @dataclass(eq=False)
-class Picked(ir.Load):
+class PickedLoad(ir.Load):
     """One element, further on by `step` times its operand."""
 
     step: Size
 
 
 @dataclass(eq=False)
-class Patch(Store):
+class PatchStore(Store):
     """Overwrites one element that a loop has stored, further on by `step` times `position`."""
 
     position: Value
@@ -75,7 +75,7 @@ def applied(op: str, first: Value, *rest: Value | float) -> Value:
     return ir.Apply(first.dtype, ir.axes_of(operands), operands, op)
 
 
-def bounded(peak: Value) -> Value:
+def made_finite(peak: Value) -> Value:
     """Finite, so that the difference of two peaks is never NaN."""
     return applied("minimum", applied("maximum", peak, -FLOAT32_MAX), FLOAT32_MAX)
 
@@ -108,24 +108,24 @@ def rewritten(roots: Iterable[Value], rule: Callable[[Value], Value | None]) -> 
         copy = rule(value) or on_new_operands(value, new)
         new[value] = copy
         # These two name a maximum that is no operand of theirs.
-        if copy is not value and isinstance(copy, Peak):
+        if copy is not value and isinstance(copy, RunningMax):
             copy.total = new.get(copy.total, copy.total)  # type: ignore[assignment]
-        elif copy is not value and isinstance(copy, Rescaled):
+        elif copy is not value and isinstance(copy, RescaledSum):
             copy.peak = new.get(copy.peak, copy.peak)  # type: ignore[assignment]
     return new
 
 
-def moved(writes: Iterable[Write], new: dict[Value, Value]) -> list[Write]:
+def writes_of_new_values(writes: Iterable[Write], new: dict[Value, Value]) -> list[Write]:
     """The same writes, of the `new` values."""
     copies = []
     for write in writes:
-        if isinstance(write, Patch):
+        if isinstance(write, PatchStore):
             write = dataclasses.replace(write, position=new[write.position])
         copies.append(dataclasses.replace(write, value=new[write.value]))
     return copies
 
 
-def renested(
+def rebuilt_nest(
     like: LoopNest, rows: Sequence[Axis], writes: list[Write], lane: Axis | None
 ) -> LoopNest:
     """The nest over `rows` that makes `writes`, with its loops' axes ordered as in `like`."""
@@ -137,7 +137,7 @@ def renested(
     return dataclasses.replace(nest, axes=tuple(rows), lane=lane, workers=like.workers)
 
 
-def in_order(
+def ordered_statements(
     nest: LoopNest, values: Sequence[Value], ends: Sequence[Write | Reduce]
 ) -> list[Statement]:
     """`values`, with each of `ends` as early as it can be, so that its operand's block is freed."""

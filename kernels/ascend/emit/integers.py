@@ -22,29 +22,29 @@ _VECTOR_INT64_OPS = ("cast", "where", "and", "or", "xor", "eq", "ne")
 _BOUND_OF_TYPE = {"bool": 1, "int32": INT32_LIMIT}
 
 
-def number(size: Size, sizes: Sizes) -> int:
+def concrete(size: Size, sizes: Sizes) -> int:
     """A finished kernel's size, which is an int or one symbol, at a launch."""
     return size if isinstance(size, int) else sizes[str(size)]
 
 
 def points(axes: Iterable[Axis], sizes: Sizes) -> int:
-    return math.prod(number(axis.size, sizes) for axis in axes)
+    return math.prod(concrete(axis.size, sizes) for axis in axes)
 
 
 def _furthest(at: ir.Affine, sizes: Sizes) -> int:
     """A bound on the magnitude of an index."""
-    furthest = abs(number(at.offset, sizes))
+    furthest = abs(concrete(at.offset, sizes))
     for axis, stride in at.terms:
-        furthest += abs(number(stride, sizes)) * number(axis.size, sizes)
+        furthest += abs(concrete(stride, sizes)) * concrete(axis.size, sizes)
     return furthest
 
 
-def reach(nest: LoopNest, sizes: Sizes) -> int:
+def largest_offset(nest: LoopNest, sizes: Sizes) -> int:
     """The largest offset of any access."""
     return max((_furthest(access.at, sizes) for access in nest.accesses()), default=0)
 
 
-class Integers:
+class IntegerRanges:
     """Bounds on the magnitudes of a kernel's int64 values, at the given sizes."""
 
     def __init__(self, kernel: ir.Kernel, sizes: Sizes) -> None:

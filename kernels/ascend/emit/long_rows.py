@@ -1,9 +1,9 @@
 """Two rewrites that save reading a row again when it is too long for the on-chip buffer.
 
-`in_pieces` unrolls the loops along the row. Each piece's temporaries are freed before the next
+`with_row_unrolled` unrolls the loops along the row. Each piece's temporaries are freed before the next
 begins, so a row may fit whole although one block of that length would not.
 
-`in_one_pass` is the online softmax. `sum(exp(x - max(x)))` needs no second loop, if each block is
+`with_online_softmax` is the online softmax. `sum(exp(x - max(x)))` needs no second loop, if each block is
 taken against the maximum so far, and the sum is scaled down whenever that maximum rises.
 """
 
@@ -17,10 +17,10 @@ from ...ir.walk import reductions_under
 from ...schedule.affine import along, shift, substitute
 from ...schedule.algebra import is_op
 from . import forms
-from .forms import Peak, Rescaled, RowPiece, applied, bounded, renested
+from .forms import RescaledSum, RowPiece, RunningMax, applied, made_finite, rebuilt_nest
 
 
-def in_pieces(nest: LoopNest, row: Axis, length: int) -> LoopNest:
+def with_row_unrolled(nest: LoopNest, row: Axis, length: int) -> LoopNest:
     """The loops along `row` unrolled, so that only what a later loop needs is a whole row."""
     starts = range(0, row.size, length)
     pieces = [RowPiece(row.number, min(length, row.size - start)) for start in starts]
@@ -53,7 +53,7 @@ def in_pieces(nest: LoopNest, row: Axis, length: int) -> LoopNest:
         for number in numbers if row in write.at.axes else [0]:
             at = place(write.at, number)
             writes.append(dataclasses.replace(write, at=at, value=copies[write.value][number]))
-    return renested(nest, nest.axes, writes, lane=pieces[0])
+    return rebuilt_nest(nest, nest.axes, writes, lane=pieces[0])
 
 
 class _ExponentialSum(NamedTuple):
@@ -65,29 +65,31 @@ class _ExponentialSum(NamedTuple):
     weight: Value | None
 
 
-def in_one_pass(nest: LoopNest) -> LoopNest:
+def with_online_softmax(nest: LoopNest) -> LoopNest:
     """`nest`, with each exponential sum found in the loop of its maximum. Or `nest` itself."""
     new: dict[Value, Value] = {}
-    peaks: dict[Reduce, Peak] = {}
+    peaks: dict[Reduce, RunningMax] = {}
     for value in forms.values_written_by(nest):
         copy = forms.on_new_operands(value, new)
         if isinstance(copy, Reduce) and (found := _exponential_sum(copy)):
             x = found.x
-            peak = peaks.setdefault(found.maximum, Peak(x.dtype, x.axes, (x,), found.maximum))
+            peak = peaks.setdefault(found.maximum, RunningMax(x.dtype, x.axes, (x,), found.maximum))
             copy = _online(copy, found, peak)
         new[value] = copy
     if not peaks:
         return nest
-    return renested(nest, nest.axes, forms.moved(nest.all_writes(), new), nest.lane)
+    return rebuilt_nest(
+        nest, nest.axes, forms.writes_of_new_values(nest.all_writes(), new), nest.lane
+    )
 
 
-def _online(total: Reduce, found: _ExponentialSum, peak: Peak) -> Value:
+def _online(total: Reduce, found: _ExponentialSum, peak: RunningMax) -> Value:
     """`total`, as a sum against the running `peak` that is then moved to the wanted centre."""
     term = applied("exp", applied("sub", found.x, peak))
     if found.weight is not None:
         term = applied("mul", term, found.weight)
-    against_peak = Rescaled(total.dtype, total.axes, (term,), "sum", total.over, found.maximum)
-    correction = applied("exp", applied("sub", bounded(found.maximum), found.centre))
+    against_peak = RescaledSum(total.dtype, total.axes, (term,), "sum", total.over, found.maximum)
+    correction = applied("exp", applied("sub", made_finite(found.maximum), found.centre))
     return applied("mul", correction, against_peak)
 
 

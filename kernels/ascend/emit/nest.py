@@ -19,16 +19,16 @@ from ...ir import Accumulate, Axis, LoopNest, Reduce, ReductionLoop, Size, Store
 from ...ir.ops import FLOAT32_MAX, OPS, REDUCTIONS, identity
 from ...ir.printer import Code
 from ..chips import Chip
-from .forms import Peak, Rescaled, SharedLoop, Statement, in_order
-from .integers import Integers
-from .tile import Dims, movable_values, reads_zeros
-from .tile_text import TYPES, Term, Tile, product
+from .forms import RescaledSum, RunningMax, SharedLoop, Statement, ordered_statements
+from .integers import IntegerRanges
+from .tile import Dims, hoistable_values, reads_zeros
+from .tile_text import TYPES, Term, TileText, product
 from .values import ValueEmitter, literal, typed_constant
 
 
 class NestEmitter(ValueEmitter):
     def __init__(
-        self, nest: LoopNest, tile: Tile, integers: Integers, chip: Chip, code: Code
+        self, nest: LoopNest, tile: TileText, integers: IntegerRanges, chip: Chip, code: Code
     ) -> None:
         super().__init__(nest, tile, integers, chip, code)
         self._partials: dict[Accumulate, Term] = {}  # Those that stay in the buffer.
@@ -44,7 +44,7 @@ class NestEmitter(ValueEmitter):
         if nest.reduction_loops:
             body = [*nest.body, *nest.writes]
         else:
-            body = in_order(nest, nest.all_values(), nest.writes)
+            body = ordered_statements(nest, nest.all_values(), nest.writes)
         with self._tile_loops():
             for step in body:
                 if isinstance(step, ReductionLoop):
@@ -60,8 +60,8 @@ class NestEmitter(ValueEmitter):
             self._accumulate(statement)
         elif isinstance(statement, Store):
             self._write(statement, neighbours)
-        elif isinstance(statement, Peak):
-            self._raise_peak(statement)
+        elif isinstance(statement, RunningMax):
+            self._update_maximum(statement)
         elif isinstance(statement, Reduce):
             self._reduce(statement)
         else:
@@ -74,25 +74,25 @@ class NestEmitter(ValueEmitter):
         """Each program takes its share of the tiles. Only their number is ever divided."""
         nest = self._nest
         tiling = self._tiling
-        early = [value for value in movable_values(nest) if tiling.is_early(value, nest)]
-        for value in early:
+        hoisted = [value for value in hoistable_values(nest) if tiling.is_hoisted(value, nest)]
+        for value in hoisted:
             if all(map(tiling.spans, value.axes)):
                 self._compute(value)
 
         if tiling.inner:
-            with self._grouped_tile_loops(early):
+            with self._grouped_tile_loops(hoisted):
                 yield
             return
         header = f"for tile in range(tl.program_id(0), {self._tile_count()}, tl.num_programs(0)):"
         with self._code.under(header):
-            self._locate("tile", tiling.cut(nest.axes))
+            self._locate("tile", tiling.looped_axes(nest.axes))
             yield
 
     @contextlib.contextmanager
-    def _grouped_tile_loops(self, early: list[Value]) -> Iterator[None]:
-        """Each program takes a run of tiles, and computes `early` once for each group of them."""
+    def _grouped_tile_loops(self, hoisted: list[Value]) -> Iterator[None]:
+        """Each program takes a run of tiles, and computes `hoisted` once for each group of them."""
         code = self._code
-        cut = self._tiling.cut(self._nest.axes)
+        cut = self._tiling.looped_axes(self._nest.axes)
         inner = [axis for axis in cut if axis in self._tiling.inner]
         outer = [axis for axis in cut if axis not in inner]
 
@@ -109,7 +109,7 @@ class NestEmitter(ValueEmitter):
         groups = f"range({first} // {group_size}, tl.cdiv({last}, {group_size}))"
         with code.under(f"for group in {groups}:"):
             self._locate("group", outer)
-            for value in early:
+            for value in hoisted:
                 self._compute(value)
             low = f"tl.maximum({first} - {group_size} * group, 0)"
             high = f"tl.minimum({last} - {group_size} * group, {group_size})"
@@ -119,7 +119,9 @@ class NestEmitter(ValueEmitter):
 
     def _tile_count(self) -> str:
         nest = self._nest
-        factors: list[Size] = [self._tile.count(axis) for axis in self._tiling.cut(nest.axes)]
+        factors: list[Size] = [
+            self._tile.count(axis) for axis in self._tiling.looped_axes(nest.axes)
+        ]
         if nest.workers:
             # An empty nest still runs if it accumulates, and must then visit no tile.
             for axis in filter(self._tiling.spans, nest.axes):
@@ -149,7 +151,7 @@ class NestEmitter(ValueEmitter):
 
     def _reduction_loop(self, loop: ReductionLoop) -> None:
         tiling = self._tiling
-        peaks = [value.total for value in loop.values if isinstance(value, Peak)]
+        peaks = [value.total for value in loop.values if isinstance(value, RunningMax)]
         # A real loop keeps a running result for each lane, which also blocks a long sum. A running
         # peak is of whole blocks, so then every result is.
         self._running = {}
@@ -159,11 +161,13 @@ class NestEmitter(ValueEmitter):
                 dtype = self._integers.held_type(total)
                 self._running[total] = self._neutral(total.op, dtype, dims)
 
-        ragged = [axis for total in loop.reductions for axis in self._ragged(total, total.over)]
-        peeled = next(iter(tiling.cut(ragged)), None)
+        ragged = [
+            axis for total in loop.reductions for axis in self._axes_to_mask(total, total.over)
+        ]
+        peeled = next(iter(tiling.looped_axes(ragged)), None)
         ends = [*loop.writes, *(total for total in loop.reductions if total not in peaks)]
         for _ in self._loop_bodies(loop, peeled):
-            for statement in in_order(self._nest, loop.values, ends):
+            for statement in ordered_statements(self._nest, loop.values, ends):
                 self._statement(statement, loop.writes)
         for total, lanes in self._running.items():
             self._terms[total] = self._fold(total.op, lanes, total.over)
@@ -174,7 +178,7 @@ class NestEmitter(ValueEmitter):
         for is_tail in (False, True) if peeled else (False,):
             self._tile.unmasked = {peeled} if peeled and not is_tail else set()
             with contextlib.ExitStack() as scopes:
-                for axis in self._tiling.cut(loop.axes):
+                for axis in self._tiling.looped_axes(loop.axes):
                     header = self._loop_header(loop, axis, axis is peeled, is_tail)
                     scopes.enter_context(self._code.under(header))
                     if self._tiling.blocks[axis] > 1:
@@ -196,7 +200,7 @@ class NestEmitter(ValueEmitter):
                 low = whole_blocks
             else:
                 high = whole_blocks
-        if isinstance(loop, SharedLoop) and axis is loop.dealt:
+        if isinstance(loop, SharedLoop) and axis is loop.shared_axis:
             part = tile.position(loop.part).text
             # The tail goes to the last part, which has had the fewest blocks.
             turn = f"({loop.part.size - 1} - {part})" if is_tail else part
@@ -221,7 +225,7 @@ class NestEmitter(ValueEmitter):
             folded = [axis for axis in total.over if axis not in running.dims]
             self._combine(total.op, running, self._fold(total.op, term, folded))
 
-    def _raise_peak(self, peak: Peak) -> None:
+    def _update_maximum(self, peak: RunningMax) -> None:
         """Take this block into the running maximum, and scale the sums so far to the new one."""
         running = self._running[peak.total]
         bounded = f"minimum(maximum({running.text}, {-FLOAT32_MAX}), {FLOAT32_MAX})"
@@ -231,10 +235,10 @@ class NestEmitter(ValueEmitter):
         self._terms[peak] = new
         factor = Term(f"tl.exp({old.text} - {new.text})", peak.dtype, running.dims)
         for total, term in self._running.items():
-            if isinstance(total, Rescaled) and total.peak is peak.total:
+            if isinstance(total, RescaledSum) and total.peak is peak.total:
                 self._code.add(f"{term.text} = {term.text} * {factor.within(term.dims)}")
 
-    def _ragged(self, total: Reduce | Accumulate, over: Iterable[Axis]) -> list[Axis]:
+    def _axes_to_mask(self, total: Reduce | Accumulate, over: Iterable[Axis]) -> list[Axis]:
         """The axes past whose ends the operand is not the reduction's identity."""
         tails = filter(self._tile.has_tail, self._tiling.dims(set(over)))
         return [axis for axis in tails if not reads_zeros(total, axis)]
@@ -243,7 +247,7 @@ class NestEmitter(ValueEmitter):
         """`term` along all of `over`, with the reduction's identity past their ends."""
         dims = self._tiling.dims(over.union(term.dims))
         text = self._spread(term, dims)
-        mask = self._tile.select_mask(self._ragged(total, over), dims)
+        mask = self._tile.select_mask(self._axes_to_mask(total, over), dims)
         if mask:
             neutral = identity(total.op, term.dtype)
             filler = typed_constant(neutral, "int64") if term.dtype == "int64" else literal(neutral)

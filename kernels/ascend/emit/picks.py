@@ -3,7 +3,7 @@
 Lowering spells `x[label]` as `sum(where(position == label, x, 0))`, which costs a comparison and a
 select for every class. The test holds for one element at most. So the row is computed as if it
 held for none, and the label's own element is then dealt with alone: such a sum becomes one
-`Picked` load, and a store that depends on the test is followed by one `Patch`.
+`PickedLoad` load, and a store that depends on the test is followed by one `PatchStore`.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ...ir.walk import reductions_under
 from ...schedule.affine import without
 from ...schedule.algebra import is_op, is_zero
 from . import forms
-from .forms import Patch, Picked, applied, constant, on_new_operands
+from .forms import PatchStore, PickedLoad, applied, constant, on_new_operands
 
 
 class _LabelTest(NamedTuple):
@@ -80,7 +80,7 @@ class _Picker:
             if is_affected and row in value.axes:
                 self._affected.add(value)
 
-        writes = forms.moved(nest.all_writes(), self._elsewhere)
+        writes = forms.writes_of_new_values(nest.all_writes(), self._elsewhere)
         loaded = {load.buffer for load in nest.loads()}
         for write in nest.all_writes():
             if write.value not in self._affected:
@@ -88,7 +88,7 @@ class _Picker:
             # After an update in place, the old element would be gone.
             if not isinstance(write, Store) or write.buffer in loaded:
                 raise _CannotPick
-            patch = Patch(
+            patch = PatchStore(
                 buffer=write.buffer,
                 at=without(write.at, row),
                 value=self._at_label[write.value],
@@ -97,7 +97,7 @@ class _Picker:
             )
             writes.append(patch)
         other_axes = [axis for axis in nest.axes if axis is not row]
-        return forms.renested(nest, other_axes, writes, lane=row)
+        return forms.rebuilt_nest(nest, other_axes, writes, lane=row)
 
     def _value_elsewhere(self, value: Value, is_affected: bool) -> Value:
         if value is self._found.test:
@@ -117,7 +117,7 @@ class _Picker:
         if isinstance(value, Load):
             at = without(value.at, row)
             axes = at.axes | self._found.label.axes
-            return Picked(
+            return PickedLoad(
                 value.dtype, axes, (self._position,), value.buffer, at, value.at.stride(row)
             )
         if isinstance(value, Index):

@@ -15,15 +15,15 @@ from ...ir import Accumulate, Axis, Kernel, Load, LoopNest, Spare
 from ...ir.sizes import ceil_div, round_up
 from ..chips import Chip
 from .integers import Sizes
-from .long_rows import in_one_pass, in_pieces
+from .long_rows import with_online_softmax, with_row_unrolled
 from .picks import with_picks
-from .shared_rows import in_parts
+from .shared_rows import share_rows
 from .tile import Tiling
 from .tiling import ALIGNED_LENGTH, Style, choose_tiling, lane_of, rounded_sizes
 
 _PIECE_COUNTS = (2, 3, 4, 6, 8)
 _MOST_ACCESSES = 48  # Beyond this, Huawei's compiler takes many times as long.
-_SQUEEZE = 1.1  # By lending out the blocks of transfers, the compiler fits this much more.
+_OVERFILL = 1.1  # By lending out the blocks of transfers, the compiler fits this much more.
 _PICKED_ROW = 4096  # From this length on, one row is enough to fill a tile.
 _ROWS_A_CORE = 8  # That keep cores about equally busy.
 _BLOCKS_A_PART = 2  # Fewer do not pay for the launches that sharing a row takes.
@@ -67,7 +67,7 @@ def _plan(
     for original in nests:
         nest, tiling = _best_form(original, setting)
         count = _cores_for_a_row(nest, tiling, setting.chip) if spares else 1
-        shared = in_parts(nest, tiling, count, spare_by_type, spare_used) if count > 1 else None
+        shared = share_rows(nest, tiling, count, spare_by_type, spare_used) if count > 1 else None
         if shared is None:
             passes_by_nest.append([(nest, tiling)])
         else:
@@ -88,7 +88,7 @@ def _best_form(nest: LoopNest, setting: _Setting) -> TiledNest:
     if not _reads_again(nest, tiling):
         return nest, tiling
 
-    online = in_one_pass(nest)
+    online = with_online_softmax(nest)
     if online is not nest:
         tiling = setting.tiling(online)
     if setting.style is Style.FULL and _reads_again(online, tiling):
@@ -122,7 +122,7 @@ def _reads_again(nest: LoopNest, tiling: Tiling) -> bool:
 def _forms_that_may_hold_rows(nest: LoopNest, setting: _Setting) -> Iterator[TiledNest]:
     """The nest squeezed into the buffer, and then unrolled into more and more pieces."""
     chip = setting.chip
-    roomier = replace(chip, buffer_bytes=int(_SQUEEZE * chip.buffer_bytes))
+    roomier = replace(chip, buffer_bytes=int(_OVERFILL * chip.buffer_bytes))
     yield nest, setting._replace(chip=roomier).tiling(nest)
 
     row = nest.lane
@@ -131,7 +131,7 @@ def _forms_that_may_hold_rows(nest: LoopNest, setting: _Setting) -> Iterator[Til
     if any(loop.axes != (row,) for loop in nest.reduction_loops):
         return
     for count in _PIECE_COUNTS:
-        unrolled = in_pieces(nest, row, round_up(ceil_div(row.size, count), ALIGNED_LENGTH))
+        unrolled = with_row_unrolled(nest, row, round_up(ceil_div(row.size, count), ALIGNED_LENGTH))
         if len(unrolled.accesses()) > _MOST_ACCESSES:
             return
         yield unrolled, setting.tiling(unrolled)

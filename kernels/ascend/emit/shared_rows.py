@@ -17,7 +17,7 @@ from ...ir import Affine, Axis, Load, LoopNest, Reduce, ReductionLoop, Store, Va
 from ...ir.walk import reductions_under
 from ...schedule.affine import along, flatten, shift, substitute
 from . import forms
-from .forms import Part, Rescaled, SharedLoop, applied, bounded, renested
+from .forms import PartAxis, RescaledSum, SharedLoop, applied, made_finite, rebuilt_nest
 from .tile import Tiling
 
 
@@ -26,11 +26,11 @@ class Shared(NamedTuple):
     spare_used: int  # The elements of each spare buffer that are taken, earlier nests' included.
 
 
-def in_parts(
+def share_rows(
     nest: LoopNest, tiling: Tiling, count: int, spares: Mapping[str, ir.Spare], spare_used: int
 ) -> Shared | None:
     """Share each row between `count` cores. None if `spares`, which are by type, have no room."""
-    part = Part(-1, count)
+    part = PartAxis(-1, count)
     # Whichever the next launch reads along is dense.
     layout = [part, *nest.axes] if nest.lane in nest.axes else [*nest.axes, part]
     extents = [count if axis is part else tiling.extents[axis] for axis in layout]
@@ -68,7 +68,7 @@ class _Sharer:
         self,
         nest: LoopNest,
         tiling: Tiling,
-        part: Part,
+        part: PartAxis,
         spares: Mapping[str, ir.Spare],
         places: dict[Reduce, Affine],
     ) -> None:
@@ -87,10 +87,12 @@ class _Sharer:
             Store(self._spares[total.dtype], self._places[total], total) for total in totals
         ]
         writes += [write for loop in loops for write in loop.writes]
-        launch = renested(nest, (*nest.axes, self._part), self._moved(writes), nest.lane)
-        launch.body = [self._dealt(step) for step in launch.body]
+        launch = rebuilt_nest(
+            nest, (*nest.axes, self._part), self._after_earlier_launches(writes), nest.lane
+        )
+        launch.body = [self._shared(step) for step in launch.body]
         # A rescaled sum comes after the maximum that it needs.
-        for total in sorted(totals, key=lambda total: isinstance(total, Rescaled)):
+        for total in sorted(totals, key=lambda total: isinstance(total, RescaledSum)):
             self._finished[total] = self._combined(total)
         return launch
 
@@ -98,18 +100,20 @@ class _Sharer:
         """For what is stored once for each row."""
         nest = self._nest
         lane = nest.lane if nest.lane in nest.axes else None
-        return renested(nest, nest.axes, self._moved(nest.writes), lane)
+        return rebuilt_nest(nest, nest.axes, self._after_earlier_launches(nest.writes), lane)
 
-    def _moved(self, writes: list[Write]) -> list[Write]:
+    def _after_earlier_launches(self, writes: list[Write]) -> list[Write]:
         new = forms.rewritten((write.value for write in writes), self._finished.get)
-        return forms.moved(writes, new)
+        return forms.writes_of_new_values(writes, new)
 
-    def _dealt(self, step: Value | ReductionLoop) -> Value | ReductionLoop:
+    def _shared(self, step: Value | ReductionLoop) -> Value | ReductionLoop:
         """A loop along the row, with its axis of most blocks dealt out. Anything else is kept."""
         if not isinstance(step, ReductionLoop) or self._all_parts in step.axes:
             return step
-        dealt = max(step.axes, key=lambda axis: self._tiling.count([axis]))
-        return SharedLoop(step.axes, step.values, step.reductions, step.writes, self._part, dealt)
+        shared_axis = max(step.axes, key=lambda axis: self._tiling.count([axis]))
+        return SharedLoop(
+            step.axes, step.values, step.reductions, step.writes, self._part, shared_axis
+        )
 
     def _partials(self, total: Reduce) -> Value:
         at = substitute(self._places[total], self._part, along(self._all_parts))
@@ -117,9 +121,9 @@ class _Sharer:
 
     def _combined(self, total: Reduce) -> Reduce:
         partials = self._partials(total)
-        if isinstance(total, Rescaled):  # Each core took its sum against its own maximum.
-            core_peak = bounded(self._partials(total.peak))
-            row_peak = bounded(self._finished[total.peak])
+        if isinstance(total, RescaledSum):  # Each core took its sum against its own maximum.
+            core_peak = made_finite(self._partials(total.peak))
+            row_peak = made_finite(self._finished[total.peak])
             partials = applied("mul", partials, applied("exp", applied("sub", core_peak, row_peak)))
         over = frozenset([self._all_parts])
         return Reduce(total.dtype, partials.axes - over, (partials,), total.op, over)

@@ -15,7 +15,7 @@ from typing import TypeVar
 from ... import ir
 from ...ir import Apply, Axis, Load, LoopNest, Reduce, ReductionLoop, Value
 from ...ir.sizes import ceil_div
-from .forms import STRAND_COUNTS, Peak, Statement, operands_of
+from .forms import STRAND_COUNTS, RunningMax, Statement, operands_of
 
 Dims = tuple[Axis, ...]
 A = TypeVar("A", bound=ir.Access)
@@ -60,7 +60,7 @@ class Tiling:
         """Whether one block covers the axis. A scalar position never does."""
         return self.blocks[axis] >= max(2, self.extents[axis])
 
-    def cut(self, axes: Iterable[Axis]) -> list[Axis]:
+    def looped_axes(self, axes: Iterable[Axis]) -> list[Axis]:
         """Those of `axes` that take a loop over their blocks."""
         return [axis for axis in axes if not self.spans(axis)]
 
@@ -78,9 +78,9 @@ class Tiling:
         is_even = isinstance(axis.size, int) and axis.size != 0 and axis.size % block == 0
         return block > 1 and not is_even
 
-    def is_early(self, value: Value, nest: LoopNest) -> bool:
+    def is_hoisted(self, value: Value, nest: LoopNest) -> bool:
         """Whether the value is the same in all the tiles of the innermost loop over tiles."""
-        cut = set(self.cut(nest.axes))
+        cut = set(self.looped_axes(nest.axes))
         if not cut:
             return False
         outer = cut - self.inner if self.inner else set()
@@ -111,18 +111,18 @@ class Tiling:
         return [by_offset[start] for start in run]  # type: ignore[misc]
 
 
-def movable_values(nest: LoopNest) -> list[Value]:
+def hoistable_values(nest: LoopNest) -> list[Value]:
     """Those that can be computed at any time: they need no reduction, and nothing updated."""
     written = {write.buffer for write in nest.all_writes()}
-    movable: dict[Value, None] = {}  # An ordered set.
+    hoistable: dict[Value, None] = {}  # An ordered set.
     for value in nest.all_values():
-        if isinstance(value, Reduce | Peak):
+        if isinstance(value, Reduce | RunningMax):
             continue
         if isinstance(value, Load) and value.buffer in written:
             continue
-        if all(operand in movable for operand in value.operands):
-            movable[value] = None
-    return list(movable)
+        if all(operand in hoistable for operand in value.operands):
+            hoistable[value] = None
+    return list(hoistable)
 
 
 def reads_zeros(total: Statement, axis: Axis) -> bool:

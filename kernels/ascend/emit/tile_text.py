@@ -63,7 +63,7 @@ class Place(NamedTuple):
         return f"tl.store({self.pointers}, {value})"
 
 
-class Tile:
+class TileText:
     """Axis number `n` has the position `i{n}`, the block `BLOCK{n}` and the mask `inside{n}`.
 
     The nests of one launch share a function, so each numbers its axes from its own `first_number`.

@@ -26,8 +26,8 @@ from ...ir import ITEM_BYTES, Affine, Axis, LoopNest
 from ...ir.sizes import ceil_div, round_up
 from ..chips import Chip
 from .footprint import ALIGNMENT, Footprint
-from .forms import Part, Patch, Picked, RowPiece, SharedLoop
-from .integers import Sizes, number
+from .forms import PartAxis, PatchStore, PickedLoad, RowPiece, SharedLoop
+from .integers import Sizes, concrete
 from .tile import Tiling
 from .traffic import BURST, transfers
 
@@ -70,7 +70,7 @@ def rounded_sizes(nests: Iterable[LoopNest], sizes: Sizes) -> dict[str, int]:
         for axis in axes:
             if isinstance(axis.size, int):
                 continue
-            size = number(axis.size, sizes)
+            size = concrete(axis.size, sizes)
             if axis is not lane_of(nest) and axis not in loop_axes:
                 extent = _grown_to(size, least=4, factor=4)
             elif len(set(axes)) > 1:
@@ -138,10 +138,10 @@ def _crossing_axis(addresses: list[Affine], lane: Axis) -> Axis | None:
 
 def _scalar_axes(nest: LoopNest, rounded: Sizes) -> set[Axis]:
     """A block cannot be transferred backwards, nor from a different place in each row."""
-    scalar: set[Axis] = {axis for axis in nest.axes if isinstance(axis, Part)}
+    scalar: set[Axis] = {axis for axis in nest.axes if isinstance(axis, PartAxis)}
     for access in nest.accesses():
-        scalar.update(axis for axis, stride in access.at.terms if number(stride, rounded) < 0)
-        if isinstance(access, Picked | Patch):
+        scalar.update(axis for axis, stride in access.at.terms if concrete(stride, rounded) < 0)
+        if isinstance(access, PickedLoad | PatchStore):
             scalar.update(nest.axes)
     return scalar
 
@@ -169,7 +169,9 @@ class _Grower:
         self._scopes = [nest.axes, *(nest.axes + loop.axes for loop in loops)]
         self._lanes = {lane, *(loop.axes[-1] for loop in loops)}
         # How many programs share an axis.
-        self._parts = {loop.dealt: loop.part.size for loop in loops if isinstance(loop, SharedLoop)}
+        self._parts = {
+            loop.shared_axis: loop.part.size for loop in loops if isinstance(loop, SharedLoop)
+        }
         self._scalar_axes = _scalar_axes(nest, rounded)
 
         accesses = nest.accesses()
@@ -204,7 +206,7 @@ class _Grower:
                 self._stretch(axis)
 
         # An inner loop over tiles is of use only if something is left for the outer one.
-        cut = set(self.tiling.cut(nest.axes))
+        cut = set(self.tiling.looped_axes(nest.axes))
         looped = self.tiling.inner & cut
         return dataclasses.replace(self.tiling, inner=looped if looped != cut else frozenset())
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir import ITEM_BYTES, Access, Accumulate, Affine, Axis, Buffer, Load, LoopNest
-from .forms import Patch, Picked
-from .integers import Sizes, number, points
+from .forms import PatchStore, PickedLoad
+from .integers import Sizes, concrete, points
 from .tile import Tiling
 
 BURST = 64  # Elements along a dense axis that make a transfer worth starting.
@@ -29,7 +29,7 @@ def _transfer(access: Access, nest: LoopNest, tiling: Tiling, cores: int) -> Tra
     item_bytes = ITEM_BYTES[access.buffer.dtype]
     passes = sum(access in loop.values or access in loop.writes for loop in tiling.real_loops(nest))
     repeated_along = tuple(axis for axis in reversed(nest.axes) if axis not in axes)
-    cut = set(tiling.cut(axes))
+    cut = set(tiling.looped_axes(axes))
 
     first_loads = 0
     if not passes and not cut:
@@ -73,7 +73,7 @@ def operand_bytes(nests: Sequence[LoopNest], sizes: Sizes) -> int:
     boxes: dict[tuple[Buffer, bool], set[_Box]] = defaultdict(set)  # By buffer and direction.
     for nest in nests:
         for access in nest.accesses():
-            if not isinstance(access, Accumulate | Picked | Patch) and points(
+            if not isinstance(access, Accumulate | PickedLoad | PatchStore) and points(
                 access.at.axes, sizes
             ):
                 boxes[access.buffer, isinstance(access, Load)].add(_box_of(access.at, sizes))
@@ -87,5 +87,7 @@ def operand_bytes(nests: Sequence[LoopNest], sizes: Sizes) -> int:
 
 
 def _box_of(at: Affine, sizes: Sizes) -> _Box:
-    dims = sorted((number(stride, sizes), number(axis.size, sizes)) for axis, stride in at.terms)
-    return _Box(number(at.offset, sizes), tuple(dims), points(at.axes, sizes))
+    dims = sorted(
+        (concrete(stride, sizes), concrete(axis.size, sizes)) for axis, stride in at.terms
+    )
+    return _Box(concrete(at.offset, sizes), tuple(dims), points(at.axes, sizes))

@@ -12,11 +12,11 @@ from ...ir.sizes import ceil_div
 from ...target import BuildError
 from ..chips import Chip
 from .helpers import helpers_for
-from .integers import LARGEST_OFFSET, Integers, Sizes, number, points, reach
+from .integers import LARGEST_OFFSET, IntegerRanges, Sizes, concrete, largest_offset, points
 from .nest import NestEmitter
 from .plan import Launch, plan
 from .tile import Tiling
-from .tile_text import Tile
+from .tile_text import TileText
 from .tiling import Style
 from .traffic import operand_bytes
 
@@ -34,7 +34,7 @@ _LONGEST_NAME = 49  # Ascend keeps only that many of the last characters.
 
 
 @dataclass(frozen=True)
-class Program:
+class TritonProgram:
     """One launch: a Triton function, for one choice of tiles."""
 
     name: str
@@ -68,7 +68,9 @@ def module_text(functions: Sequence[str]) -> str:
     return "\n\n\n".join([imports, *helpers, *functions]) + "\n"
 
 
-def emit(kernel: Kernel, sizes: Sizes, chip: Chip, style: Style = Style.FULL) -> list[Program]:
+def emit(
+    kernel: Kernel, sizes: Sizes, chip: Chip, style: Style = Style.FULL
+) -> list[TritonProgram]:
     """A program for each launch that has something to do at these sizes."""
     launches: list[tuple[str, Launch]] = []
     for stage_number, stage in enumerate(kernel.stages):
@@ -78,14 +80,16 @@ def emit(kernel: Kernel, sizes: Sizes, chip: Chip, style: Style = Style.FULL) ->
 
     # Bounds are needed for the rewritten nests too, and come from the kernel's own stages.
     rewritten = [[nest for nest, _ in launch] for _, launch in launches]
-    integers = Integers(dataclasses.replace(kernel, stages=[*kernel.stages, *rewritten]), sizes)
-    is_wide = any(reach(nest, sizes) > LARGEST_OFFSET for nest in kernel.nests())
+    integers = IntegerRanges(
+        dataclasses.replace(kernel, stages=[*kernel.stages, *rewritten]), sizes
+    )
+    is_wide = any(largest_offset(nest, sizes) > LARGEST_OFFSET for nest in kernel.nests())
     signature = _signature(kernel, sizes)
 
     programs = []
     for (name, launch), nests in zip(launches, rewritten):
         body, constants = _body(launch, integers, chip, is_wide)
-        program = Program(
+        program = TritonProgram(
             name=name,
             signature=signature,
             constants=constants,
@@ -116,14 +120,14 @@ def _signature(kernel: Kernel, sizes: Sizes) -> dict[str, str]:
 
 
 def _body(
-    launch: Launch, integers: Integers, chip: Chip, is_wide: bool
+    launch: Launch, integers: IntegerRanges, chip: Chip, is_wide: bool
 ) -> tuple[str, dict[str, int]]:
     """The text of a launch's nests, one after another, and the values of their blocks."""
     code = Code(depth=1)
     constants: dict[str, int] = {}
     axes_so_far = 0
     for nest, tiling in launch:
-        tile = Tile(tiling, axes_so_far, is_wide)
+        tile = TileText(tiling, axes_so_far, is_wide)
         NestEmitter(nest, tile, integers, chip, code).emit()
         constants |= tile.constants()
         axes_so_far += len(tiling.blocks)
@@ -141,7 +145,9 @@ def _grid(launch: Launch, sizes: Sizes, chip: Chip) -> int:
 
 def _tile_count(nest: LoopNest, tiling: Tiling, sizes: Sizes) -> int:
     """At the real sizes, where `tiling.count` goes by the rounded ones."""
-    return math.prod(ceil_div(number(axis.size, sizes), tiling.blocks[axis]) for axis in nest.axes)
+    return math.prod(
+        ceil_div(concrete(axis.size, sizes), tiling.blocks[axis]) for axis in nest.axes
+    )
 
 
 def _has_work(nest: LoopNest, sizes: Sizes) -> bool:

@@ -7,10 +7,10 @@ from ...ir import Affine, Apply, Constant, Index, Load, LoopNest, Scalar, Store,
 from ...ir.ops import CONDITIONS, FLOAT32_MAX, OPS
 from ...ir.printer import Code
 from ..chips import Chip
-from .forms import Patch, Picked
-from .integers import Integers
+from .forms import PatchStore, PickedLoad
+from .integers import IntegerRanges
 from .tile import Dims
-from .tile_text import TYPES, Place, Term, Tile, product
+from .tile_text import TYPES, Place, Term, TileText, product
 
 _OF_BOOLS = {"maximum": "or", "minimum": "and"}
 _ROUNDS_TO = {"round_float16": "float16", "round_bfloat16": "bfloat16"}
@@ -23,7 +23,7 @@ class ValueEmitter:
     """The part of `NestEmitter` that knows nothing of loops."""
 
     def __init__(
-        self, nest: LoopNest, tile: Tile, integers: Integers, chip: Chip, code: Code
+        self, nest: LoopNest, tile: TileText, integers: IntegerRanges, chip: Chip, code: Code
     ) -> None:
         self._nest = nest
         self._tile = tile
@@ -121,9 +121,9 @@ class ValueEmitter:
 
     def _base(self, access: Load | Store) -> str:
         """The pointer to which the access's affine offset is added."""
-        if not isinstance(access, Picked | Patch):
+        if not isinstance(access, PickedLoad | PatchStore):
             return access.buffer.name
-        position = access.position if isinstance(access, Patch) else access.operands[0]
+        position = access.position if isinstance(access, PatchStore) else access.operands[0]
         offset = self._term(position, self._tile.offset_type).text
         if access.step != 1:
             offset += f" * {access.step}"
@@ -151,7 +151,7 @@ class ValueEmitter:
 
     def _write(self, store: Store, neighbours: Sequence[Write]) -> None:
         """`neighbours` are the writes of the same loop, among which its other strands may be."""
-        if isinstance(store, Patch):
+        if isinstance(store, PatchStore):
             self._code.add("tl.debug_barrier()")  # The row's own store must have landed.
         strands = self._tiling.strands(store, neighbours)
         if not strands:

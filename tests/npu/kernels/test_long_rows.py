@@ -10,7 +10,12 @@ from torch.nn import functional
 from triton_cases import w, x
 
 from torch_ascend_backend.kernels.ascend.chips import Chip
-from torch_ascend_backend.kernels.ascend.emit.forms import Patch, Peak, Picked, RowPiece
+from torch_ascend_backend.kernels.ascend.emit.forms import (
+    PatchStore,
+    PickedLoad,
+    RowPiece,
+    RunningMax,
+)
 
 INF = torch.inf
 SMALL = Chip(CHIP.name, cores=3, buffer_bytes=24_576)
@@ -86,7 +91,7 @@ def test_a_weight_that_needs_the_maximum_takes_its_own_pass():
 
     with use_target(GuardedNpu(SMALL)):
         check(entropy, x(4, 6500), kernels=1)
-    assert launched and not uses(Peak)
+    assert launched and not uses(RunningMax)
 
 
 def test_a_label_picks_one_cell():
@@ -94,7 +99,7 @@ def test_a_label_picks_one_cell():
     labels[:3] = torch.tensor([0, 4099, -100])
     with use_target(GuardedNpu(SMALL)):
         check(lambda *args: functional.cross_entropy(*args), w(25, 4100), labels, eager=None)
-    assert uses(Picked) and uses(Patch)
+    assert uses(PickedLoad) and uses(PatchStore)
 
 
 def at_label(a, labels):
@@ -116,7 +121,7 @@ def test_labels_outside_the_row_pick_nothing(function, picks):
     labels = torch.tensor([-1, 0, 4099, 4100, 2**31 - 1, -(2**31)], dtype=torch.int32)
     with use_target(GuardedNpu(SMALL)):
         check(function, x(6, 4100), labels, eager=None)
-    assert launched and uses(Picked) == picks
+    assert launched and uses(PickedLoad) == picks
 
 
 @pytest.mark.parametrize(

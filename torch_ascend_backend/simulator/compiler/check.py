@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...kernels.ascend.chips import find_chip
-from ...kernels.ascend.emit.triton_emitter import Program
+from ...kernels.ascend.emit.triton_emitter import TritonProgram
 from .. import session
 from .huawei_compiler import Request, compile_kernels
 
@@ -58,14 +58,17 @@ class KernelReport:
     bound: str | None = None
 
 
-def request_for(program: Program) -> Request:
+def request_for(program: TritonProgram) -> Request:
     return Request(
         program.name, program.source, program.signature, program.constants, session.soc()
     )
 
 
 def launch_of(
-    program: Program, arguments: Sequence[object], operand_bytes: int, table: Sequence[int] = ()
+    program: TritonProgram,
+    arguments: Sequence[object],
+    operand_bytes: int,
+    table: Sequence[int] = (),
 ) -> Launch:
     # Only integers steer a kernel. A learning rate must not make each step a new row.
     plain = (1.0 if isinstance(x, float) else x for x in arguments)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from ...kernels.ascend.emit.forms import renested
+from ...kernels.ascend.emit.forms import rebuilt_nest
 from ...kernels.host.target import HostTarget
 from ...kernels.ir import Kernel, Load, LoopNest
 from ...kernels.ir.walk import reachable
@@ -67,7 +67,7 @@ class PartialKernel:
         def only_kept(stage: list[LoopNest]) -> Iterator[LoopNest]:
             for nest in stage:
                 if writes := [write for write in nest.all_writes() if write.buffer in kept]:
-                    yield renested(nest, nest.axes, writes, nest.lane)
+                    yield rebuilt_nest(nest, nest.axes, writes, nest.lane)
 
         if written != self._written:
             stages = [list(only_kept(stage)) for stage in kernel.stages]
