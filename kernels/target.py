@@ -15,7 +15,7 @@ class BuildError(RuntimeError):
     """A kernel could not be turned into code that runs."""
 
 
-Loaded = Launcher | BuildError
+Loaded = Launcher | BuildError  # One kernel that fails to build does not fail the others.
 
 
 def emitter_bug(error: Exception) -> BuildError:
@@ -45,7 +45,10 @@ class Target(Protocol):
         """Why no kernel can be built here, and what to do about it."""
 
     def declines(self, kernel: Kernel, sizes: Mapping[str, int] | None = None) -> str | None:
-        """Why it would be wrong or slow here, at the first call's sizes. It is asked often."""
+        """Why the kernel would be wrong or slow here, or None. `sizes` are the first call's.
+
+        The fuser asks this of every group that it tries, so it must be quick.
+        """
 
     def source(self, kernel: Kernel) -> str:
         """The kernel's text, for people to read."""

@@ -138,7 +138,7 @@ _GIBIBYTES = {
 
 
 def memory_bytes(soc_name: str) -> int:
-    """Also of a chip that gets no kernels."""
+    """The size of a chip's memory. It goes by name, so that it knows the older chips too."""
     model = soc_name.removeprefix("Ascend")
     sizes = (size for size, models in _GIBIBYTES.items() if model in models.split())
     return next(sizes, 64) << 30

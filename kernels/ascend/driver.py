@@ -29,7 +29,8 @@ Run = Callable[[int, Arguments], None]
 
 # The releases whose launcher's private calling convention `Driver._direct` was written from.
 _KNOWN_RELEASES = ("3.2.0",)
-# triton-ascend 3.2.0 never picks the 950's pipeline, and the next guess it from the PCI bus.
+# triton-ascend 3.2.0 never picks the 950's pipeline, and later 3.2 releases guess the chip from the
+# PCI bus. These options can go once no 3.2 release is supported.
 _950_OPTIONS = {
     "compile_on_910_95": True,
     "enable_select_analysis": True,
@@ -63,7 +64,9 @@ def cann_version() -> str | None:
 
 
 def shared_driver() -> Driver:
-    if isinstance(driver := _started(), str):
+    """The process's one driver. Raises BuildError, with the reason, if there can be none."""
+    driver = _started()
+    if isinstance(driver, str):
         raise BuildError(driver)
     return driver
 
@@ -97,7 +100,11 @@ def _summary(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _toolchain() -> Iterator[None]:
-    """triton-ascend builds with `-std=c++17`, which a wrapper overrides until it asks for C++20."""
+    """Has triton-ascend build its launchers as C++20, if torch's headers need that.
+
+    It passes `-std=c++17`, so `$CC` is set to a script that adds a later flag. This can go when
+    triton-ascend asks for C++20 itself.
+    """
     torch = stacks.installed("torch")
     with _building:
         if not stacks.needs_cxx20(torch):
@@ -122,7 +129,8 @@ class Driver:
         self.on_device: Callable[[int], AbstractContextManager[object]] = torch_npu.npu.device
         self._stream = _stream_getter(torch_npu._C)
         self._launches_directly = release in _KNOWN_RELEASES
-        self._950_options = _950_OPTIONS if stacks.release(release or "")[:2] == (3, 2) else {}
+        is_release_3_2 = stacks.release(release or "")[:2] == (3, 2)
+        self._950_options = _950_OPTIONS if is_release_3_2 else {}
         self._compiled: dict[tuple[object, ...], Run | str] = {}
         self._has_loaded = False
 
@@ -135,7 +143,8 @@ class Driver:
                     self._compiled[key] = self._build(program, device, arguments)
             except Exception as error:
                 self._compiled[key] = f"triton-ascend could not build it: {_summary(error)}"
-        if isinstance(compiled := self._compiled[key], str):
+        compiled = self._compiled[key]
+        if isinstance(compiled, str):
             raise BuildError(compiled)
         return compiled
 
@@ -198,6 +207,7 @@ class Driver:
         return run
 
     def _ordinary(self, program: TritonProgram, device: int, arguments: Arguments) -> Run:
+        """Launches by Triton's public interface, which works in any release."""
         # Or Triton would compile again, between stages, for a size of 1 or an odd address.
         function = define(program.source, program.name).fn
         general = self._triton.jit(function, do_not_specialize=list(program.signature))
@@ -215,9 +225,10 @@ class Driver:
 
 
 def _stream_getter(extension: ModuleType) -> Callable[[int], int]:
-    """The usual getter first waits for torch_npu's task queue to drain.
+    """A function that gives a device's current stream, if possible without waiting.
 
-    That wait is what keeps launches in order when triton-ascend is told to bypass the queue.
+    The usual getter first waits for torch_npu's task queue to drain. That wait is needed only when
+    triton-ascend is told to bypass the queue, to keep the launches in order.
     """
     draining: Callable[[int], int] = extension._npu_getCurrentRawStream
     if os.environ.get("TRITON_ENABLE_TASKQUEUE", "true").lower() not in ("true", "1"):
@@ -226,7 +237,8 @@ def _stream_getter(extension: ModuleType) -> Callable[[int], int]:
     handles: dict[tuple[int, ...], int] = {}
 
     def remembered(device: int) -> int:
-        if (stream := extension._npu_getCurrentStream(device)) not in handles:
+        stream = extension._npu_getCurrentStream(device)
+        if stream not in handles:
             handles[stream] = draining(device)
         return handles[stream]
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from ..ir import Accumulate, Apply, Kernel, LoopNest, Reduce
 from ..ir.ops import OPS
 from .chips import Chip
-from .emit.integers import LARGEST_OFFSET, IntegerRanges, Sizes, concrete
+from .emit.integers import IntegerRanges
+from .emit.launch_sizes import LARGEST_OFFSET, Sizes, concrete
 from .emit.tiling import lane_of
 
 _MOST_BUFFERS = 64

@@ -23,9 +23,12 @@ class Stack:
     def compiles_for(self, chip: Chip) -> bool:
         if chip.is_950:
             return self.cann != "8.5"
-        return chip.name != "Ascend910_9363" or self.compiler is None  # It is in no release yet.
+        if chip.name == "Ascend910_9363":  # No released compiler knows it yet.
+            return self.compiler is None
+        return True
 
     def torch_npu_for(self, torch: str) -> str | None:
+        """This stack's first torch_npu for that release of torch, if it has one."""
         return next((version for version in self.torch_npu if fits(version, torch)), None)
 
 
@@ -76,6 +79,7 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def dotted(version: str | None) -> str:
+    """The version without its suffix: "2.7.1" for "2.7.1.post2"."""
     return ".".join(map(str, release(version or "")))
 
 
@@ -86,12 +90,13 @@ def find_stack(cann: str | None) -> Stack | None:
 
 
 def first_torch_npu_for(torch: str) -> str:
-    """It takes its number from torch's. From 2.10 on, a patch release of torch has got none."""
+    """The number of the torch_npu for a torch. From 2.10 on, patch releases share that of `.0`."""
     numbers = release(torch)
     return dotted(torch) if numbers < (2, 10) else f"{numbers[0]}.{numbers[1]}.0"
 
 
 def fits(torch_npu: str, torch: str) -> bool:
+    """Whether this torch_npu was built for this torch."""
     return dotted(torch_npu) in (dotted(torch), first_torch_npu_for(torch))
 
 

@@ -52,7 +52,7 @@ class Assignment(NamedTuple):
 
 
 def cut(lengths: Sequence[int], tile: int, cores: int) -> list[Assignment]:
-    """Whole tiles, in order, such that no core has more than one tile more than another."""
+    """Divide rows of these lengths between the cores, in whole tiles and as equally as can be."""
     tile_counts = [ceil_div(length, tile) for length in lengths]
     total = sum(tile_counts)
     assignments = []
@@ -97,11 +97,11 @@ def _over_lines(kernel: Kernel, program: TritonProgram, cores: int) -> TritonPro
     ]
     for column, name in enumerate(arguments):
         if name in integer_types:
-            lines.append(
-                f"    {name} = tl.load(table + entry + {column}).to({integer_types[name]})"
-            )
+            value = f"tl.load(table + entry + {column}).to({integer_types[name]})"
         else:  # A float's bits are in the low half of its entry.
-            lines.append(f"    {name} = tl.load(floats + 2 * (entry + {column}))")
+            value = f"tl.load(floats + 2 * (entry + {column}))"
+        lines.append(f"    {name} = {value}")
+    # Each line is one core's whole work, so the body runs as the only program of its grid.
     alone = program.body.replace("tl.program_id(0)", "zero").replace("tl.num_programs(0)", "one")
     body = textwrap.indent("\n".join([*lines, alone]), "    ")
     signature = {"table": "*i64", "floats": "*fp32"}
@@ -109,6 +109,8 @@ def _over_lines(kernel: Kernel, program: TritonProgram, cores: int) -> TritonPro
 
 
 class TableLauncher:
+    """Writes the table for each call, copies it to the device, and launches each stage once."""
+
     def __init__(self, kernel: Kernel, chip: Chip) -> None:
         self.kernel = kernel
         self.chip = chip
@@ -123,14 +125,17 @@ class TableLauncher:
         self._vectors = {access.buffer for access in accesses if access.at.terms}
 
     def __call__(self, *arguments: Tensor | float) -> None:
-        """As any launcher: a table of one row."""
+        """Run a table of one row, so that this can be called as any other launcher is."""
         count = len(self.kernel.buffers)
         tensors = [x[None] for x in arguments[:count] if isinstance(x, Tensor)]
         length, *scalars = map(float, arguments[count:])
         self.run_rows(tensors, [int(length)], [[number] for number in scalars])
 
     def run_rows(self, columns: Sequence[Column], lengths: Sequence[int], scalars: Numbers) -> None:
-        """Partial results must be given as one tensor, with a row for each row."""
+        """Run the kernel for each row. `columns` has one entry for each of the kernel's buffers.
+
+        A buffer of partial results must be given as one tensor, whose first dimension is the rows.
+        """
         device = columns[0][0].device
         with torch.get_device_module(device).device(device):
             launches = self._launches_on(device)
@@ -165,7 +170,8 @@ class TableLauncher:
     ) -> Tensor:
         columns = []
         for buffer, by_row in zip(self.kernel.buffers, addresses):
-            # In the first stage a vector is entered at the start, and partials at the core's own.
+            # In the first stage, a vector's pointer is moved to the assignment's start, and that
+            # of partial results to the core's own. The second stage takes every buffer whole.
             item_bytes = 0 if stage else ITEM_BYTES[buffer.dtype]
             per_element = item_bytes if buffer in self._vectors else 0
             per_core = item_bytes if buffer in self._partials else 0
@@ -182,7 +188,8 @@ class TableLauncher:
         for assignment in assignments:
             line_counts[assignment.core] += 1
         first_lines = itertools.accumulate(line_counts, initial=0)
-        entries = array("q", itertools.chain(first_lines, *zip(*columns)))
+        lines = zip(*columns)
+        entries = array("q", itertools.chain(first_lines, *lines))
         return torch.frombuffer(entries, dtype=torch.int64)
 
     def build(self, device: torch.device, program: TritonProgram) -> Run:

@@ -19,8 +19,8 @@ from .limits import why_declined
 Launches = list[tuple[Run, TritonProgram]]
 T = TypeVar("T")
 _TIGHTER = 0.8  # The share of the buffer that is planned for after an overflow.
-_TYPICAL_SIZE = 1024
-_REMEMBERED_SHAPES = 1024
+_TYPICAL_SIZE = 1024  # Stands for each dynamic size, where there is no launch to give it.
+_REMEMBERED_SHAPES = 1024  # For each kernel.
 
 
 def programs_for(
@@ -53,8 +53,10 @@ def tuning_candidate(kernel: Kernel, chip: Chip) -> Kernel | None:
     def tiling_of(version: Kernel) -> list[object]:
         return [program.key for program in emit(version, sizes, chip)]
 
-    shares_rows = any(isinstance(buffer, Spare) for buffer in kernel.buffers)
-    return candidate if tiling_of(kernel) != tiling_of(candidate) or shares_rows else None
+    may_share_rows = any(isinstance(buffer, Spare) for buffer in kernel.buffers)
+    if tiling_of(kernel) != tiling_of(candidate) or may_share_rows:
+        return candidate
+    return None
 
 
 def with_plain_scalars(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -98,13 +100,15 @@ class KernelLauncher:
         self._ready: dict[tuple[int, tuple[int, ...]], Launches] = {}
 
     def __call__(self, *arguments: Any) -> None:
-        if (device := arguments[0].get_device()) != self._driver.current_device():
+        device = arguments[0].get_device()
+        if device != self._driver.current_device():
             with self._driver.on_device(device):
                 return self(*arguments)
         if self._kernel.scalars:
             arguments = with_plain_scalars(self._kernel, arguments)
         sizes = arguments[self._sizes]
-        if (launches := self._ready.get((device, sizes))) is None:
+        launches = self._ready.get((device, sizes))
+        if launches is None:
             if len(self._ready) >= _REMEMBERED_SHAPES:
                 self._ready.clear()
             planned = partial(programs_for, self._kernel, sizes)
@@ -132,6 +136,8 @@ loaders: list[Callable[[Sequence[Kernel], Chip, Maker], list[Loaded]]] = [_load_
 
 @dataclass(frozen=True)
 class NpuTarget:
+    """The `Target` for one kind of chip."""
+
     chip: Chip
 
     name: ClassVar[str] = "triton"
@@ -149,7 +155,8 @@ class NpuTarget:
         if loaders[-1] is not _load_with_triton:
             return None
         # Looked for, not imported: importing Triton takes seconds.
-        if (spec := importlib.util.find_spec("triton")) is None or spec.origin is None:
+        spec = importlib.util.find_spec("triton")
+        if spec is None or spec.origin is None:
             return f"triton-ascend is not installed: {_how_to_install()}"
         if not (Path(spec.origin).parent / "backends" / "ascend").is_dir():
             remedy = f"pip uninstall triton triton-ascend, then {_how_to_install()}"
@@ -177,7 +184,10 @@ def _how_to_install() -> str:
 
 
 def listing(programs: list[TritonProgram], notes: list[str]) -> str:
+    """One module with all the programs, under comments: `notes`, and how each is launched."""
+    comments = list(notes)
     for program in programs:
         blocks = "".join(f", {name}={size}" for name, size in program.constants.items())
-        notes.append(f"Launched as {program.name}[({program.grid},)](...{blocks})")
-    return "".join(f"# {note}\n" for note in notes) + module_text([x.function for x in programs])
+        comments.append(f"Launched as {program.name}[({program.grid},)](...{blocks})")
+    header = "".join(f"# {comment}\n" for comment in comments)
+    return header + module_text([program.function for program in programs])

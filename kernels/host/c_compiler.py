@@ -37,7 +37,7 @@ _OPTIONAL = (
     # GCC: these passes turn selects into branches, which its vectoriser then gives up on.
     ("-fno-tree-sink -fno-tree-pre -fno-thread-jumps",),
 )
-# Not one for each Compiler: threads that look for it at the same time may each make one.
+# Global, since threads that look for the compiler at the same time may each make a `Compiler`.
 _probing = threading.Lock()
 
 
@@ -45,7 +45,7 @@ _probing = threading.Lock()
 class Compiler:
     command: tuple[str, ...]
     fingerprint: str  # Of the program and of this CPU, got without running anything.
-    _timeouts: list[str] = field(default_factory=list, compare=False)  # Since it last finished.
+    _timeouts: list[str] = field(default_factory=list, compare=False)  # Since its last success.
 
     def library(self, code: str) -> Path:
         """The path of `code`, built now unless the cache has it."""
@@ -87,7 +87,13 @@ class Compiler:
         if self._accepts(*preferred):
             return preferred
         self.build("int probe;", [])  # If it cannot build anything, say why.
-        return [next(filter(self._accepts, group), "") for group in _OPTIONAL]
+        accepted = []
+        for group in _OPTIONAL:
+            for flags in group:
+                if self._accepts(flags):
+                    accepted.append(flags)
+                    break
+        return accepted
 
     def _accepts(self, *flags: str) -> bool:
         try:
@@ -109,7 +115,8 @@ def find_compiler() -> Compiler | None:
 
 @functools.cache
 def _find(chosen: str, path: str | None) -> Compiler | None:
-    for candidate in [chosen] if chosen.strip() else ["cc", "gcc", "clang"]:
+    candidates = [chosen] if chosen.strip() else ["cc", "gcc", "clang"]
+    for candidate in candidates:
         program, *arguments = _words_of(candidate)
         if found := shutil.which(program, path=path):
             # In "ccache gcc" the compiler is an argument.

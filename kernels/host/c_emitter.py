@@ -1,9 +1,15 @@
 """Emits a kernel as plain C: threads over a nest's axes, `omp simd` along its densest axis.
 
-Each nest becomes a function that does the *tasks* from `first` to `last`. A task is one row, or in
-column form one tile of columns. The entry point runs each function through `SHARE` (`c_math.h`),
-which deals the tasks to threads if there is enough work. A nest that accumulates deals out its
-workers instead, and each worker always has the same tasks, so sums never depend on the threads.
+Each nest becomes a function that does the *tasks* from `first` to `last`. A nest has one of two
+forms, according to where its memory is densest:
+
+- In *row form*, as for `x.sum(1)`, a task is one row, and the vectors run along it.
+- In *column form*, as for `x.sum(0)` or for pointwise work, a task is a tile of neighbouring
+  columns, and the vectors run across those.
+
+The entry point runs each function through `SHARE` (`c_math.h`), which divides the tasks between the
+threads if there is enough work. A nest that accumulates divides its workers instead, and each
+worker always has the same tasks, so sums never depend on the number of threads.
 """
 
 import contextlib
@@ -13,6 +19,7 @@ from collections.abc import Iterator
 from .. import ir
 from ..ir.ops import ERRORS
 from ..ir.sizes import ceil_div
+from ..schedule.layout import transposed_axis
 from .c_lanes import Fold, LaneEmitter, Overwrites, Places, fits_one_block
 from .c_text import MEMORY_TYPES, VALUE_TYPES, CCode, neutral, times
 from .row_buffers import cost_of, plan_row_buffers
@@ -67,10 +74,14 @@ def _parameters(kernel: ir.Kernel) -> dict[str, str]:
 
 
 class _NestEmitter(LaneEmitter):
+    """Writes one nest's function: its tasks, its workers, and the loops around the vector loops."""
+
     def __init__(self, nest: ir.LoopNest, overwrites: Overwrites, code: CCode) -> None:
         super().__init__(nest, overwrites, code)
-        self.crossing = _crossing_axis(nest, self.column_lane) if self.column_lane else None
-        if self.crossing:
+        self.transposed_axis: ir.Axis | None = None
+        if self.column_lane:
+            self.transposed_axis = transposed_axis(nest.accesses(), self.column_lane)
+        if self.transposed_axis:
             self.tile = _TRANSPOSE_TILE // 2 if nest.reduction_loops else _TRANSPOSE_TILE
         else:
             self.tile = _COLUMN_TILE if nest.reduction_loops else _STREAM_TILE
@@ -104,7 +115,7 @@ class _NestEmitter(LaneEmitter):
         return f"{rows} * (0.0 + {' + '.join(per_row)})"
 
     def _allocate_row_buffers(self) -> bool:
-        """Declare them all; say whether any is on the heap."""
+        """Declare the buffers that `row_buffers` has planned. Gives whether any is on the heap."""
         code = self.code
         on_heap = []
         for value, loop in self.rows.kept.items():
@@ -113,7 +124,8 @@ class _NestEmitter(LaneEmitter):
             sizes = [axis.size for axis in loop.axes]
             if self.column_lane:
                 sizes.append(self.tile)
-            if all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= _STACK_ELEMENTS:
+            is_static = all(isinstance(size, int) for size in sizes)
+            if is_static and math.prod(sizes) <= _STACK_ELEMENTS:
                 code.add(f"{c_type} {name}[{times(sizes)}];")
             else:
                 whole_lines = f"((i64){times(sizes)} * sizeof({c_type}) + 63) / 64 * 64"
@@ -140,8 +152,9 @@ class _NestEmitter(LaneEmitter):
             counts[lane] = ceil_div(lane.size, self.tile)
         else:
             counts[lane] = f"(({lane.size} + {self.tile - 1}) / {self.tile})"
-        if self.crossing in counts:  # Last, so that the next task uses the rest of each cache line.
-            counts[self.crossing] = counts.pop(self.crossing)
+        if self.transposed_axis in counts:
+            # It goes last, so that the next task uses the rest of each cache line.
+            counts[self.transposed_axis] = counts.pop(self.transposed_axis)
         return counts
 
     # Workers
@@ -166,7 +179,11 @@ class _NestEmitter(LaneEmitter):
 
     @contextlib.contextmanager
     def _worker_tasks(self, tasks: str) -> Iterator[None]:
-        """One worker's loop. A long one moves its columns' sums into doubles after each block."""
+        """The loop over one worker's tasks.
+
+        A float sum of many rows would lose digits. So a long loop goes in blocks, and after each
+        block moves its columns' sums into doubles.
+        """
         code = self.code
         workers = self.nest.workers
         start = f"(i64){tasks} * worker / {workers}"
@@ -229,8 +246,8 @@ class _NestEmitter(LaneEmitter):
         sizes = list(counts.values())
         task = "(u64)task" if len(sizes) > 1 else "task"  # Unsigned division takes fewer steps.
         for depth, (axis, count) in enumerate(counts.items()):
-            tasks_a_step = times(sizes[depth + 1 :])
-            index = task if tasks_a_step == "1" else f"{task} / {tasks_a_step}"
+            tasks_per_step = times(sizes[depth + 1 :])
+            index = task if tasks_per_step == "1" else f"{task} / {tasks_per_step}"
             if count == 1:
                 index = "0"
             elif depth:
@@ -265,9 +282,8 @@ class _NestEmitter(LaneEmitter):
                     scopes.enter_context(code.loop(axis, 0, axis.size))
             if loop.axes == (lane,):  # A scope all the same, since each loop reuses its names.
                 scopes.enter_context(code.block())
-            self._vector_loop(
-                lane, self.rows.computed[loop], loop.writes, folds, self._kept_by(loop)
-            )
+            values = self.rows.computed[loop]
+            self._vector_loop(lane, values, loop.writes, folds, save=self._kept_by(loop))
         for total, fold in zip(loop.reductions, folds):
             if fold.per_lane:
                 self.saved[total] = f"({VALUE_TYPES[total.dtype]}){fold.into}"
@@ -296,9 +312,10 @@ class _NestEmitter(LaneEmitter):
 
     def _kept_by(self, loop: ir.ReductionLoop) -> Places:
         """Where, in its row buffer, the loop leaves each value that a later one will read."""
-        element = "0"
-        for axis in loop.axes:
-            element = f"{axis}" if element == "0" else f"({element}) * {axis.size} + {axis}"
+        outermost, *inner_axes = loop.axes
+        element = str(outermost)
+        for axis in inner_axes:
+            element = f"({element}) * {axis.size} + {axis}"
         if self.column_lane:
             element = f"({element}) * {self.tile} + {self.column_lane} - low"
         return {
@@ -306,16 +323,6 @@ class _NestEmitter(LaneEmitter):
             for value, first_loop in self.rows.kept.items()
             if first_loop is loop
         }
-
-
-def _crossing_axis(nest: ir.LoopNest, lane: ir.Axis) -> ir.Axis | None:
-    """An axis along which some operand is dense though the lanes stride across it."""
-    for access in nest.accesses():
-        if access.at.stride(lane) not in (0, 1):
-            for axis, stride in access.at.terms:
-                if stride == 1:
-                    return axis
-    return None
 
 
 def _total_type(op: str, dtype: str) -> str:

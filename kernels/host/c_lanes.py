@@ -47,9 +47,9 @@ class Fold:
     op: str
     value: ir.Value
     per_lane: bool
-    # An lvalue. A plain maximum and a flag are much quicker than a maximum that keeps NaN.
+    # An lvalue that notes any NaN. With it a plain maximum will do, which is much quicker.
     nan_flag: str = ""
-    condition: str = ""  # Under which this lane has not been combined already.
+    condition: str = ""  # If given, lanes that fail it are left out.
 
     def statement(self, operand: str) -> str:
         into = self.into
@@ -80,9 +80,10 @@ class _Strip(NamedTuple):
 
 
 class LaneEmitter:
-    """Lanes run along each reduction loop (*row* form) or the nest's last axis (*column* form).
+    """The part of a nest's emitter that writes the innermost loops.
 
-    In column form a task has the lanes from `low` to `high`, and each has its own running results.
+    In row form, the lanes run along each reduction loop. In column form they run along the nest's
+    last axis, `column_lane`, from `low` to `high`, and each has its own running results.
     """
 
     def __init__(self, nest: ir.LoopNest, overwrites: Overwrites, code: CCode) -> None:
@@ -119,7 +120,11 @@ class LaneEmitter:
         reductions: list[Fold],
         save: Places,
     ) -> None:
-        """One loop over `lane`, after those of the values that are the same in every lane."""
+        """One loop over `lane`, which computes `values`, makes `writes` and feeds `reductions`.
+
+        What is the same in every lane is computed before it. `save` says which values it keeps for
+        a later loop, and where.
+        """
         code = self.code
         self._statements([value for value in values if lane not in value.axes])
         varying = [value for value in values if lane in value.axes]
@@ -164,7 +169,8 @@ class LaneEmitter:
             self.code.add(f"const i64 block_end = LESSER(block + {_SUM_BLOCK}, {end});")
             yield "block", "block_end"
 
-    # The next two yield wherever the loop's body goes, with the folds that it is to make there.
+    # The next two write a loop around a body. They yield at each place where the caller is to write
+    # that body, with the folds that it is to make there.
 
     def _simd_loop(
         self, lane: ir.Axis, start: object, end: object, parts: list[Fold], clauses: str
@@ -191,7 +197,11 @@ class LaneEmitter:
         clauses: str,
         strip: _Strip,
     ) -> Iterator[list[Fold]]:
-        """Whole vectors only: the last steps back over what is done, and folds only the rest."""
+        """Loops of whole vectors, with no scalar tail.
+
+        If the row does not end on a whole strip, a last one overlaps the one before it. In a row of
+        20, with strips of 16, that takes elements 4 to 19, and folds only those from 16 on.
+        """
         code = self.code
         size = lane.size
         width = strip.width
@@ -243,7 +253,7 @@ class LaneEmitter:
         return fits_one_block([lane]) and all(self._can_repeat(write, strip) for write in writes)
 
     def _can_repeat(self, write: ir.Write, strip: _Strip) -> bool:
-        """Whether a lane that has made this write would make the same one again."""
+        """Whether the write can safely be made twice, as it is where two strips overlap."""
         changed = self._overwrites.get(write.buffer, write.buffer)
         return isinstance(write, ir.Store) and changed not in strip.loaded
 
@@ -302,18 +312,19 @@ def _part_of(fold: Fold, number: int) -> Fold:
 def _strip_for(values: Sequence[ir.Value], writes: Sequence[ir.Write]) -> _Strip:
     loaded = [value.buffer for value in values if isinstance(value, ir.Load)]
     buffers = loaded + [write.buffer for write in writes]
-    narrowest = min([4, *(ir.ITEM_BYTES[buffer.dtype] for buffer in buffers)])
-    return _Strip(4 // narrowest, sum(map(cost_of, values)), loaded)
+    float_bytes = ir.ITEM_BYTES["float32"]
+    narrowest = min([float_bytes, *(ir.ITEM_BYTES[buffer.dtype] for buffer in buffers)])
+    return _Strip(vectors=float_bytes // narrowest, cost=sum(map(cost_of, values)), loaded=loaded)
 
 
 def _is_unrolled(lane: ir.Axis, strip: _Strip) -> bool:
-    """Wholly or not at all: a short row can then stay in registers from one loop to the next."""
+    """Whether to unroll all the strips, so that a short row stays in registers between loops."""
     return strip.cost <= _CHEAP_BODY and lane.size <= _LONGEST_UNROLLED
 
 
 def _in_lane(part: Fold, condition: str) -> Fold:
     """The same fold, into the running result of lane `j` of a strip."""
-    nan_flag = part.nan_flag and f"{part.nan_flag}s[j]"
+    nan_flag = f"{part.nan_flag}s[j]" if part.nan_flag else ""
     return replace(part, into=f"{part.into}s[j]", nan_flag=nan_flag, condition=condition)
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from .. import ir
 from ..ir.ops import identity
-from ..ir.printer import Code
+from ..ir.printer import Code, product_text
 
 # The short names are typedefs in `c_math.h`.
 VALUE_TYPES = {"bool": "i32", "int32": "i32", "int64": "i64", "float32": "float"}
@@ -38,16 +38,6 @@ def neutral(reduction: str, dtype: str) -> str:
 
 
 def times(factors: Iterable[ir.Size]) -> str:
-    """A product that needs no brackets around it, with its constants multiplied out."""
-    constant = 1
-    parts = []
-    for factor in factors:
-        if isinstance(factor, int):
-            constant *= factor
-        else:
-            parts.append(str(factor))
-    if constant != 1 or not parts:
-        parts.append(str(constant))
-    if len(parts) == 1:
-        return parts[0]
-    return f"({' * '.join(parts)})"
+    """A product that can be a divisor: it is in brackets if it has several factors."""
+    text = product_text(factors)
+    return f"({text})" if " * " in text else text

@@ -43,8 +43,9 @@ def plan_row_buffers(nest: ir.LoopNest, column_lane: ir.Axis | None) -> RowPlan:
         lane = column_lane or loop.axes[-1]
         costly = {value for value in _costly_values(loop) if lane in value.axes}
         reused = costly & first_computed_in.keys()
-        opened = set(loop.values) - reused
-        needed = set(reachable(loop.roots(), descend=opened.__contains__))
+        # The operands of a reused value are not needed on its account.
+        computable = set(loop.values) - reused
+        needed = set(reachable(loop.roots(), descend=computable.__contains__))
 
         plan.computed[loop] = []
         for value in loop.values:

@@ -16,7 +16,7 @@ from ..target import BuildError, Launcher, Loaded, emitter_bug
 from .c_compiler import Compiler, find_compiler, interruption
 from .c_emitter import ENTRY, emit_c
 
-_ROWS_A_WORKER = 32
+_ROWS_PER_WORKER = 32
 _MOST_WORKERS = 256
 _MOST_COMPILERS = 16  # That run at once.
 _MOST_FAILURES = 3  # A compiler that has failed tends to fail slowly again.
@@ -32,7 +32,7 @@ class HostTarget:
     cores: int = 4
 
     def workers(self, rows: int) -> int:
-        return max(2, min(rows // _ROWS_A_WORKER, _MOST_WORKERS))
+        return max(2, min(rows // _ROWS_PER_WORKER, _MOST_WORKERS))
 
     def unavailable(self) -> str | None:
         if find_compiler():
@@ -54,6 +54,7 @@ class HostTarget:
         if compiler is None:
             return [BuildError(self.unavailable())] * len(kernels)
         codes = [_emitted(kernel) for kernel in kernels]
+        # Kernels with the same code, as those of like layers have, are built once.
         distinct = {code: kernel for code, kernel in zip(codes, kernels) if isinstance(code, str)}
         built = _build_in_parallel(compiler, distinct)
         return [built[code] if isinstance(code, str) else code for code in codes]

@@ -53,6 +53,9 @@ class Axis:
         return f"i{self.number}"
 
 
+AxisSet = frozenset[Axis]
+
+
 class Affine(NamedTuple):
     """`offset + sum(stride * axis)`, in elements. No stride is known to be 0."""
 
@@ -87,7 +90,7 @@ class Buffer:
 
 
 class Spare(Buffer):
-    """`SPARE_ELEMENTS` that no nest uses, for an emitter that shares a row between cores."""
+    """Scratch memory that no nest uses. Cores that share a row exchange their results in it."""
 
 
 @dataclass(eq=False)
@@ -141,7 +144,7 @@ class Reduce(Value):
     """A row of `ops.REDUCTIONS`, over all of its loop. The operand may lack some of those axes."""
 
     op: str
-    over: frozenset[Axis]
+    over: frozenset[Axis]  # The axes of its loop.
 
 
 @dataclass(eq=False)
@@ -221,6 +224,7 @@ class LoopNest:
         return [total for loop in self.reduction_loops for total in loop.reductions]
 
     def accumulates(self) -> list[Accumulate]:
+        """The writes that leave partial results."""
         return [write for write in self.all_writes() if isinstance(write, Accumulate)]
 
     def loads(self) -> list[Load]:
@@ -240,7 +244,7 @@ class Kernel:
     scalars: tuple[Scalar, ...]
     stages: list[list[LoopNest]]  # A second stage finishes what the first has accumulated.
     comments: tuple[str, ...] = ()  # The user's source lines: any text, to be escaped.
-    # Tiled in the way that came a close second, for tuning to try.
+    # Asks for plain loops along the rows, so that tuning can time them against the usual tiles.
     is_tuning_candidate: bool = False
     # For a result, an input that may be the very same memory. Only on the host.
     overwrites: dict[Buffer, Buffer] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Tensor expressions: the few primitives into which every lowered operator is expanded.
 
-An expression says what a tensor holds as a function of its index. `indexing` evaluates it at the
-axes of a kernel. Types here are those of values, so half types are already float32.
+An expression says what a tensor holds as a function of its index. `schedule/indexing.py` evaluates
+it at the axes of a kernel. Types here are those of values, so half types are already float32.
 
 Rules build them with the functions of this module and Python's operators, which broadcast:
 
@@ -64,10 +64,10 @@ class Source(Expr):
     """A view of the tensor `key`: loaded, unless the kernel computes that tensor itself."""
 
     key: Hashable
-    stored_as: str
+    stored_as: str  # The type in memory, which may be a half type.
     strides: Shape
     offset: Size
-    computed: Expr | None = None
+    computed: Expr | None = None  # How to compute this view. None if it can only be loaded.
 
 
 @dataclass(eq=False, repr=False)
@@ -106,7 +106,10 @@ class Reduction(Expr):
 
 
 class Walk(NamedTuple):
-    """One dimension of a view's operand is read at `start + step * index[dim]`."""
+    """One dimension of a view's operand is read at `start + step * index[dim]`.
+
+    `x[3, 1::2]` has the walks `Walk(None, start=3)` and `Walk(0, start=1, step=2)`.
+    """
 
     dim: int | None  # None: it is read at `start` alone.
     start: Size = 0
@@ -141,7 +144,8 @@ class Concat(Expr):
 class Masked(Expr):
     """`operand` where the index along `dim` is below `extent`, and `fill` elsewhere.
 
-    All of `operand` may be read, so unlike a concat this never has to end a kernel.
+    All of `operand` is safe to read. So where the loop cannot be cut at `extent`, a mask becomes a
+    `where`, whereas a concat would end the kernel.
     """
 
     operand: Expr
@@ -151,8 +155,8 @@ class Masked(Expr):
 
 
 def full(shape: Sequence[Size], number: Number, dtype: str) -> Expr:
-    as_python = {"bool": bool, "float32": float}.get(dtype, int)
-    return Full(tuple(shape), dtype, as_python(number))
+    python_type = {"bool": bool, "float32": float}.get(dtype, int)
+    return Full(tuple(shape), dtype, python_type(number))
 
 
 def iota(shape: Sequence[Size], dim: int, dtype: str) -> Expr:
@@ -168,10 +172,14 @@ def apply(op: str, *operands: Operand) -> Expr:
     # Not the type of a condition, which is last in `valid_label` and first in `where`.
     dtype = tensors[0].dtype if op == "valid_label" else tensors[-1].dtype
     shape = _broadcast([tensor.shape for tensor in tensors])
-    expanded = [
-        expand(x, shape) if isinstance(x, Expr) else full(shape, x, dtype) for x in operands
-    ]
-    return Map(shape, "bool" if OPS[op].gives_bool else dtype, op, tuple(expanded))
+    expanded = []
+    for operand in operands:
+        if isinstance(operand, Expr):
+            expanded.append(expand(operand, shape))
+        else:
+            expanded.append(full(shape, operand, dtype))
+    result_type = "bool" if OPS[op].gives_bool else dtype
+    return Map(shape, result_type, op, tuple(expanded))
 
 
 def _broadcast(shapes: Sequence[Shape]) -> Shape:

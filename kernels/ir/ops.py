@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 FLOAT32_MAX = 2.0**128 - 2.0**104
+FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # From here on, a number rounds to infinity.
 CONDITIONS = {"where": 0, "valid_label": 1}  # The position of the operand that is a bool.
 
 
@@ -29,7 +30,7 @@ class KernelError(NamedTuple):
     message: str
 
 
-# By the row of OPS that makes the check. Its C has the bit written out.
+# The last two are named for the rows of OPS that make the checks, whose C has the bit written out.
 ERRORS = {
     "memory": KernelError(1, MemoryError, "a kernel could not allocate its row buffers"),
     "valid_label": KernelError(2, IndexError, "Target is out of bounds."),
@@ -109,7 +110,7 @@ REDUCTIONS = {
 def identity(reduction: str, dtype: str) -> int | float:
     """The result of reducing nothing, which also changes no other result."""
     if reduction in ("sum", "prod"):
-        number = int(reduction == "prod")
+        number = 1 if reduction == "prod" else 0
         return float(number) if dtype == "float32" else number
     if dtype == "float32":
         return -math.inf if reduction == "max" else math.inf

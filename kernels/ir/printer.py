@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 from .. import ir
@@ -32,6 +33,16 @@ class Code:
         yield
         self._depth -= 1
         self.add(*footer)
+
+
+def product_text(factors: Iterable[ir.Size | str]) -> str:
+    """Such as `n0 * 32` for `[4, n0, 8]`, in C or Python. It has no brackets around it."""
+    factors = list(factors)
+    constant = math.prod(factor for factor in factors if isinstance(factor, int))
+    parts = [str(factor) for factor in factors if not isinstance(factor, int)]
+    if constant != 1 or not parts:
+        parts.append(str(constant))
+    return " * ".join(parts)
 
 
 def text_of(kernel: ir.Kernel) -> str:

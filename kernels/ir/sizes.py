@@ -37,7 +37,8 @@ def round_up(size: int, unit: int) -> int:
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor`, if that is provably whole."""
     if isinstance(size, int) and isinstance(divisor, int):
-        return size // divisor if divisor and size % divisor == 0 else None
+        is_whole = divisor != 0 and size % divisor == 0
+        return size // divisor if is_whole else None
     return _symbolic_quotient(size, divisor)
 
 
@@ -53,7 +54,7 @@ def _symbolic_quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
-    """Those of a contiguous tensor."""
+    """The strides of a contiguous tensor of this shape."""
     return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
@@ -65,7 +66,7 @@ def is_dense(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
 
 @dataclass(frozen=True)
 class Shapes:
-    """What the caller knows about its symbols."""
+    """What tracing knows about symbolic sizes: what it can prove, and their values in this call."""
 
     proves: Callable[[sympy.Basic], bool]
     estimate: Callable[[sympy.Expr], int]  # Guides choices of speed, never of correctness.

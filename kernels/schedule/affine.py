@@ -40,7 +40,7 @@ class Cut(Exception):
 
 
 def numbered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    """In the order of their numbers, so that nothing depends on the order of a set."""
+    """The axes sorted by number, so that no kernel depends on the order of a set."""
     return tuple(sorted(axes, key=lambda axis: axis.number))
 
 
@@ -57,6 +57,7 @@ def combine(scaled: Iterable[tuple[Affine, Size]], offset: Size = 0) -> Affine:
             offset += index.offset * factor
         for axis, stride in index.terms:
             strides[axis] = strides.get(axis, 0) + stride * factor
+
     terms = []
     for axis in numbered(strides):
         stride = tidy(strides[axis])
@@ -130,11 +131,17 @@ def unflatten(flat: Affine, shape: Sequence[Size], shapes: Shapes) -> tuple[Affi
 
 
 def refine_to(axis: Axis, stride: Size, reach: Size, shapes: Shapes) -> None:
-    """Ask for `axis` to be refined, if a step of its outer part would then move by `reach`."""
+    """Raise `Refine` if `axis` can be split so that each step of its outer part moves by `reach`.
+
+    For `2 * i` with `i < 12`, and a reach of 8, that is `i = 4 * outer + inner`.
+    """
     distance = tidy(-stride) if is_backward(stride, shapes) else stride
-    inner = exact_quotient(reach, distance)
-    if inner not in (None, 1) and exact_quotient(axis.size, inner) not in (None, 1):
-        raise Refine(axis, inner)
+    inner_size = exact_quotient(reach, distance)
+    if inner_size in (None, 1):
+        return
+    outer_size = exact_quotient(axis.size, inner_size)
+    if outer_size not in (None, 1):
+        raise Refine(axis, inner_size)
 
 
 def _divmod(flat: Affine, size: Size, shapes: Shapes) -> tuple[Affine, Affine] | None:
@@ -158,7 +165,8 @@ def _divmod(flat: Affine, size: Size, shapes: Shapes) -> tuple[Affine, Affine] |
     low, high = bounds(remainder, shapes)
     if shapes.at_most(0, low) and shapes.at_most(high + 1, size):
         return quotient, remainder
-    if shapes.at_most(-size, low) and shapes.at_most(high, -1):  # As `size - 1 - axis` is split.
+    # After a flip the remainder may be all negative, and then borrows one from the quotient.
+    if shapes.at_most(-size, low) and shapes.at_most(high, -1):
         return shift(quotient, -1), shift(remainder, size)
     for axis, stride in remainder.terms:
         refine_to(axis, stride, size, shapes)
@@ -169,8 +177,9 @@ def _divmod_offset(offset: Size, size: Size) -> tuple[Size, Size]:
     """Some `whole` and `rest` for which `offset == whole * size + rest`."""
     if isinstance(offset, int) and isinstance(size, int):
         return divmod(offset, size)
-    whole = rest = 0
-    for addend in offset.args if isinstance(offset, sympy.Add) else [offset]:
+    whole = 0
+    rest = 0
+    for addend in sympy.Add.make_args(offset):
         times = exact_quotient(tidy(addend), size)
         if times is None:
             rest += addend

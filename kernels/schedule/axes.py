@@ -18,10 +18,12 @@ _Guess = list[Affine | None]  # A position, with None where nothing suggests an 
 
 
 class Axes:
-    """A kernel's axes. Each has a key that outlives a restart, so that it can be refined.
+    """Hands out a kernel's axes.
 
-    `refinements` has, by key, the size of the inner axis that is to be split off. `computed` holds
-    the keys of the tensors that the kernel makes itself.
+    A refinement starts the evaluation again, with new `Axis` objects. So each axis has a *key*,
+    such as "dimension 1 of this expression", that is the same in every attempt. `refinements` has,
+    by key, the size of the inner axis that is to be split off. `computed` holds the keys of the
+    tensors that the kernel makes itself.
     """
 
     def __init__(self, refinements: dict[Hashable, Size], computed: Keys, shapes: Shapes) -> None:
@@ -38,7 +40,8 @@ class Axes:
     def piece(self, axis: Axis, size: Size, taken: frozenset[Axis]) -> Affine:
         """An index over part of `axis`. Parts of one size share an axis, and hence a loop."""
         whole = self._cut_from.get(axis, axis)
-        # A valid extent bounds a tile and the tensors that it is read from and written to alike.
+        # Pieces of one symbolic size share an axis even if they are cut from different axes: the
+        # same valid extent bounds a tile, its source and its destination.
         family = self.key_of[whole] if isinstance(size, int) else None
         index = self._fresh((family, "piece"), size, taken)
         for piece in index.axes:
@@ -46,22 +49,28 @@ class Axes:
         return index
 
     def complete(self, x: ex.Expr, known: Sequence[Affine | None]) -> Position:
-        """A position in `x` that covers each dimension left open in `known`.
+        """A position in `x` that has the indices of `known`, and axes for those that are None.
 
         The first choice is where the operands were evaluated, then idle axes, and then new ones.
         """
         index = list(known)
-        taken = frozenset(axis for part in index if part for axis in part.axes)
+        taken: frozenset[Axis] = frozenset()
+        for part in index:
+            if part is not None:
+                taken |= part.axes
+
         for dim, guess in enumerate(self._guess(x, {})):
-            if index[dim] is None and guess is not None and not guess.axes & taken:
+            if index[dim] is None and guess is not None and guess.axes.isdisjoint(taken):
                 index[dim] = guess
                 taken |= guess.axes
-        for dim, size in enumerate(x.shape):
-            if index[dim] is None:
+
+        position = []
+        for dim, (part, size) in enumerate(zip(index, x.shape)):
+            if part is None:
                 part = self._from_idle_axes(size, taken) or self._fresh((x, dim), size, taken)
-                index[dim] = part
                 taken |= part.axes
-        return tuple(part or ZERO for part in index)
+            position.append(part)
+        return tuple(position)
 
     def _fresh(self, key: Hashable, size: Size, taken: frozenset[Axis]) -> Affine:
         """An index over `size` that has none of the axes that are `taken`."""
@@ -106,18 +115,21 @@ class Axes:
         if x in guessed:
             return guessed[x]
         found: Sequence[Affine | None] = [None] * len(x.shape)
-        if self._by_key:
+        if self._by_key:  # Before the first axis is made, nothing can have been evaluated.
             found = self.evaluated_at.get(x) or self._from_operands(x, guessed)
         guess: _Guess = []
         for part, size in zip(found, x.shape):
             if size == 1:
                 guess.append(ZERO)
-            else:
-                guess.append(part if part and covers(part, size) else None)
+            elif part is not None and covers(part, size):
+                guess.append(part)
+            else:  # As for a slice, which reaches only some of the dimension.
+                guess.append(None)
         guessed[x] = guess
         return guess
 
     def _from_operands(self, x: ex.Expr, guessed: dict[ex.Expr, _Guess]) -> Sequence[Affine | None]:
+        """A position in `x` that agrees with where its operands have been evaluated."""
         guess: _Guess = [None] * len(x.shape)
         match x:
             case ex.Source(computed=ex.Expr() as computed) if x.key in self.computed:
@@ -146,13 +158,19 @@ class Axes:
 
 
 def _part_of(address: Affine, size: Size, stride: Size, shapes: Shapes) -> Affine:
-    """The terms of `address` that walk one dimension, of this size and stride, of its memory."""
+    """The terms of `address` that walk one dimension, of this size and stride, of its memory.
+
+    Of the address `8 * i + j` in a contiguous [4, 8], they are `i` for dimension 0 and `j` for 1.
+    """
     if size == 1:
         return ZERO
     terms = []
     for axis, axis_stride in address.terms:
         step = exact_quotient(axis_stride, stride)  # In elements of the dimension.
-        if step is None or not (isinstance(step, int) or shapes.at_most(0, step)):
+        if step is None:
+            continue
+        has_known_direction = isinstance(step, int) or shapes.at_most(0, step)
+        if not has_known_direction:
             continue
         refine_to(axis, step, size, shapes)
         if exact_quotient(size, tidy(step * axis.size)) is not None:

@@ -4,7 +4,7 @@ A finished kernel knows nothing of the graph. Its arguments are called `in0`, `o
 so the same work in another layer has the same text, and is compiled once.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import sympy
@@ -18,6 +18,7 @@ from .axes import Keys
 from .indexing import Output, evaluate
 from .layout import lay_out
 from .nests import Scratches, Stages, arrange
+from .values import Values
 
 _SERIAL_LAUNCHES = 16  # Work that is left to one core is too much if it takes this many launches.
 
@@ -35,12 +36,12 @@ class BuiltKernel:
     """A kernel, with what to pass for each of its arguments."""
 
     kernel: ir.Kernel
-    buffers: list[Hashable]  # A source's key, or a Scratch.
-    sizes: list[ir.Size]
-    scalars: list[Hashable]
+    buffers: list[Hashable]  # The key of an `ex.Source`, or a Scratch.
+    sizes: list[ir.Size]  # In the graph's own symbols.
+    scalars: list[Hashable]  # The key of an `ex.ScalarArgument`.
     time: float  # As `cost` models it.
     traffic: int  # In bytes.
-    is_serial: bool  # Much work, in too few rows to share out.
+    is_serial: bool  # Whether much of its work would run on one core.
 
 
 class _SizeArguments:
@@ -54,6 +55,10 @@ class _SizeArguments:
             return size
         return self.symbols.setdefault(size, sympy.Symbol(f"n{len(self.symbols)}"))
 
+    def hints(self, shapes: Shapes) -> dict[str, int]:
+        """The value of each argument, by name, in the call that is being compiled."""
+        return {str(symbol): shapes.hint(size) for size, symbol in self.symbols.items()}
+
 
 def build_kernel(
     outputs: list[Output], computed: Keys, target: Target, shapes: Shapes
@@ -63,34 +68,30 @@ def build_kernel(
     values = evaluation.values
     stages, scratch = arrange(evaluation.stores, target, shapes)
 
+    # Laying a nest out copies it, and the copy refers to the kernel's arguments by name.
     buffers = _named_buffers(stages, list(values.buffers.values()), scratch)
-    scalars = {
-        scalar: ir.Scalar(scalar.dtype, scalar.axes, (), f"a{number}")
-        for number, scalar in enumerate(values.scalars)
-    }
+    scalars = _named_scalars(values.scalars)
     sizes = _SizeArguments()
-    renamed: dict[object, object] = dict([*buffers.items(), *scalars.items()])
-    stages = [[lay_out(nest, shapes, sizes.name, renamed) for nest in stage] for stage in stages]
+    named: dict[object, object] = dict([*buffers.items(), *scalars.items()])
+    stages = [[lay_out(nest, shapes, sizes.name, named) for nest in stage] for stage in stages]
     nests = [nest for stage in stages for nest in stage]
-    hints = {symbol: shapes.hint(size) for size, symbol in sizes.symbols.items()}
-    kernel_shapes = Shapes(proves=lambda _: False, estimate=hints.__getitem__)
+    hints = sizes.hints(shapes)
+    kernel_shapes = Shapes(proves=lambda _: False, estimate=lambda symbol: hints[str(symbol)])
 
-    keys: dict[ir.Buffer, Hashable] = {buffer: key for key, buffer in values.buffers.items()}
-    for buffer, elements in scratch.items():
-        keys[buffer] = Scratch(buffer.dtype, elements)
-    passed_for = {named: keys[buffer] for buffer, named in buffers.items()}
+    keys = _keys_of_buffers(values, scratch)
+    passed_for = {buffers[buffer]: keys[buffer] for buffer in buffers}
     sharing_rows = [nest for nest in nests if cost.shares_rows(nest, target, kernel_shapes)]
     for spare in _spare_buffers(sharing_rows):
         passed_for[spare] = Scratch(spare.dtype, ir.SPARE_ELEMENTS)
 
-    size_names = tuple(map(str, hints))
-    kernel = ir.Kernel("kernel", tuple(passed_for), size_names, tuple(scalars.values()), stages)
-    objection = target.declines(kernel, dict(zip(size_names, hints.values())))
+    kernel = ir.Kernel("kernel", tuple(passed_for), tuple(hints), tuple(scalars.values()), stages)
+    objection = target.declines(kernel, hints)
     if objection:
         raise Unfusable(objection)
 
     traffic = {nest: cost.traffic(nest, kernel_shapes) for nest in nests}
     on_one_core = [nest for nest in nests if not nest.axes and nest not in sharing_rows]
+    most_on_one_core = _SERIAL_LAUNCHES * target.launch_bytes
     return BuiltKernel(
         kernel=kernel,
         buffers=list(passed_for.values()),
@@ -98,9 +99,7 @@ def build_kernel(
         scalars=list(values.scalars.values()),
         time=cost.time_of(stages, target, kernel_shapes),
         traffic=sum(traffic.values()),
-        is_serial=any(
-            traffic[nest] > _SERIAL_LAUNCHES * target.launch_bytes for nest in on_one_core
-        ),
+        is_serial=any(traffic[nest] > most_on_one_core for nest in on_one_core),
     )
 
 
@@ -121,6 +120,21 @@ def _named_buffers(
         for number, buffer in enumerate(buffers):
             named[buffer] = ir.Buffer(f"{role}{number}", buffer.dtype)
     return named
+
+
+def _named_scalars(scalars: Iterable[ir.Value]) -> dict[ir.Value, ir.Scalar]:
+    return {
+        scalar: ir.Scalar(scalar.dtype, scalar.axes, (), f"a{number}")
+        for number, scalar in enumerate(scalars)
+    }
+
+
+def _keys_of_buffers(values: Values, scratch: Scratches) -> dict[ir.Buffer, Hashable]:
+    """What the caller is to pass for each buffer."""
+    keys: dict[ir.Buffer, Hashable] = {buffer: key for key, buffer in values.buffers.items()}
+    for buffer, elements in scratch.items():
+        keys[buffer] = Scratch(buffer.dtype, elements)
+    return keys
 
 
 def _spare_buffers(nests: list[ir.LoopNest]) -> list[ir.Spare]:

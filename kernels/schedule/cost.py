@@ -29,7 +29,8 @@ def traffic(nest: ir.LoopNest, shapes: Shapes) -> int:
 
 def time_of(stages: list[list[ir.LoopNest]], target: Target, shapes: Shapes) -> float:
     launches = len(stages) if target.stages_are_launches else 1
-    work = sum(min(_nest_times(nest, target, shapes)) for stage in stages for nest in stage)
+    nests = [nest for stage in stages for nest in stage]
+    work = sum(min(_nest_times(nest, target, shapes)) for nest in nests)
     return launches * target.launch_bytes + work
 
 
@@ -40,7 +41,7 @@ def shares_rows(nest: ir.LoopNest, target: Target, shapes: Shapes) -> bool:
 
 
 def _nest_times(nest: ir.LoopNest, target: Target, shapes: Shapes) -> tuple[float, float]:
-    """With a core for each row, and with rows shared, which takes a launch for each loop."""
+    """Two times: with each row on one core, and with each shared, at a launch for each loop."""
     work = traffic(nest, shapes) + _additions_in(nest, shapes) * _BYTES_PER_ADDITION
     rows = shapes.points(nest.axes)
     if nest.lane in nest.axes:
@@ -79,6 +80,6 @@ def _additions(steps: Iterable[object], axes: tuple[ir.Axis, ...], shapes: Shape
         elif isinstance(value, ir.Apply) and value.axes:
             # What does not vary along the innermost loop is computed outside it.
             innermost = axes[-1]
-            uses = 1 if innermost in value.axes else max(1, shapes.hint(innermost.size))
-            total += OPS[value.op].cost * points / uses
+            reuses = 1 if innermost in value.axes else max(1, shapes.hint(innermost.size))
+            total += OPS[value.op].cost * points / reuses
     return total

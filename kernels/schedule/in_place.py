@@ -10,25 +10,30 @@ from .. import ir
 
 def can_overwrite(kernel: ir.Kernel, source: ir.Buffer, result: ir.Buffer) -> bool:
     """Whether the kernel stays right if both pointers are to the same memory."""
-    uses = [
-        (nest, access)
-        for nest in kernel.nests()
-        for access in nest.accesses()
-        if access.buffer in (source, result)
-    ]
-    stores = [access for _, access in uses if isinstance(access, ir.Store)]
-    if source.dtype != result.dtype or [store.buffer for store in stores] != [result]:
+    if source.dtype != result.dtype:
         return False
+    nests = [nest for nest in kernel.nests() if _accesses_to(nest, source, result)]
+    if len(nests) != 1:  # Nests run in any order.
+        return False
+    (nest,) = nests
 
-    (store,) = stores
-    nest, *other_nests = dict.fromkeys(nest for nest, _ in uses)
-    if other_nests or any(access.at != store.at for _, access in uses):
+    accesses = _accesses_to(nest, source, result)
+    stores = [access for access in accesses if isinstance(access, ir.Store)]
+    if len(stores) != 1 or stores[0].buffer is not result:
         return False
-    return source in {load.buffer for load in nest.loads()} - _loaded_after(store, nest)
+    (store,) = stores
+    if any(access.at != store.at for access in accesses):
+        return False
+    is_loaded = any(load.buffer is source for load in nest.loads())
+    return is_loaded and source not in _loaded_after(store, nest)
+
+
+def _accesses_to(nest: ir.LoopNest, *buffers: ir.Buffer) -> list[ir.Access]:
+    return [access for access in nest.accesses() if access.buffer in buffers]
 
 
 def _loaded_after(store: ir.Store, nest: ir.LoopNest) -> set[ir.Buffer]:
-    """By the loops that follow the store's own. That one loads before it stores."""
+    """The buffers that later loops than the store's load. Its own loop loads before it stores."""
     loaded: set[ir.Buffer] = set()
     is_stored = False
     for loop in nest.reduction_loops:

@@ -9,13 +9,15 @@ address of a load. For `x.t().exp()`, with `x` of shape [3, 4]:
 Sometimes the next index would not be affine, and `affine` asks for other axes:
 
 - To *refine* an axis is to split it in two everywhere, so the whole evaluation starts again.
+  `x.t().reshape(12)` at `i < 12` would load `x[4 * (i % 3) + i // 3]`. The next attempt has
+  `i = 3 * outer + inner`, and loads `x[4 * inner + outer]`.
 - To *cut* an axis is to give each of its pieces a loop, so only the store or the reduction that
-  runs over that axis starts again, once for each piece.
+  runs over that axis starts again, once for each piece. `cat([a, b])`, of 5 and 7 elements, becomes
+  `out[i] = a[i]` for `i < 5`, and `out[j + 5] = b[j]` for `j < 7`.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -23,7 +25,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from .. import ir
-from ..ir import expr as ex
+from ..ir import AxisSet, expr as ex
 from ..ir.ops import REDUCTIONS
 from ..ir.sizes import Shapes, is_dense, product, tidy
 from . import affine
@@ -35,8 +37,11 @@ from .values import Values, is_neutral
 _MOST_CUTS = 96
 _MOST_UNROLLED = 4  # A reduction this short is cheaper as arithmetic, and then fuses with anything.
 
+# Cutting a loop at a mask skips the padding, but a reshape cannot refine a piece of unknown size.
+# So masks may at first cut any dimension, then only dimension 0, and then none.
+_MASK_LIMITS = (math.inf, 1, 0)
+
 T = TypeVar("T")
-AxisSet = frozenset[ir.Axis]
 Cuts = dict[Hashable, int]  # Where to cut an axis, by its key.
 
 
@@ -50,40 +55,61 @@ class Output:
 
 def evaluate(outputs: Sequence[Output], computed: Keys, shapes: Shapes) -> Evaluator:
     """Stores for `outputs`. The sources named in `computed` are evaluated instead of loaded."""
-    # The largest tensor names the axes; among equals the last, which reaches the most operands.
-    ordered = sorted(reversed(outputs), key=lambda out: -shapes.hint(product(out.value.shape)))
-    refinements: dict[Hashable, ir.Size] = {}
-    # Cutting at a mask skips its padding, but a reshape cannot refine a piece of unknown size.
-    # So masks are first let cut any dimension, then only the rows, and then none.
-    mask_limits = [math.inf, 1, 0]
-    planned_cuts: Cuts = {}
-    without_planned_cuts = None
+    try:
+        return _Search(outputs, computed, shapes).run()
+    except RecursionError:
+        raise Unfusable("the kernel would be too large") from None
 
-    while True:
-        evaluator = Evaluator(Axes(refinements, computed, shapes), mask_limits[0], planned_cuts)
-        try:
-            for output in ordered:
-                evaluator.store(output)
-        except Refine as request:
-            refinements[evaluator.axes.key_of[request.axis]] = request.inner
-            continue
-        except Unfusable:
-            if without_planned_cuts:  # They were only an economy.
-                return without_planned_cuts
-            mask_limits = [limit for limit in mask_limits if limit <= evaluator.last_masked_cut]
-            if not mask_limits:
-                raise
-            refinements.clear()
-            continue
-        except RecursionError:
-            raise Unfusable("the kernel would be too large") from None
 
-        if planned_cuts:
-            return evaluator
-        planned_cuts = evaluator.cuts_of_reduced_axes()
+class _Search:
+    """Evaluates the outputs again and again, each time with what the last attempt has shown."""
+
+    def __init__(self, outputs: Sequence[Output], computed: Keys, shapes: Shapes) -> None:
+        def elements(output: Output) -> int:
+            return shapes.hint(product(output.value.shape))
+
+        # The first output chooses the axes. That is the largest, and among equals the last, which
+        # reaches the most operands.
+        self._outputs = sorted(reversed(outputs), key=elements, reverse=True)
+        self._computed = computed
+        self._shapes = shapes
+        self._refinements: dict[Hashable, ir.Size] = {}
+        self._mask_limit = _MASK_LIMITS[0]
+
+    def run(self) -> Evaluator:
+        found = self._with_as_many_masks_cut_as_fit()
+        planned_cuts = found.cuts_of_reduced_axes()
         if not planned_cuts:
-            return evaluator
-        without_planned_cuts = evaluator
+            return found
+        try:
+            return self._refined_until_affine(planned_cuts)
+        except Unfusable:
+            return found  # The planned cuts would only have saved some loads.
+
+    def _with_as_many_masks_cut_as_fit(self) -> Evaluator:
+        while True:
+            try:
+                return self._refined_until_affine(planned_cuts={})
+            except Unfusable:
+                # Another attempt can help only if it forbids a cut that this one has made.
+                last_cut = self._attempt.last_masked_cut
+                stricter = [limit for limit in _MASK_LIMITS if limit <= last_cut]
+                if not stricter:
+                    raise
+                self._mask_limit = stricter[0]
+                self._refinements.clear()
+
+    def _refined_until_affine(self, planned_cuts: Cuts) -> Evaluator:
+        while True:
+            axes = Axes(self._refinements, self._computed, self._shapes)
+            self._attempt = Evaluator(axes, self._mask_limit, planned_cuts)
+            try:
+                for output in self._outputs:
+                    self._attempt.store(output)
+            except Refine as request:
+                self._refinements[axes.key_of[request.axis]] = request.inner
+            else:
+                return self._attempt
 
 
 class Evaluator:
@@ -109,10 +135,12 @@ class Evaluator:
     def cuts_of_reduced_axes(self) -> Cuts:
         """The cuts to plan for another attempt, if any.
 
-        A row that is reduced whole, and used in pieces, is read once if both are in pieces.
+        A norm may sum a whole row, whose two halves a rotary embedding then uses. If the sum is cut
+        into the same halves, both have the same loads, and the row is read once.
         """
         reductions = [value for value in self.values.all() if isinstance(value, ir.Reduce)]
-        if not any(axis in self._static_cuts for total in reductions for axis in total.over):
+        reduced_axes = {axis for total in reductions for axis in total.over}
+        if reduced_axes.isdisjoint(self._static_cuts):
             return {}
         return {self.axes.key_of[axis]: at for axis, at in self._static_cuts.items()}
 
@@ -179,7 +207,7 @@ class Evaluator:
         index = affine.unflatten(flat, x.shape, self._shapes)
         if index is not None:
             return self.value(x, index)
-        # The shapes share no factors, which does not matter to what is dense all the way down.
+        # No index into `x` is affine. Contiguous data can still be read at the flat position.
         if (x, flat) not in self._evaluated:
             self._evaluated[x, flat] = self._dense_value(x, flat)
         return self._evaluated[x, flat]
@@ -209,7 +237,7 @@ class Evaluator:
         position = index[x.dim]
         first = 0
         last = len(x.pieces) - 1
-        while first < last:  # By halves, or a concat would cost the square of its length.
+        while first < last:  # A binary search, or a long concat would take quadratic time.
             middle = (first + last + 1) // 2
             if affine.is_below(position, x.starts[middle], self._shapes):
                 last = middle - 1
@@ -223,6 +251,7 @@ class Evaluator:
         if is_inside is not None:
             return self.value(x.operand, index) if is_inside else self.value(x.fill, ())
 
+        # The loop is not cut, so each element is tested: `where(index < extent, operand, fill)`.
         operand = self.value(x.operand, index)
         fill = self.value(x.fill, ())
         if operand is fill:
@@ -268,7 +297,8 @@ class Evaluator:
             piece = self.axes.piece(axis, size, _axes_of(index) - {axis})
             position = affine.shift(piece, start)
             piece_index = tuple(affine.substitute(part, axis, position) for part in index)
-            results += self._in_pieces(piece_index, loop_axes - {axis} | piece.axes, body)
+            piece_axes = (loop_axes - {axis}) | piece.axes
+            results += self._in_pieces(piece_index, piece_axes, body)
         return results
 
     def _make_planned_cut(self, loop_axes: AxisSet) -> None:
@@ -289,7 +319,10 @@ class Evaluator:
             parts = self._unrolled(x, index)
         else:
             parts = self._reduced_pieces(x, index)
-        return functools.reduce(functools.partial(self._combine, x), parts)
+        total, *others = parts
+        for part in others:
+            total = self._combine(x, total, part)
+        return total
 
     def _combine(self, x: ex.Reduction, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.values.apply(REDUCTIONS[x.op].combine, x.dtype, a, b)
@@ -297,7 +330,8 @@ class Evaluator:
     def _unrolled(self, x: ex.Reduction, index: Position) -> list[ir.Value]:
         """The operand at each of the points that are reduced."""
         parts = []
-        for point in itertools.product(*(range(x.operand.shape[dim]) for dim in x.dims)):
+        ranges = [range(x.operand.shape[dim]) for dim in x.dims]
+        for point in itertools.product(*ranges):
             position = list(index)
             for dim, at in zip(x.dims, point):
                 position[dim] = ir.Affine(at)
@@ -312,7 +346,8 @@ class Evaluator:
         def evaluate_piece(position: Position, over: AxisSet) -> tuple[ir.Value, AxisSet]:
             return self.value(x.operand, position), over
 
-        pieces = self._in_pieces(whole, _axes_of(whole) - _axes_of(index), evaluate_piece)
+        reduced_axes = _axes_of(whole) - _axes_of(index)
+        pieces = self._in_pieces(whole, reduced_axes, evaluate_piece)
         # Pieces of one size are combined element by element, and then reduced together.
         by_axes: dict[AxisSet, ir.Value] = {}
         for value, over in pieces:

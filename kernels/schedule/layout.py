@@ -32,6 +32,16 @@ def densest(accesses: Sequence[Access], shapes: Shapes) -> Axis | None:
     return max(votes, key=lambda axis: votes[axis], default=None)
 
 
+def transposed_axis(accesses: Iterable[Access], lane: Axis) -> Axis | None:
+    """The dense axis of the first access that is strided along `lane`, as a transposed one is."""
+    for access in accesses:
+        if access.at.stride(lane) not in (0, 1):
+            for axis, stride in access.at.terms:
+                if stride == 1:
+                    return axis
+    return None
+
+
 def memory_order(axes: Iterable[Axis], accesses: Sequence[Access], shapes: Shapes) -> list[Axis]:
     """Outermost first, by each axis's stride in the heaviest access that has it."""
     lane = densest(accesses, shapes)
@@ -39,7 +49,12 @@ def memory_order(axes: Iterable[Axis], accesses: Sequence[Access], shapes: Shape
     for access in sorted(accesses, key=lambda access: -_weight(access, shapes)):
         for axis, stride in access.at.terms:
             strides.setdefault(axis, abs(shapes.hint(stride)))
-    return sorted(axes, key=lambda axis: (axis is lane, -strides.get(axis, 0), axis.number))
+
+    def depth(axis: Axis) -> tuple[bool, int, int]:
+        """The lane goes last. Before it, longer strides go first, and numbers break ties."""
+        return axis is lane, -strides.get(axis, 0), axis.number
+
+    return sorted(axes, key=depth)
 
 
 def lay_out(
@@ -68,10 +83,9 @@ def lay_out(
         else:
             body.append(copier.copy(step))
     writes = [copier.copy(write) for write in nest.writes]
-    lane = densest(accesses, shapes)
-    return ir.LoopNest(
-        copier.axes(outer_order), body, writes, lane and new_axes.get(lane), nest.workers
-    )
+    old_lane = densest(accesses, shapes)
+    lane = new_axes.get(old_lane) if old_lane else None
+    return ir.LoopNest(copier.axes(outer_order), body, writes, lane, nest.workers)
 
 
 def _indices_in(nest: ir.LoopNest) -> list[ir.Affine]:
@@ -124,6 +138,7 @@ class _NestCopier:
         return self._copies[item]
 
     def _field(self, name: str, old: Any) -> Any:
+        """The new value of one dataclass field, of any kind of value or write."""
         match name:
             case "axes" | "over":
                 return frozenset(self.axes(old))

@@ -15,12 +15,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from .. import ir
-from ..ir import Value, Write
+from ..ir import AxisSet, Value, Write
 from ..ir.sizes import Shapes, product
 from ..ir.walk import loads_under, reachable, reductions_under
 from ..target import Target
 from .affine import Unfusable, numbered
-from .partials import AxisSet, choose_partials, split_into_partials, workers_for
+from .partials import choose_partials, split_into_partials, workers_for
 
 Stages = list[list[ir.LoopNest]]
 Scratches = dict[ir.Buffer, ir.Size]  # The buffers of partial results, with the elements of each.
@@ -28,12 +28,12 @@ _Placed = tuple[Write, AxisSet | None]  # A write, with the axes of its nest if 
 
 
 def arrange(stores: list[ir.Store], target: Target, shapes: Shapes) -> tuple[Stages, Scratches]:
+    """The nests that make `stores`, and the buffers that they need for partial results."""
     loaded = {load.buffer for load in loads_under(store.value for store in stores)}
     updates = [store for store in stores if store.buffer in loaded]
     stores = [store for store in stores if not _rewrites_what_is_there(store)]
 
     first_stage: list[_Placed] = []
-    second_stage: list[_Placed] = []
     scratch: Scratches = {}
     workers: dict[AxisSet, int] = {}
     partials = choose_partials(stores, target, shapes)
@@ -42,28 +42,36 @@ def arrange(stores: list[ir.Store], target: Target, shapes: Shapes) -> tuple[Sta
         accumulate = split_into_partials(reduction, rows, workers[rows], shapes)
         scratch[accumulate.buffer] = product([workers[rows], accumulate.worker_stride])
         first_stage.append((accumulate, rows))
+
+    second_stage: list[_Placed] = []
     for store in stores:
         if any(reduction in partials for reduction in reductions_under([store.value])):
             second_stage.append((store, None))
         else:
             first_stage.append((store, None))
 
-    stages: Stages = []
-    for placed in filter(None, (first_stage, second_stage)):
-        stage = []
-        for rows, writes in _share_nests(placed).items():
-            nest = nest_of(rows, writes, loaded)
-            if nest.accumulates():
-                nest.workers = workers[rows]
-            stage.append(nest)
-        stages.append(stage)
+    stages = [
+        _stage_of(placed, loaded, workers) for placed in (first_stage, second_stage) if placed
+    ]
     if updates:
         _require_safe_in_place(updates, [nest for stage in stages for nest in stage])
     return stages, scratch
 
 
+def _stage_of(
+    placed: Sequence[_Placed], loaded: set[ir.Buffer], workers: dict[AxisSet, int]
+) -> list[ir.LoopNest]:
+    stage = []
+    for rows, writes in _share_nests(placed).items():
+        nest = nest_of(rows, writes, loaded)
+        if nest.accumulates():
+            nest.workers = workers[rows]
+        stage.append(nest)
+    return stage
+
+
 def _rewrites_what_is_there(store: ir.Store) -> bool:
-    """As most of the pieces do when a slice of an input is updated."""
+    """Whether it stores what it has just loaded, as the pieces outside an updated slice do."""
     value = store.value
     return isinstance(value, ir.Load) and value.buffer is store.buffer and value.at == store.at
 
@@ -94,6 +102,7 @@ def _share_nests(placed: Sequence[_Placed]) -> dict[AxisSet, list[Write]]:
 
 
 def _require_row_reduction(reduction: ir.Reduce, rows: AxisSet) -> None:
+    """Raise Unfusable unless each row of a nest over `rows` can compute the reduction by itself."""
     if not reduction.axes <= rows or reduction.over & rows:
         raise Unfusable("it needs the finished result of a reduction along other axes")
     # Repeating a reduction is left to the cost model only where its cost is certain.
@@ -104,6 +113,26 @@ def _require_row_reduction(reduction: ir.Reduce, rows: AxisSet) -> None:
 
 def nest_of(rows: AxisSet, writes: list[Write], loaded: set[ir.Buffer]) -> ir.LoopNest:
     """The nest over `rows` that makes `writes`. `loaded` has the buffers that the kernel reads."""
+    outer_writes = [write for write in writes if write.at.axes <= rows]
+
+    body: dict[Value | ir.ReductionLoop, None] = {}  # An ordered set.
+    for loop in _loops_by_level(rows, writes, loaded):
+        for value in _computed_for(loop.roots()):
+            if value.axes <= rows:  # It is the same all along the loop, and so goes before it.
+                body[value] = None
+            else:
+                loop.values.append(value)
+        body[loop] = None
+    for value in _computed_for([write.value for write in outer_writes]):
+        if value.axes <= rows:
+            body[value] = None
+    return ir.LoopNest(numbered(rows), list(body), outer_writes)
+
+
+def _loops_by_level(
+    rows: AxisSet, writes: list[Write], loaded: set[ir.Buffer]
+) -> list[ir.ReductionLoop]:
+    """The nest's loops in order, with their reductions and writes, but as yet no values."""
     loops: dict[tuple[int, AxisSet], ir.ReductionLoop] = {}  # By level and axes.
 
     def loop_at(level: int, axes: AxisSet) -> ir.ReductionLoop:
@@ -118,28 +147,14 @@ def nest_of(rows: AxisSet, writes: list[Write], loaded: set[ir.Buffer]) -> ir.Lo
             loop_at(levels[value], value.over).reductions.append(value)
             levels[value] += 1
 
-    outer_writes = []
     for write in writes:
-        if write.at.axes <= rows:
-            outer_writes.append(write)
-            continue
-        # An update in place waits until no loop is left to read the old value.
-        level = max(levels.values()) if write.buffer in loaded else levels[write.value]
-        loop_at(level, write.at.axes - rows).writes.append(write)
-
-    body: dict[Value | ir.ReductionLoop, None] = {}  # An ordered set.
-    for key in sorted(loops, key=lambda key: key[0]):
-        loop = loops[key]
-        for value in _computed_for(loop.roots()):
-            if value.axes <= rows:
-                body[value] = None
-            else:
-                loop.values.append(value)
-        body[loop] = None
-    for value in _computed_for([write.value for write in outer_writes]):
-        if value.axes <= rows:
-            body[value] = None
-    return ir.LoopNest(numbered(rows), list(body), outer_writes)
+        loop_axes = write.at.axes - rows
+        if loop_axes:
+            # An update in place waits until no loop is left to read the old value.
+            level = max(levels.values()) if write.buffer in loaded else levels[write.value]
+            loop_at(level, loop_axes).writes.append(write)
+    in_order = sorted(loops, key=lambda level_and_axes: level_and_axes[0])
+    return [loops[key] for key in in_order]
 
 
 def _computed_for(roots: list[Value]) -> list[Value]:

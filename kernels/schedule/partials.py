@@ -3,11 +3,19 @@
 A norm's backward needs a sum along each row for the input's gradient, and a sum down each column
 for the weight's. To read the data once, one nest over the rows must do both. So the column sum is
 *accumulated*: each of a fixed number of workers sums its own rows into a partial result, and a
-second stage adds those up. The same is done for a sum with too few results to occupy the cores.
-There are no atomics, so the bits do not depend on which worker finishes first.
+second stage adds those up.
+
+    stage 1    for each row i of worker w:    partial[w, j] += x[i, j]
+    stage 2    for each column j:             out[j] = sum(partial[w, j] over w)
+
+The same is done for a sum with too few results to occupy the cores. There are no atomics, so the
+bits do not depend on which worker finishes first.
 """
 
+from collections.abc import Iterator
+
 from .. import ir
+from ..ir import AxisSet
 from ..ir.sizes import Shapes, product
 from ..ir.walk import loads_under, reductions_under
 from ..target import Target
@@ -15,9 +23,7 @@ from .affine import along, combine, flatten
 from .cost import VECTOR_LANES
 from .layout import densest, memory_order
 
-AxisSet = frozenset[ir.Axis]
-
-_ROWS_WORTH_STREAMING = 256
+_ROWS_WORTH_STREAMING = 256  # On the host, a column this long is summed by reading whole rows.
 _DYNAMIC_ROWS = 1024  # What to plan for when the first call's rows say little about later ones.
 _LAUNCHES_WORTH_SHARING = 4  # Work that takes one core longer than this pays for a second stage.
 
@@ -29,38 +35,45 @@ def choose_partials(
     reductions = reductions_under(store.value for store in stores)
     if not reductions:
         return {}
-
-    # A result that another reduction needs, or that is broadcast, cannot wait for a second stage.
-    needed_early = set(reductions_under(total.operands[0] for total in reductions))
-    for store in stores:
-        for total in reductions_under([store.value]):
-            if total.axes != store.at.axes:
-                needed_early.add(total)
+    needed_early = _needed_in_first_stage(reductions, stores)
     can_wait = [total for total in reductions if total not in needed_early]
-    along_rows = [
-        total for total in can_wait if densest(loads_under([total]), shapes) in total.over
-    ]
+    along_rows = [total for total in can_wait if _runs_along_dense_axis(total, shapes)]
 
     # The nest that the kernel has in any case, in which others can be accumulated for nothing.
-    leaders = [total for total in reductions if total in needed_early] + along_rows
-    main_rows = next((total.axes for total in leaders if total.axes), None)
+    row_reductions = [total for total in reductions if total in needed_early] + along_rows
+    main_rows = next((total.axes for total in row_reductions if total.axes), None)
+
+    def nests_to_try(total: ir.Reduce) -> Iterator[AxisSet]:
+        inner_reductions = reductions_under(total.operands)
+        if inner_reductions:  # It can only be in their nest.
+            yield max((inner.axes for inner in inner_reductions), key=len)
+            return
+        if main_rows:
+            yield main_rows
+        if _pays_by_itself(total, total in along_rows, target, shapes):
+            yield total.over
 
     partials = {}
     for total in can_wait:
-        candidates = []
-        beneath = reductions_under(total.operands)
-        if beneath:  # It can only be in their nest.
-            candidates.append(max((inner.axes for inner in beneath), key=len))
-        else:
-            if main_rows:
-                candidates.append(main_rows)
-            if _pays_by_itself(total, total in along_rows, target, shapes):
-                candidates.append(total.over)
-        for rows in candidates:
+        for rows in nests_to_try(total):
             if _can_accumulate(total, rows):
                 partials[total] = rows
                 break
     return partials
+
+
+def _needed_in_first_stage(reductions: list[ir.Reduce], stores: list[ir.Store]) -> set[ir.Reduce]:
+    """The reductions whose results another reduction needs, or a store broadcasts."""
+    needed = set(reductions_under(total.operands[0] for total in reductions))
+    for store in stores:
+        for total in reductions_under([store.value]):
+            if total.axes != store.at.axes:
+                needed.add(total)
+    return needed
+
+
+def _runs_along_dense_axis(total: ir.Reduce, shapes: Shapes) -> bool:
+    return densest(loads_under([total]), shapes) in total.over
 
 
 def _can_accumulate(total: ir.Reduce, rows: AxisSet) -> bool:
@@ -83,12 +96,13 @@ def _pays_by_itself(total: ir.Reduce, is_along_rows: bool, target: Target, shape
     leaves_cores_idle = results < target.cores * (1 if is_along_rows else VECTOR_LANES)
     width = 1 if is_along_rows else min(results, VECTOR_LANES)
     # In bytes of traffic, of which one core moves only its share in a given time.
-    time_on_one_core = 4 * length * width * target.cores
+    time_on_one_core = ir.ITEM_BYTES["float32"] * length * width * target.cores
     is_long = time_on_one_core > _LAUNCHES_WORTH_SHARING * target.launch_bytes
     return leaves_cores_idle and length > results and is_long
 
 
 def workers_for(rows: AxisSet, target: Target, shapes: Shapes) -> int:
+    """How many workers share a nest over `rows`. The number is fixed when the kernel is made."""
     count = shapes.points(rows)
     if not _is_static(rows):
         count = max(count, _DYNAMIC_ROWS)
@@ -105,7 +119,7 @@ def split_into_partials(
     """Change `total` into a reduction over partial results, and return what accumulates those."""
     (value,) = total.operands
     within_row = total.over - rows
-    if within_row:
+    if within_row:  # As for `x.sum()` in a nest over the rows: each row is first summed by itself.
         value = ir.Reduce(total.dtype, value.axes - within_row, (value,), total.op, within_row)
 
     kept = memory_order(total.axes, loads_under([value]), shapes)

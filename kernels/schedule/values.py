@@ -53,13 +53,9 @@ class Values:
         first = operands[0]
         if _is_rounded_already(first, op):
             return first
-        if (
-            op == "cast"
-            and dtype == "int32"
-            and isinstance(first, ir.Index)
-            and _is_small(first.at)
-        ):
-            return self.index(first.at, dtype)
+        narrows = op == "cast" and dtype == "int32"
+        if narrows and isinstance(first, ir.Index) and _has_small_coefficients(first.at):
+            return self.index(first.at, dtype)  # So that it is never computed in int64.
         if op in ("maximum", "minimum") and isinstance(first, ir.Constant):
             operands = operands[::-1]  # Triton's form tests the first for NaN, as a tensor.
         if dtype == "float32" and len(operands) == 2:
@@ -93,6 +89,6 @@ def _is_rounded_already(value: ir.Value, op: str) -> bool:
     return op.startswith("round_") and is_op(value, op)
 
 
-def _is_small(at: ir.Affine) -> bool:
+def _has_small_coefficients(at: ir.Affine) -> bool:
     sizes = [at.offset, *(stride for _, stride in at.terms)]
     return all(isinstance(size, int) and abs(size) < 2**30 for size in sizes)

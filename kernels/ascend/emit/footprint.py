@@ -3,12 +3,15 @@
 The estimate has three parts:
 
 - *transfers*: a block for each load and store, twice over, so that one tile can move while another
-  is computed. The compiler can squeeze a larger tile in by lending those blocks out, but then one
-  tile's transfers must wait for another's arithmetic;
-- *lasting* blocks: partial results, and what the compiler fills once before the loops;
+  is computed. The compiler can fit a larger tile by reusing those blocks for other values, but then
+  one tile's transfers must wait for another's arithmetic;
+- *persistent* blocks: partial results, and what the compiler fills once before the loops;
 - *temporaries*: the most values that are alive at once, with the scratch of the running operator.
 
-`tests/npu/kernels/test_compiler_sweep.py` checks it against the compiler.
+For `exp(x) * 2` in bfloat16, each element of a tile takes 8 bytes of transfers: 2 in and 2 out,
+twice over. It takes 4 more for one float32 temporary, which each step overwrites.
+
+`tests/npu/kernels/test_compiler_sweep.py` checks the estimate against the compiler.
 """
 
 import math
@@ -37,14 +40,14 @@ _INTERLEAVED_BYTES = {Load: 20, Store: 40}  # For each element of each strand.
 
 
 class _Timed(NamedTuple):
-    """A statement in the order of running, with its loop if that takes more than one turn."""
+    """A statement of the nest, with the loop that it is in, unless the tile holds that loop."""
 
     statement: Statement
     loop: ReductionLoop | None
 
 
 class Footprint:
-    """What does not depend on the tiling is worked out once, since many tilings are tried."""
+    """The estimate for one nest. What no tiling changes is worked out once, as many are tried."""
 
     def __init__(self, nest: ir.LoopNest) -> None:
         self._nest = nest
@@ -70,7 +73,10 @@ class Footprint:
         return math.ceil(needed_in_all * self._padding_factor(tiling)) + _RESERVE
 
     def _padding_factor(self, tiling: Tiling) -> int:
-        """A strided lane has each element padded on its own, and so has all that it meets."""
+        """How many times larger blocks are because the lane of some access is strided.
+
+        Each of its elements is then padded to `ALIGNMENT`, and so is all that is computed with it.
+        """
         items = [
             ir.ITEM_BYTES[access.buffer.dtype]
             for access in self._accesses
@@ -93,23 +99,21 @@ class Footprint:
     # Transfers
 
     def _transfers(self, tiling: Tiling, hoisted: list[Value]) -> int:
-        """Loops and pieces come one after another, so each can have the same blocks."""
+        """Loops, and pieces of a row, run one after another, so only the largest of them counts."""
         real_loops = tiling.real_loops(self._nest)
         throughout = 0
-        by_turn: Counter[ReductionLoop | Axis] = Counter()
+        by_section: Counter[ReductionLoop | Axis] = Counter()
         for access in self._accesses:
             if access in hoisted and all(map(tiling.spans, access.at.axes)):
                 continue  # It is loaded once, and counted among the temporaries.
-            turns: list[ReductionLoop | Axis] = [
-                loop for loop in real_loops if access in self._statements_of[loop]
-            ]
-            if not turns:
-                turns = [axis for axis in access.at.axes if isinstance(axis, RowPiece)]
-            for turn in turns:
-                by_turn[turn] += self._transfer(access, tiling)
-            if not turns and not isinstance(access, Accumulate):
+            loops = [loop for loop in real_loops if access in self._statements_of[loop]]
+            pieces = [axis for axis in access.at.axes if isinstance(axis, RowPiece)]
+            if loops or pieces:
+                for section in loops or pieces:
+                    by_section[section] += self._transfer(access, tiling)
+            elif not isinstance(access, Accumulate):
                 throughout += self._transfer(access, tiling)
-        return throughout + max(by_turn.values(), default=0)
+        return throughout + max(by_section.values(), default=0)
 
     def _transfer(self, access: Access, tiling: Tiling) -> int:
         dims = tiling.memory_dims(access.at)
@@ -124,22 +128,22 @@ class Footprint:
         if not isinstance(access, Accumulate):
             return 2 * size
         if all(map(tiling.spans, access.at.axes)):
-            return 0  # It stays in the buffer, and is counted as lasting.
+            return 0  # It stays in the buffer, and is counted as persistent.
         return 4 * size  # It is both loaded and stored.
 
-    # Lasting blocks
+    # Persistent blocks
 
     def _persistent(self, tiling: Tiling) -> int:
         """Partial results, and the blocks that the compiler fills once, before the loops."""
         nest = self._nest
         blocks: dict[object, Collection[Axis]] = {}  # Equal keys share one block.
         for statement in (*nest.all_values(), *nest.all_writes()):
-            if isinstance(statement, ir.Index):
+            if isinstance(statement, ir.Index):  # A block of positions.
                 blocks[statement] = statement.axes
             elif isinstance(statement, Apply) and _spreads_a_number(statement):
                 numbers = tuple(operand for operand in statement.operands if not operand.axes)
                 blocks[statement.axes, numbers] = statement.axes
-            elif isinstance(statement, Accumulate):
+            elif isinstance(statement, Accumulate):  # The running result, and its first value.
                 blocks[statement] = statement.at.axes or nest.axes
                 blocks[statement, "at first"] = () if statement.at.axes else nest.axes
 
@@ -154,7 +158,7 @@ class Footprint:
     # Temporaries
 
     def _temporaries(self, tiling: Tiling, hoisted: list[Value]) -> float:
-        """The most that is alive at once. What is computed early and used later never dies."""
+        """The most that is alive at once. A hoisted value that the tiles use is always alive."""
         timeline = self._timeline(tiling, hoisted)
         freed_at = _last_uses(timeline)
         used = {value for values in freed_at.values() for value in values}
@@ -175,18 +179,24 @@ class Footprint:
         return kept + most + 2 * self._running_results(tiling, timeline)
 
     def _timeline(self, tiling: Tiling, hoisted: list[Value]) -> list[_Timed]:
+        """The statements of one tile, in the order in which they run."""
         timeline = []
-        available: set[Statement] = set(hoisted)  # What a real loop computes is lost when it ends.
+        available: set[Statement] = set(hoisted)
         for step in self._body:
-            statements = self._statements_of[step] if isinstance(step, ReductionLoop) else [step]
-            loop = step if isinstance(step, ReductionLoop) and not tiling.holds(step) else None
-            timeline += [_Timed(each, loop) for each in statements if each not in available]
-            if loop is None:
+            real_loop = None
+            if isinstance(step, ReductionLoop):
+                statements = self._statements_of[step]
+                if not tiling.holds(step):
+                    real_loop = step
+            else:
+                statements = [step]
+            timeline += [_Timed(each, real_loop) for each in statements if each not in available]
+            if real_loop is None:  # What a real loop computes is lost when it ends.
                 available.update(statements)
         return timeline
 
     def _running_results(self, tiling: Tiling, timeline: list[_Timed]) -> int:
-        """A real loop keeps a whole block for each reduction, unless it has a running peak."""
+        """A real loop keeps a whole block for each reduction, unless it has a `RunningMax`."""
         most = 0
         for loop in {loop for _, loop in timeline if loop}:
             if not any(isinstance(value, RunningMax) for value in loop.values):
@@ -202,9 +212,11 @@ class Footprint:
         if isinstance(statement, Apply):
             blocks = _SCRATCH_BLOCKS.get(statement.op, 1)
             if statement.dtype != "float32" or statement.op == "where":
-                rank = len(tiling.dims(axes))
                 # These have no form that broadcasts, so each smaller operand is made in full.
-                blocks += sum(0 < len(tiling.dims(operand.axes)) < rank for operand in operands)
+                rank = len(tiling.dims(axes))
+                for operand in operands:
+                    if 0 < len(tiling.dims(operand.axes)) < rank:
+                        blocks += 1
         elif isinstance(statement, Reduce):
             axes |= statement.over
             blocks = _blocks_to_reduce(statement, axes, statement.over, tiling)
@@ -250,7 +262,7 @@ def _last_uses(timeline: list[_Timed]) -> dict[int, list[Value]]:
 
 
 def _takes_a_block(value: Value) -> bool:
-    """A float32 load is used where it lands, and a peak is one number for each row."""
+    """A float32 load is used where it lands, and a running maximum is one number for each row."""
     if isinstance(value, Load):
         return value.buffer.dtype != "float32"
     return not isinstance(value, RunningMax)
@@ -266,7 +278,7 @@ def _blocks_to_reduce(
     """The scratch for reducing a block of `axes` along `over`, and for masking its tail first."""
     folded = tiling.dims(over)
     blocks: float = 0
-    if folded == tiling.dims(axes)[-1:]:
+    if folded == tiling.dims(axes)[-1:]:  # Along the last dimension alone.
         blocks = 0.5
     elif folded:
         blocks = 1
@@ -276,7 +288,7 @@ def _blocks_to_reduce(
 
 
 def _spreads_a_number(value: Apply) -> bool:
-    """Whether the instruction has no form that takes a single number there."""
+    """Whether the compiler fills a block with a number, as the instruction cannot take a scalar."""
     is_number = [not operand.axes for operand in value.operands]
     if value.op == "div":
         return is_number[0]

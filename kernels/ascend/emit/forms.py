@@ -1,4 +1,4 @@
-"""What a nest may hold, besides the kernel IR, once it is rewritten for a chip; and how to.
+"""The nodes that rewrites for a chip add to the kernel IR, and the steps that those rewrites share.
 
 A rewrite never changes a value, since the same kernel is planned again for other sizes. It makes
 new values, moves the writes onto them, and has `rebuilt_nest` work out the loops afresh.
@@ -20,16 +20,16 @@ STRAND_COUNTS = (2, 4)
 
 
 class RowPiece(Axis):
-    """A stretch of a row, with loops of its own. The pieces take turns with the same buffers."""
+    """A stretch of an unrolled row, with loops of its own. See `long_rows`."""
 
 
 class PartAxis(Axis):
-    """Numbers the programs that share one row."""
+    """Numbers the programs that share one row. See `shared_rows`."""
 
 
 @dataclass(eq=False)
 class SharedLoop(ir.ReductionLoop):
-    """Its blocks along `shared_axis` go to each `part` in turn."""
+    """A loop whose blocks along `shared_axis` go to each program of `part` in turn."""
 
     part: PartAxis
     shared_axis: Axis
@@ -37,28 +37,28 @@ class SharedLoop(ir.ReductionLoop):
 
 @dataclass(eq=False)
 class RunningMax(Value):
-    """The maximum `total` of its operand over the blocks seen so far, `made_finite`."""
+    """What the maximum `total` has reached, over the blocks seen so far. It is `made_finite`."""
 
     total: Reduce
 
 
 @dataclass(eq=False)
 class RescaledSum(Reduce):
-    """A sum of terms in `exp(-peak)`, which is rescaled whenever the peak rises."""
+    """A sum of terms with the factor `exp(-peak)`, which is rescaled whenever `peak` rises."""
 
     peak: Reduce
 
 
 @dataclass(eq=False)
 class PickedLoad(ir.Load):
-    """One element, further on by `step` times its operand."""
+    """A load of one element, at `at + step * operand`. See `picks`."""
 
     step: Size
 
 
 @dataclass(eq=False)
 class PatchStore(Store):
-    """Overwrites one element that a loop has stored, further on by `step` times `position`."""
+    """Overwrites one element that a loop has stored, at `at + step * position`. See `picks`."""
 
     position: Value
     step: Size
@@ -76,7 +76,7 @@ def applied(op: str, first: Value, *rest: Value | float) -> Value:
 
 
 def made_finite(peak: Value) -> Value:
-    """Finite, so that the difference of two peaks is never NaN."""
+    """The maximum with its infinities clamped, so that the difference of two is never NaN."""
     return applied("minimum", applied("maximum", peak, -FLOAT32_MAX), FLOAT32_MAX)
 
 
@@ -98,6 +98,7 @@ def with_operands(value: Value, operands: Sequence[Value]) -> Value:
 
 
 def on_new_operands(value: Value, new: dict[Value, Value]) -> Value:
+    """`value`, with each operand replaced by its entry in `new`."""
     return with_operands(value, [new[operand] for operand in value.operands])
 
 
@@ -140,7 +141,7 @@ def rebuilt_nest(
 def ordered_statements(
     nest: LoopNest, values: Sequence[Value], ends: Sequence[Write | Reduce]
 ) -> list[Statement]:
-    """`values`, with each of `ends` as early as it can be, so that its operand's block is freed."""
+    """`values`, with each of `ends` just after its operand if it can be, which frees that block."""
     loaded = {load.buffer for load in nest.loads()}
     after: dict[Value, list[Statement]] = {value: [] for value in values}
     last: list[Statement] = []

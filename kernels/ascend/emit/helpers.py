@@ -2,6 +2,8 @@
 
 import re
 
+# The branches for scalars in `maximum` and `minimum` can go once CANN 9.0 is no longer supported,
+# and `rounded` and `rounded_block` once every compiler keeps a cast there and back.
 _TEXT = """
 def larger(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)

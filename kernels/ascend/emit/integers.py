@@ -1,47 +1,25 @@
-"""Keeps int64 out of vector arithmetic, which chips below 950 do one element at a time.
+"""Keeps int64 out of vector arithmetic, which chips before the 950 do one element at a time.
 
-An int64 value that provably fits in 32 bits is *narrow*, and is computed as an int32.
+This is a range analysis: each int64 value gets a bound on its magnitude, from those of its
+operands. One that provably fits in 32 bits is *narrow*, and is computed as an int32. So
+`2 * arange(n) + 1` is narrow for any likely `n`, but an int64 that is loaded from a tensor is not.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from ... import ir
-from ...ir import Accumulate, Apply, Axis, Load, LoopNest, Reduce, Size, Value
+from ...ir import Accumulate, Apply, Axis, Load, Reduce, Value
 from ...ir.ops import OPS
-
-Sizes = Mapping[str, int]  # The value of each of a kernel's size arguments, at one launch.
+from .launch_sizes import Sizes, index_bound, points
 
 INT32_LIMIT = 2**31 - 1
-LARGEST_OFFSET = 2**31 - 2**24  # Positions run a block past the end, and must still fit.
 # Rounding keeps order, and is exact up to here. So a number below this limit compares with any
 # integer in float32 just as it does in int64.
 _FLOAT32_LIMIT = 2**24
 # The operators that every chip does on whole vectors of int64.
 _VECTOR_INT64_OPS = ("cast", "where", "and", "or", "xor", "eq", "ne")
 _BOUND_OF_TYPE = {"bool": 1, "int32": INT32_LIMIT}
-
-
-def concrete(size: Size, sizes: Sizes) -> int:
-    """A finished kernel's size, which is an int or one symbol, at a launch."""
-    return size if isinstance(size, int) else sizes[str(size)]
-
-
-def points(axes: Iterable[Axis], sizes: Sizes) -> int:
-    return math.prod(concrete(axis.size, sizes) for axis in axes)
-
-
-def _furthest(at: ir.Affine, sizes: Sizes) -> int:
-    """A bound on the magnitude of an index."""
-    furthest = abs(concrete(at.offset, sizes))
-    for axis, stride in at.terms:
-        furthest += abs(concrete(stride, sizes)) * concrete(axis.size, sizes)
-    return furthest
-
-
-def largest_offset(nest: LoopNest, sizes: Sizes) -> int:
-    """The largest offset of any access."""
-    return max((_furthest(access.at, sizes) for access in nest.accesses()), default=0)
 
 
 class IntegerRanges:
@@ -94,7 +72,8 @@ class IntegerRanges:
         if isinstance(value, Apply):
             dtype = self.compared_type(value) if OPS[value.op].gives_bool else self.held_type(value)
             return dtype == "int64" and bool(value.axes) and value.op not in _VECTOR_INT64_OPS
-        if isinstance(value, Reduce) or (isinstance(value, ir.Index) and value.axes):
+        is_varying_index = isinstance(value, ir.Index) and bool(value.axes)
+        if is_varying_index or isinstance(value, Reduce):
             return self.held_type(value) == "int64"
         return False
 
@@ -113,7 +92,7 @@ class IntegerRanges:
         if isinstance(value, ir.Constant):
             return abs(value.number)
         if isinstance(value, ir.Index):
-            return _furthest(value.at, self._sizes)
+            return index_bound(value.at, self._sizes)
         if isinstance(value, Load):
             return self._partial_bounds.get(value.buffer, math.inf)
         if isinstance(value, Reduce):
@@ -122,8 +101,11 @@ class IntegerRanges:
             # Over no points, the result is int64's own identity.
             is_selection = value.op != "prod" and points(value.over, self._sizes) > 0
             return self._bound(value.operands[0]) if is_selection else math.inf
-        if not isinstance(value, Apply):
-            return math.inf
+        if isinstance(value, Apply):
+            return self._bound_of_result(value)
+        return math.inf
+
+    def _bound_of_result(self, value: Apply) -> float:
         # At least 1 each, so that no result is narrow unless its operands are.
         bounds = [max(1, self._bound(operand)) for operand in value.operands]
         if value.op in ("cast", "neg", "where", "maximum", "minimum"):

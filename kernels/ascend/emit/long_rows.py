@@ -1,10 +1,14 @@
 """Two rewrites that save reading a row again when it is too long for the on-chip buffer.
 
-`with_row_unrolled` unrolls the loops along the row. Each piece's temporaries are freed before the next
-begins, so a row may fit whole although one block of that length would not.
+`with_row_unrolled` gives each piece of the row its own loops. A piece's temporaries are freed
+before the next begins, so a row may fit whole although one block of that length would not.
 
-`with_online_softmax` is the online softmax. `sum(exp(x - max(x)))` needs no second loop, if each block is
-taken against the maximum so far, and the sum is scaled down whenever that maximum rises.
+`with_online_softmax` finds `sum(exp(x - max(x)))` in the same loop as the maximum:
+
+    for block in row:
+        new_peak = max(peak, max(block))
+        total = total * exp(peak - new_peak) + sum(exp(block - new_peak))
+        peak = new_peak
 """
 
 import dataclasses
@@ -50,7 +54,8 @@ def with_row_unrolled(nest: LoopNest, row: Axis, length: int) -> LoopNest:
 
     writes: list[Write] = []
     for write in nest.all_writes():
-        for number in numbers if row in write.at.axes else [0]:
+        written_pieces = numbers if row in write.at.axes else [0]
+        for number in written_pieces:
             at = place(write.at, number)
             writes.append(dataclasses.replace(write, at=at, value=copies[write.value][number]))
     return rebuilt_nest(nest, nest.axes, writes, lane=pieces[0])
@@ -97,7 +102,8 @@ def _exponential_sum(total: Reduce) -> _ExponentialSum | None:
     if total.op != "sum":
         return None
     (term,) = total.operands
-    readings: list[tuple[Value, Value | None]] = [(term, None)]  # Each an exponential and a weight.
+    # The ways in which the term might be an exponential times a weight.
+    readings: list[tuple[Value, Value | None]] = [(term, None)]
     if is_op(term, "mul"):
         left, right = term.operands
         readings = [(left, right), (right, left)]

@@ -17,12 +17,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ...ir import Accumulate, Axis, LoopNest, Reduce, ReductionLoop, Size, Store, Value, Write
 from ...ir.ops import FLOAT32_MAX, OPS, REDUCTIONS, identity
-from ...ir.printer import Code
+from ...ir.printer import Code, product_text
 from ..chips import Chip
 from .forms import RescaledSum, RunningMax, SharedLoop, Statement, ordered_statements
 from .integers import IntegerRanges
 from .tile import Dims, hoistable_values, reads_zeros
-from .tile_text import TYPES, Term, TileText, product
+from .tile_text import TYPES, Term, TileText
 from .values import ValueEmitter, literal, typed_constant
 
 
@@ -90,11 +90,16 @@ class NestEmitter(ValueEmitter):
 
     @contextlib.contextmanager
     def _grouped_tile_loops(self, hoisted: list[Value]) -> Iterator[None]:
-        """Each program takes a run of tiles, and computes `hoisted` once for each group of them."""
+        """Two loops over the tiles, of which the inner one is along `Tiling.inner`.
+
+        The tiles of one inner loop are a *group*, for which `hoisted` is computed once. Each
+        program takes an equal run of tiles, which may start or end in the middle of a group.
+        """
         code = self._code
-        cut = self._tiling.looped_axes(self._nest.axes)
-        inner = [axis for axis in cut if axis in self._tiling.inner]
-        outer = [axis for axis in cut if axis not in inner]
+        looped = self._tiling.looped_axes(self._nest.axes)
+        inner = [axis for axis in looped if axis in self._tiling.inner]
+        outer = [axis for axis in looped if axis not in inner]
+        inner_tiles = product_text(self._tile.count(axis) for axis in inner)
 
         group_size = code.name("run")
         first = code.name("first")
@@ -102,7 +107,7 @@ class NestEmitter(ValueEmitter):
         share = f"{self._tile_count()} // tl.num_programs(0)"
         extra = f"{self._tile_count()} % tl.num_programs(0)"  # So many programs take one more.
         code.add(
-            f"{group_size} = tl.maximum({product([self._tile.count(axis) for axis in inner])}, 1)",
+            f"{group_size} = tl.maximum({inner_tiles}, 1)",
             f"{first} = {share} * tl.program_id(0) + tl.minimum(tl.program_id(0), {extra})",
             f"{last} = {first} + {share} + (tl.program_id(0) < {extra}).to(tl.int32)",
         )
@@ -127,7 +132,7 @@ class NestEmitter(ValueEmitter):
             for axis in filter(self._tiling.spans, nest.axes):
                 is_static = isinstance(axis.size, int)
                 factors.append(min(axis.size, 1) if is_static else f"tl.minimum({axis.size}, 1)")
-        return product(factors)
+        return product_text(factors)
 
     def _locate(self, counter: str, axes: Sequence[Axis]) -> None:
         """Define the positions along `axes`, from a `counter` that counts the last fastest."""
@@ -135,7 +140,7 @@ class NestEmitter(ValueEmitter):
         for depth, axis in enumerate(axes):
             number = counter
             if depth + 1 < len(axes):
-                below = product([tile.count(inner) for inner in axes[depth + 1 :]])
+                below = product_text([tile.count(inner) for inner in axes[depth + 1 :]])
                 number += f" // ({below})" if "*" in below else f" // {below}"
             if depth:
                 number += f" % {tile.count(axis)}"
@@ -151,31 +156,38 @@ class NestEmitter(ValueEmitter):
 
     def _reduction_loop(self, loop: ReductionLoop) -> None:
         tiling = self._tiling
-        peaks = [value.total for value in loop.values if isinstance(value, RunningMax)]
-        # A real loop keeps a running result for each lane, which also blocks a long sum. A running
-        # peak is of whole blocks, so then every result is.
+        maxima = [value.total for value in loop.values if isinstance(value, RunningMax)]
+        # A real loop keeps a running result for each lane, and folds the lanes at its end. But a
+        # running maximum is needed at every turn, so beside one each block is folded at once.
         self._running = {}
-        if peaks or not tiling.holds(loop):
+        if maxima or not tiling.holds(loop):
             for total in loop.reductions:
-                dims = tiling.dims(total.axes if peaks else total.axes | total.over)
+                dims = tiling.dims(total.axes if maxima else total.axes | total.over)
                 dtype = self._integers.held_type(total)
                 self._running[total] = self._neutral(total.op, dtype, dims)
 
-        ragged = [
-            axis for total in loop.reductions for axis in self._axes_to_mask(total, total.over)
-        ]
-        peeled = next(iter(tiling.looped_axes(ragged)), None)
-        ends = [*loop.writes, *(total for total in loop.reductions if total not in peaks)]
+        # The tail of one axis is peeled off, so that the whole blocks before it need no mask.
+        masked = []
+        for total in loop.reductions:
+            masked += self._axes_to_mask(total, total.over)
+        peeled = next(iter(tiling.looped_axes(masked)), None)
+
+        other_reductions = [total for total in loop.reductions if total not in maxima]
+        statements = ordered_statements(self._nest, loop.values, [*loop.writes, *other_reductions])
         for _ in self._loop_bodies(loop, peeled):
-            for statement in ordered_statements(self._nest, loop.values, ends):
+            for statement in statements:
                 self._statement(statement, loop.writes)
         for total, lanes in self._running.items():
             self._terms[total] = self._fold(total.op, lanes, total.over)
 
     def _loop_bodies(self, loop: ReductionLoop, peeled: Axis | None = None) -> Iterator[None]:
-        """Yields inside the loops: once more for the tail of `peeled`, which alone is masked."""
+        """Writes the loops over the blocks, and yields wherever the caller is to write their body.
+
+        With `peeled` that is twice: for the whole blocks of that axis, and then for its tail.
+        """
         outside = dict(self._terms)
-        for is_tail in (False, True) if peeled else (False,):
+        sections = (False, True) if peeled else (False,)
+        for is_tail in sections:
             self._tile.unmasked = {peeled} if peeled and not is_tail else set()
             with contextlib.ExitStack() as scopes:
                 for axis in self._tiling.looped_axes(loop.axes):
@@ -228,10 +240,10 @@ class NestEmitter(ValueEmitter):
     def _update_maximum(self, peak: RunningMax) -> None:
         """Take this block into the running maximum, and scale the sums so far to the new one."""
         running = self._running[peak.total]
-        bounded = f"minimum(maximum({running.text}, {-FLOAT32_MAX}), {FLOAT32_MAX})"
-        old = self._define(bounded, peak.dtype, running.dims, "peak")
+        finite = f"minimum(maximum({running.text}, {-FLOAT32_MAX}), {FLOAT32_MAX})"
+        old = self._define(finite, peak.dtype, running.dims, "peak")
         self._reduce(peak.total)
-        new = self._define(bounded, peak.dtype, running.dims, "peak")
+        new = self._define(finite, peak.dtype, running.dims, "peak")
         self._terms[peak] = new
         factor = Term(f"tl.exp({old.text} - {new.text})", peak.dtype, running.dims)
         for total, term in self._running.items():

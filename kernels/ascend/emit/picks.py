@@ -2,8 +2,11 @@
 
 Lowering spells `x[label]` as `sum(where(position == label, x, 0))`, which costs a comparison and a
 select for every class. The test holds for one element at most. So the row is computed as if it
-held for none, and the label's own element is then dealt with alone: such a sum becomes one
-`PickedLoad` load, and a store that depends on the test is followed by one `PatchStore`.
+held for none, and the label's own element is then dealt with alone. Such a sum becomes one
+`PickedLoad`, and a store that depends on the test is followed by one `PatchStore`:
+
+    out[i] = p[i] - where(i == label, 1, 0)      ->      out[i] = p[i]
+                                                         out[label] = p[label] - 1
 """
 
 from typing import NamedTuple

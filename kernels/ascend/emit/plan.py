@@ -1,8 +1,10 @@
 """Decides, from a launch's sizes, the form and the tiles of each of a kernel's nests.
 
-A nest is first tiled as it is. If its rows then fit in the on-chip buffer, each is loaded once and
-nothing more is needed. If a row would be read again, the rewrites of `long_rows` are tried. Last,
-rows that are too few to occupy the cores are shared between them.
+1. The nest is tiled as it is. If it compares a long row with a label, `picks` takes that test out.
+2. If its rows fit in the on-chip buffer, each is loaded once. If a row would be read again, the
+   rewrites of `long_rows` are tried: first the online softmax, and then forms that may hold the row
+   after all.
+3. Rows that are too few to occupy the cores are shared between them, by `shared_rows`.
 """
 
 import functools
@@ -11,23 +13,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...ir import Accumulate, Axis, Kernel, Load, LoopNest, Spare
+from ...ir import ITEM_BYTES, Accumulate, Axis, Kernel, Load, LoopNest, Spare
 from ...ir.sizes import ceil_div, round_up
 from ..chips import Chip
-from .integers import Sizes
+from .launch_sizes import Sizes
 from .long_rows import with_online_softmax, with_row_unrolled
 from .picks import with_picks
 from .shared_rows import share_rows
 from .tile import Tiling
 from .tiling import ALIGNED_LENGTH, Style, choose_tiling, lane_of, rounded_sizes
 
-_PIECE_COUNTS = (2, 3, 4, 6, 8)
+_PIECE_COUNTS = (2, 3, 4, 6, 8)  # Into which a long row may be unrolled.
 _MOST_ACCESSES = 48  # Beyond this, Huawei's compiler takes many times as long.
-_OVERFILL = 1.1  # By lending out the blocks of transfers, the compiler fits this much more.
+# The compiler fits this much more than `footprint` allows, by reusing the blocks of transfers.
+_OVERFILL = 1.1
 _PICKED_ROW = 4096  # From this length on, one row is enough to fill a tile.
-_ROWS_A_CORE = 8  # That keep cores about equally busy.
-_BLOCKS_A_PART = 2  # Fewer do not pay for the launches that sharing a row takes.
-_BUSY_ENOUGH = 0.9  # Of the cores.
+_ROWS_PER_CORE = 8  # With this many whole rows each, cores are about equally busy.
+_BLOCKS_PER_PART = 2  # Fewer do not pay for the launches that sharing a row takes.
+_BUSY_ENOUGH = 0.9  # The share of the cores that is busy, on average, once rows are shared.
 
 TiledNest = tuple[LoopNest, Tiling]
 Launch = list[TiledNest]
@@ -67,14 +70,19 @@ def _plan(
     for original in nests:
         nest, tiling = _best_form(original, setting)
         count = _cores_for_a_row(nest, tiling, setting.chip) if spares else 1
-        shared = share_rows(nest, tiling, count, spare_by_type, spare_used) if count > 1 else None
+        shared = None
+        if count > 1:
+            shared = share_rows(nest, tiling, count, spare_by_type, spare_used)
         if shared is None:
             passes_by_nest.append([(nest, tiling)])
         else:
             passes_by_nest.append([(launch, setting.tiling(launch)) for launch in shared.launches])
             spare_used = shared.spare_used
     # The nests are independent, so their first passes are one launch, their second another.
-    return [list(filter(None, passes)) for passes in itertools.zip_longest(*passes_by_nest)]
+    launches = []
+    for passes in itertools.zip_longest(*passes_by_nest):
+        launches.append([tiled for tiled in passes if tiled is not None])
+    return launches
 
 
 def _best_form(nest: LoopNest, setting: _Setting) -> TiledNest:
@@ -99,14 +107,14 @@ def _best_form(nest: LoopNest, setting: _Setting) -> TiledNest:
 
 
 def _suits_picks(nest: LoopNest, tiling: Tiling, row: Axis, chip: Chip) -> bool:
-    """With picks a tile is one row, and no row is split between cores."""
+    """Whether it is harmless that with picks a tile is one row, which no two cores share."""
     if not isinstance(row.size, int) or row.size < _PICKED_ROW:
         return False
     if row not in nest.axes:
         return True
     rows = tiling.points(nest.axes) // row.size
     is_pointwise = not nest.reduction_loops and not nest.workers
-    return is_pointwise and rows >= _ROWS_A_CORE * chip.cores
+    return is_pointwise and rows >= _ROWS_PER_CORE * chip.cores
 
 
 def _reads_again(nest: LoopNest, tiling: Tiling) -> bool:
@@ -120,18 +128,21 @@ def _reads_again(nest: LoopNest, tiling: Tiling) -> bool:
 
 
 def _forms_that_may_hold_rows(nest: LoopNest, setting: _Setting) -> Iterator[TiledNest]:
-    """The nest squeezed into the buffer, and then unrolled into more and more pieces."""
+    """The nest in a slightly overfilled buffer, and then unrolled into more and more pieces."""
     chip = setting.chip
     roomier = replace(chip, buffer_bytes=int(_OVERFILL * chip.buffer_bytes))
     yield nest, setting._replace(chip=roomier).tiling(nest)
 
     row = nest.lane
-    if row is None or not isinstance(row.size, int) or 4 * row.size >= chip.buffer_bytes:
-        return  # Not even one row of float32 would fit.
+    if row is None or not isinstance(row.size, int):
+        return
+    if row.size * ITEM_BYTES["float32"] >= chip.buffer_bytes:  # Not even one row would fit.
+        return
     if any(loop.axes != (row,) for loop in nest.reduction_loops):
         return
     for count in _PIECE_COUNTS:
-        unrolled = with_row_unrolled(nest, row, round_up(ceil_div(row.size, count), ALIGNED_LENGTH))
+        length = round_up(ceil_div(row.size, count), ALIGNED_LENGTH)
+        unrolled = with_row_unrolled(nest, row, length)
         if len(unrolled.accesses()) > _MOST_ACCESSES:
             return
         yield unrolled, setting.tiling(unrolled)
@@ -144,14 +155,15 @@ def _cores_for_a_row(nest: LoopNest, tiling: Tiling, chip: Chip) -> int:
     tiles = tiling.count(nest.axes)
     is_static = all(isinstance(axis.size, int) for axis in nest.axes)
     # A symbolic count of rows has been rounded up, so the real one may be well below it.
-    if tiles >= chip.cores * (1 if is_static else 1.5):
+    enough_tiles = chip.cores if is_static else 1.5 * chip.cores
+    if tiles >= enough_tiles:
         return 1
     blocks = max(tiling.count([axis]) for loop in nest.reduction_loops for axis in loop.axes)
-    if blocks < 2 * _BLOCKS_A_PART:
+    if blocks < 2 * _BLOCKS_PER_PART:
         return 1
 
-    most = min(chip.cores, _BLOCKS_A_PART * blocks)
-    if is_static:
+    most = min(chip.cores, _BLOCKS_PER_PART * blocks)
+    if is_static:  # The fewest with which the last round of programs leaves few cores idle.
         for count in range(1, most + 1):
             programs = count * tiles
             if programs >= _BUSY_ENOUGH * round_up(programs, chip.cores):

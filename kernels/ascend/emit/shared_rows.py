@@ -22,6 +22,8 @@ from .tile import Tiling
 
 
 class Shared(NamedTuple):
+    """A nest whose rows are shared, as one nest for each launch."""
+
     launches: list[LoopNest]
     spare_used: int  # The elements of each spare buffer that are taken, earlier nests' included.
 
@@ -31,7 +33,7 @@ def share_rows(
 ) -> Shared | None:
     """Share each row between `count` cores. None if `spares`, which are by type, have no room."""
     part = PartAxis(-1, count)
-    # Whichever the next launch reads along is dense.
+    # The partial results are dense along the axis that the next launch has as its lane.
     layout = [part, *nest.axes] if nest.lane in nest.axes else [*nest.axes, part]
     extents = [count if axis is part else tiling.extents[axis] for axis in layout]
     element = flatten([along(axis) for axis in layout], extents)
@@ -97,17 +99,18 @@ class _Sharer:
         return launch
 
     def last_launch(self) -> LoopNest:
-        """For what is stored once for each row."""
+        """The launch that makes the nest's own writes, which are one for each row."""
         nest = self._nest
         lane = nest.lane if nest.lane in nest.axes else None
         return rebuilt_nest(nest, nest.axes, self._after_earlier_launches(nest.writes), lane)
 
     def _after_earlier_launches(self, writes: list[Write]) -> list[Write]:
+        """The writes, with each finished reduction taken from its partial results."""
         new = forms.rewritten((write.value for write in writes), self._finished.get)
         return forms.writes_of_new_values(writes, new)
 
     def _shared(self, step: Value | ReductionLoop) -> Value | ReductionLoop:
-        """A loop along the row, with its axis of most blocks dealt out. Anything else is kept."""
+        """A loop along the row, shared along its axis of most blocks. Any other step is kept."""
         if not isinstance(step, ReductionLoop) or self._all_parts in step.axes:
             return step
         shared_axis = max(step.axes, key=lambda axis: self._tiling.count([axis]))

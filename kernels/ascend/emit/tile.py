@@ -3,7 +3,11 @@
 A *block* is the stretch of one axis that a core takes at a time, and a *tile* is one block of every
 axis. With rows `i0 < 1000` and columns `i1 < 500`, blocks of 8 and 512 make a tile of [8, 512].
 That block of `i1` *spans* its axis, so a reduction along it needs no loop: the tile *holds* the
-row. It also has a *tail*, the 12 lanes past the end, which must be masked.
+row. It also has a *tail*, the 12 lanes past the end, which must be masked. A reduction loop that
+the tile does not hold is a *real* loop, over the blocks of the row.
+
+*Strands* are strided accesses that fill a dense run between them, as `x[0::2]` and `x[1::2]` do.
+They are moved together, and split or interleaved in the buffer.
 """
 
 import functools
@@ -31,7 +35,8 @@ class Tiling:
 
     blocks: dict[Axis, int]  # In the order of the tile's dimensions.
     extents: dict[Axis, int]  # Sizes; a symbolic one is rounded up, so that few variants exist.
-    # The tiles along these get an inner loop, outside which all that lacks them is loaded.
+    # The tiles along these axes get an inner loop. What does not vary along them, as a mask does
+    # not along the heads, is loaded outside it.
     inner: frozenset[Axis] = frozenset()
 
     def dims(self, axes: Collection[Axis]) -> Dims:
@@ -80,10 +85,10 @@ class Tiling:
 
     def is_hoisted(self, value: Value, nest: LoopNest) -> bool:
         """Whether the value is the same in all the tiles of the innermost loop over tiles."""
-        cut = set(self.looped_axes(nest.axes))
-        if not cut:
+        looped = set(self.looped_axes(nest.axes))
+        if not looped:
             return False
-        outer = cut - self.inner if self.inner else set()
+        outer = looped - self.inner if self.inner else set()
         return all(self.spans(axis) or axis in outer for axis in value.axes)
 
     def strands(self, access: A, others: Iterable[ir.Access]) -> list[A]:
@@ -91,11 +96,9 @@ class Tiling:
         dims = self.memory_dims(access.at)
         width = access.at.stride(dims[-1]) if dims else 1
         offset = access.at.offset
-        if (
-            width not in STRAND_COUNTS
-            or not isinstance(offset, int)
-            or access.buffer.dtype == "int64"
-        ):
+        if width not in STRAND_COUNTS or not isinstance(offset, int):
+            return []
+        if access.buffer.dtype == "int64":
             return []
 
         by_offset = {}
@@ -112,7 +115,7 @@ class Tiling:
 
 
 def hoistable_values(nest: LoopNest) -> list[Value]:
-    """Those that can be computed at any time: they need no reduction, and nothing updated."""
+    """The values that can be computed at any time: they need no reduction, and nothing updated."""
     written = {write.buffer for write in nest.all_writes()}
     hoistable: dict[Value, None] = {}  # An ordered set.
     for value in nest.all_values():
@@ -127,7 +130,7 @@ def hoistable_values(nest: LoopNest) -> list[Value]:
 
 def reads_zeros(total: Statement, axis: Axis) -> bool:
     """Whether this is a sum that needs no mask, since loads give 0 past the end of `axis`."""
-    if getattr(total, "op", None) != "sum":
+    if not isinstance(total, Reduce | ir.Accumulate) or total.op != "sum":
         return False
     return _is_zero_outside(operands_of(total)[0], axis, _MOST_DEPTH)
 

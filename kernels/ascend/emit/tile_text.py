@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ... import ir
 from ...ir import Axis, Size
+from ...ir.printer import product_text
 from ...schedule.affine import without
 from .tile import Dims, Tiling
 
 TYPES = {name: "tl.int1" if name == "bool" else f"tl.{name}" for name in ir.ITEM_BYTES}
 # Huawei's compiler takes any constant last stride of 2 for half of an interleaved pair: it then
-# reads past the end, or aborts. It cannot see that this is 2.
+# reads past the end, or aborts. It cannot see that this is 2. This can go when the compiler checks
+# that the pair's other half is there.
 _OPAQUE_TWO = "tl.minimum(2 * tl.num_programs(0), 2)"
 LONGEST_AXIS = 2**28  # Along a longer one, positions are 64 bits wide.
 
 
 class Term(NamedTuple):
-    """An expression that needs no brackets. It has only the dimensions along which it varies."""
+    """A Triton expression that needs no brackets, with the dimensions along which it varies."""
 
     text: str
     dtype: str
@@ -64,9 +65,10 @@ class Place(NamedTuple):
 
 
 class TileText:
-    """Axis number `n` has the position `i{n}`, the block `BLOCK{n}` and the mask `inside{n}`.
+    """Spells the parts of one nest's tile.
 
-    The nests of one launch share a function, so each numbers its axes from its own `first_number`.
+    Axis number `n` has the position `i{n}`, the block `BLOCK{n}` and the mask `inside{n}`. The
+    nests of one launch share a function, so each numbers its axes from its own `first_number`.
     Offsets are 64 bits wide if `is_wide`, or if any axis is long.
     """
 
@@ -132,11 +134,14 @@ class TileText:
 
     def mask(self, axes: Collection[Axis], dims: Dims) -> str:
         """Which lanes are within the sizes of `axes`. Empty if all are."""
-        ragged = [axis for axis in dims if axis in axes and self.has_tail(axis)]
-        return " & ".join(self._inside(axis).within(dims) for axis in ragged)
+        with_tails = [axis for axis in dims if axis in axes and self.has_tail(axis)]
+        return " & ".join(self._inside(axis).within(dims) for axis in with_tails)
 
     def select_mask(self, axes: Iterable[Axis], dims: Dims) -> str:
-        """As `mask`, for `tl.where`. In floats: older compilers order integers a lane at a time."""
+        """As `mask`, for `tl.where`.
+
+        It compares floats, since the compiler of CANN 8.5 orders integers one lane at a time.
+        """
         masks = []
         for axis in axes:
             start = self.start(axis)
@@ -146,7 +151,7 @@ class TileText:
         return " & ".join(masks)
 
     def affine(self, at: ir.Affine, dims: Dims, dtype: str = "int32") -> str:
-        """Scalar terms come first, so that they move the pointer and not each lane."""
+        """The text of an index. Scalar terms come first, to move the pointer and not each lane."""
         parts = [_integer(at.offset)] if at.offset != 0 else []
         scalar_axes = [axis for axis, _ in at.terms if axis not in dims]
         blocked_axes = [axis for axis in dims if axis in at.axes]
@@ -177,7 +182,7 @@ class TileText:
         masks = [self.mask(dims[:-1], dims)]
         if self.has_tail(lane):
             size = self.size(lane) if self.is_long(lane) else lane.size
-            inside = f"({run.text} < {product([size, at.stride(lane)])})"
+            inside = f"({run.text} < {product_text([size, at.stride(lane)])})"
             masks.append(Term(inside, "bool", (lane,)).within(dims))
         row = self.affine(without(at, lane), dims, self.offset_type)
         return Place(_sum(base, row, run.within(dims)), " & ".join(filter(None, masks)))
@@ -191,12 +196,3 @@ def _integer(size: Size) -> str:
 
 def _sum(*parts: str | None) -> str:
     return " + ".join(filter(None, parts))
-
-
-def product(factors: Sequence[Size]) -> str:
-    """With its constants multiplied out, and no brackets."""
-    constant = math.prod(factor for factor in factors if isinstance(factor, int))
-    parts = [str(factor) for factor in factors if not isinstance(factor, int)]
-    if constant != 1 or not parts:
-        parts.append(str(constant))
-    return " * ".join(parts)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...ir import ITEM_BYTES, Access, Accumulate, Affine, Axis, Buffer, Load, LoopNest
 from .forms import PatchStore, PickedLoad
-from .integers import Sizes, concrete, points
+from .launch_sizes import Sizes, concrete, points
 from .tile import Tiling
 
 BURST = 64  # Elements along a dense axis that make a transfer worth starting.
@@ -16,7 +16,7 @@ _WHOLE_RUN = 1 << 30  # The length of a run that is not cut short by a block.
 class Transfer(NamedTuple):
     """All that one load or store moves."""
 
-    size: int
+    size: int  # In bytes, with an allowance for short runs.
     repeated_along: tuple[Axis, ...]  # The same data is moved for each tile along these.
 
 
@@ -27,20 +27,22 @@ def transfers(nest: LoopNest, tiling: Tiling, cores: int) -> list[Transfer]:
 def _transfer(access: Access, nest: LoopNest, tiling: Tiling, cores: int) -> Transfer:
     axes = access.at.axes
     item_bytes = ITEM_BYTES[access.buffer.dtype]
-    passes = sum(access in loop.values or access in loop.writes for loop in tiling.real_loops(nest))
+    real_loops = tiling.real_loops(nest)
+    loops = [loop for loop in real_loops if access in loop.values or access in loop.writes]
     repeated_along = tuple(axis for axis in reversed(nest.axes) if axis not in axes)
-    cut = set(tiling.looped_axes(axes))
 
     first_loads = 0
-    if not passes and not cut:
-        repeated_along = ()  # It is one block, which is moved outside every loop.
-    elif not passes and isinstance(access, Load) and tiling.inner and not cut & tiling.inner:
-        # It is loaded outside the inner loop over tiles, and once more as each core starts.
-        repeated_along = tuple(axis for axis in repeated_along if axis not in tiling.inner)
-        first_loads = cores * tiling.elements(axes) * item_bytes
+    if not loops:
+        looped = tiling.looped_axes(axes)
+        if not looped:
+            repeated_along = ()  # It is one block, which is moved outside every loop.
+        elif isinstance(access, Load) and tiling.inner and tiling.inner.isdisjoint(looped):
+            # It is loaded outside the inner loop over tiles, and once more as each core starts.
+            repeated_along = tuple(axis for axis in repeated_along if axis not in tiling.inner)
+            first_loads = cores * tiling.elements(axes) * item_bytes
 
     repeats = tiling.count(repeated_along)
-    size = tiling.points(axes) * item_bytes * max(1, passes) * repeats
+    size = tiling.points(axes) * item_bytes * max(1, len(loops)) * repeats
     if isinstance(access, Accumulate):
         size *= 2  # It is read and written.
     size += first_loads
@@ -73,10 +75,10 @@ def operand_bytes(nests: Sequence[LoopNest], sizes: Sizes) -> int:
     boxes: dict[tuple[Buffer, bool], set[_Box]] = defaultdict(set)  # By buffer and direction.
     for nest in nests:
         for access in nest.accesses():
-            if not isinstance(access, Accumulate | PickedLoad | PatchStore) and points(
-                access.at.axes, sizes
-            ):
+            is_overhead = isinstance(access, Accumulate | PickedLoad | PatchStore)
+            if not is_overhead and points(access.at.axes, sizes):
                 boxes[access.buffer, isinstance(access, Load)].add(_box_of(access.at, sizes))
+
     total = 0
     for (buffer, _), touched in boxes.items():
         # Boxes may overlap, but together they cannot have more than lies between their ends.

@@ -12,7 +12,8 @@ from ...ir.sizes import ceil_div
 from ...target import BuildError
 from ..chips import Chip
 from .helpers import helpers_for
-from .integers import LARGEST_OFFSET, IntegerRanges, Sizes, concrete, largest_offset, points
+from .integers import IntegerRanges
+from .launch_sizes import LARGEST_OFFSET, Sizes, concrete, largest_offset, points
 from .nest import NestEmitter
 from .plan import Launch, plan
 from .tile import Tiling
@@ -39,7 +40,7 @@ class TritonProgram:
 
     name: str
     signature: dict[str, str]  # Triton's types of the kernel's buffers, sizes and scalars.
-    constants: dict[str, int]  # The blocks.
+    constants: dict[str, int]  # The `tl.constexpr` arguments, which are the blocks' lengths.
     body: str
     grid: int  # How many copies of it run.
     operand_bytes: int = 0  # The least that any kernel could move for the same work.
@@ -78,7 +79,7 @@ def emit(
         for pass_number, launch in enumerate(plan(kernel, nests, sizes, chip, style)):
             launches.append((_function_name(kernel, stage_number, pass_number), launch))
 
-    # Bounds are needed for the rewritten nests too, and come from the kernel's own stages.
+    # A rewritten nest may load partial results, whose bounds come from the kernel's own stages.
     rewritten = [[nest for nest, _ in launch] for _, launch in launches]
     integers = IntegerRanges(
         dataclasses.replace(kernel, stages=[*kernel.stages, *rewritten]), sizes
@@ -103,7 +104,7 @@ def emit(
 
 
 def _function_name(kernel: Kernel, stage_number: int, pass_number: int) -> str:
-    suffix = "_finish" * stage_number
+    suffix = "_finish" if stage_number else ""
     if pass_number:
         suffix += f"_pass{pass_number + 1}"
     name = re.sub(r"\W", "_", kernel.name)

@@ -4,19 +4,18 @@ import math
 from collections.abc import Sequence
 
 from ...ir import Affine, Apply, Constant, Index, Load, LoopNest, Scalar, Store, Value, Write
-from ...ir.ops import CONDITIONS, FLOAT32_MAX, OPS
-from ...ir.printer import Code
+from ...ir.ops import CONDITIONS, FLOAT32_MAX, FLOAT32_OVERFLOW, OPS
+from ...ir.printer import Code, product_text
 from ..chips import Chip
 from .forms import PatchStore, PickedLoad
 from .integers import IntegerRanges
 from .tile import Dims
-from .tile_text import TYPES, Place, Term, TileText, product
+from .tile_text import TYPES, Place, Term, TileText
 
-_OF_BOOLS = {"maximum": "or", "minimum": "and"}
+_FOR_BOOLS = {"maximum": "or", "minimum": "and"}
 _ROUNDS_TO = {"round_float16": "float16", "round_bfloat16": "bfloat16"}
 # Of float32. Triton takes a bare number outside this range for a float64, which Ascend lacks.
 _SMALLEST_NORMAL = 2.0**-126
-_ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
 
 
 class ValueEmitter:
@@ -33,7 +32,7 @@ class ValueEmitter:
         self._code = code
         self._terms: dict[Value, Term] = {}  # The variable of each value that is in scope.
         written = {write.buffer for write in nest.all_writes()}
-        # Only these may be made early, along with another strand.
+        # A strand is loaded with the first of its run, which is safe only if nothing writes it.
         self._unchanging_loads = [load for load in nest.loads() if load.buffer not in written]
 
     def _define(self, text: str, dtype: str, dims: Dims, prefix: str = "v") -> Term:
@@ -48,6 +47,7 @@ class ValueEmitter:
         return self._terms[value].to(dtype)
 
     def _held(self, value: Value) -> Term:
+        """The value in the type of its own variable, which for an int64 may be int32."""
         return self._term(value, self._integers.held_type(value))
 
     def _spread(self, term: Term, dims: Dims) -> str:
@@ -93,7 +93,8 @@ class ValueEmitter:
         if value.op in _ROUNDS_TO and dims and not self._chip.is_950:
             block = self._held(value.operands[0])
             return f"rounded_block({block.text}, {TYPES[_ROUNDS_TO[value.op]]})"
-        op = OPS[_OF_BOOLS.get(value.op, value.op) if dtype == "bool" else value.op]
+        name = _FOR_BOOLS.get(value.op, value.op) if dtype == "bool" else value.op
+        op = OPS[name]
         common_type = self._integers.compared_type(value) if op.gives_bool else dtype
         texts = self._operand_texts(value, common_type, dims)
         if common_type == "int64" and value.op in ("eq", "ne"):
@@ -107,13 +108,14 @@ class ValueEmitter:
         if value.op in CONDITIONS:
             types[CONDITIONS[value.op]] = "bool"
         # A bare number takes the type of the variable beside it, if there is one.
-        allows_bare = common_type != "bool" and any(
-            dtype == common_type and not isinstance(operand, Constant)
-            for operand, dtype in zip(value.operands, types)
-        )
+        typed = list(zip(value.operands, types))
+        variable_types = {dtype for operand, dtype in typed if not isinstance(operand, Constant)}
+        allows_bare = common_type != "bool" and common_type in variable_types
         texts = []
-        for operand, dtype in zip(value.operands, types):
-            bare = _bare_constant(operand, dtype) if allows_bare and dtype == common_type else None
+        for operand, dtype in typed:
+            bare = None
+            if allows_bare and dtype == common_type:
+                bare = _bare_constant(operand, dtype)
             texts.append(bare or self._term(operand, dtype).within(dims))
         return texts
 
@@ -181,7 +183,7 @@ class ValueEmitter:
         texts = [self._place_run(strands, dims).load()]
         while len(texts) < len(strands):  # Each round splits every run into its evens and odds.
             strands_in_half = len(strands) // len(texts) // 2
-            shape = ", ".join([*outer_blocks, product([last_block, strands_in_half]), "2"])
+            shape = ", ".join([*outer_blocks, product_text([last_block, strands_in_half]), "2"])
             evens = []
             odds = []
             for text in texts:
@@ -209,7 +211,7 @@ def typed_constant(constant: float, dtype: str) -> str:
         return f"(tl.full((), {int(constant)}, tl.int32) != 0)"
     if dtype != "float32":
         return f"tl.full((), {int(constant)}, {TYPES[dtype]})"
-    if abs(constant) >= _ROUNDS_TO_INFINITY:
+    if abs(constant) >= FLOAT32_OVERFLOW:
         constant *= math.inf
     if _is_negative_zero(constant):
         return "(tl.full((), 0.0, tl.float32) * -1)"  # Triton drops the sign of a zero.
