@@ -57,21 +57,21 @@ def run(graph: Graph, context: Context) -> Graph:
 
 def _may_come_late(graph: Graph, returned: list[Node], outputs: list[Node]) -> set[Node]:
     """The results that share memory with no input or other output, and whose sizes are known."""
-    sharers = Counter(storage_root(x) for x in outputs if is_tensor(x))
-    known = measurable_in(graph)
-    has_unbacked_sizes = any(node.meta.get("unbacked_bindings") for node in graph.nodes)
-    return {
-        result
-        for result in filter(is_tensor, returned)
-        if sharers[storage_root(result)] == 1
-        and storage_root(result).op == "call_function"
-        and not has_unbacked_sizes
-        and symbols_of(result) <= known
-    }
+    if any(node.meta.get("unbacked_bindings") for node in graph.nodes):
+        return set()
+    outputs_by_storage = Counter(storage_root(x) for x in outputs if is_tensor(x))
+    known_symbols = measurable_in(graph)
+    found = set()
+    for result in filter(is_tensor, returned):
+        root = storage_root(result)
+        has_own_memory = root.op == "call_function" and outputs_by_storage[root] == 1
+        if has_own_memory and symbols_of(result) <= known_symbols:
+            found.add(result)
+    return found
 
 
 def _late_nodes(graph: Graph, results: set[Node]) -> set[Node]:
-    """Those with no side effect that only `results` need."""
+    """The nodes that have no side effect, and that only `results` need."""
     needed_early = [node for node in graph.nodes if node.op != "output" and not _is_movable(node)]
     needed_early += [x for x in graph.output_node().all_input_nodes if x not in results]
 

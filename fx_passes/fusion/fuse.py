@@ -29,8 +29,8 @@ from . import gain
 from .groups import MAX_UNITS, Dataflow, Group, written_by
 from .outline import Reasons, outline
 
-_LOOK_AHEAD = 160  # Nodes.
-_FEW_PRODUCERS = 3
+_LOOK_AHEAD = 160  # How many later nodes a closing group looks at.
+_FEW_PRODUCERS = 3  # A unit with more tries to join them all at once.
 _MOST_HELD = 3  # An open group may keep inputs alive that are this many times its results.
 _MOST_HELD_BRIEFLY = 6  # The same, across an eager operator that allocates little.
 _NEAR = 1  # Work is near if at most this many eager operators are due before it.
@@ -44,14 +44,16 @@ def run(graph: Graph, context: Context) -> Graph:
 
 
 class _Fuser:
+    """Walks the graph once, and puts each node that is not free into `order`, alone or grouped."""
+
     def __init__(self, graph: Graph, flow: Dataflow) -> None:
         self.flow = flow
         self.nodes = [node for node in graph.nodes if node not in flow.lowered.free]
         self.units = dict(flow.lowered.units)  # Those that may be in a kernel, by node.
         self.alone = {unit: Group([unit], flow) for unit in self.units.values()}
-        self.open: dict[Unit, Group] = {}
+        self.open: dict[Unit, Group] = {}  # The open group of each unit that is in one.
         self.watched: list[Unit] = []  # Their groups' memory is checked at the next eager operator.
-        self.done: set[Node] = set()
+        self.done: set[Node] = set()  # The nodes that are in `order`.
         self.order: list[Node | Group] = []
         self.reasons: Reasons = defaultdict(list)
         self.cursor = 0  # In `nodes`.
@@ -93,7 +95,7 @@ class _Fuser:
         return [reader for reader in self.flow.storage_readers[tensor] if reader.op != "output"]
 
     def _must_follow(self, unit: Unit) -> list[Node]:
-        """Its operands, and for an update all that reads the old value."""
+        """The nodes that must run before the unit: its operands, and an update's other readers."""
         if not unit.updates:
             return unit.reads
         readers = [node for node in self._users_of_storage(unit.updates) if node is not unit.node]
@@ -110,18 +112,9 @@ class _Fuser:
         """Put the unit in an open group, with as many of its producers as can join it."""
         producers = self._open_groups(self._must_follow(unit))
         group = self._joined_at_once(unit, producers)
-        refused = []
+        refused: list[Group] = []
         if group is None:
-            group = self.alone[unit]
-            # Those that would otherwise store the most come first.
-            for producer in sorted(producers, key=lambda each: -self.flow.bytes_of(each.results)):
-                merged = self._merge(group, producer, allowance=self._later_savings(producer))
-                if isinstance(merged, Group):
-                    group = merged
-                else:
-                    refused.append(producer)
-                    reason = f"not fused with {nodes.op_name(unit.node)}, because {merged}"
-                    self.reasons[producer.units[-1]].append(reason)
+            group, refused = self._joined_one_by_one(unit, producers)
 
         for member in group.units:
             self.open[member] = group
@@ -131,6 +124,21 @@ class _Fuser:
         readers = (reader for result in group.results for reader in self.flow.readers[result])
         if all(reader.op == "output" for reader in readers):  # Nothing more can join it.
             self._close(group)
+
+    def _joined_one_by_one(self, unit: Unit, producers: list[Group]) -> tuple[Group, list[Group]]:
+        """The unit with the producers that can join it, and then those that cannot."""
+        group = self.alone[unit]
+        refused = []
+        # Those that would otherwise store the most come first.
+        for producer in sorted(producers, key=lambda each: -self.flow.bytes_of(each.results)):
+            merged = self._merge(group, producer, allowance=self._later_savings(producer))
+            if isinstance(merged, Group):
+                group = merged
+            else:
+                refused.append(producer)
+                reason = f"not fused with {nodes.op_name(unit.node)}, because {merged}"
+                self.reasons[producer.units[-1]].append(reason)
+        return group, refused
 
     def _joined_at_once(self, unit: Unit, producers: list[Group]) -> Group | None:
         """The unit with all its producers, in two cases that would otherwise be slow to compile."""
@@ -143,20 +151,23 @@ class _Fuser:
         return None
 
     def _is_plain_epilogue(self, unit: Unit, group: Group) -> bool:
-        """Whether the unit only maps the group's last result, which always fits and pays."""
+        """Whether the unit only maps the group's last result, as the `exp` of `(a + b).exp()` does.
+
+        That always pays, so no kernel is built to find out.
+        """
         last = group.units[-1]
+        if len(group.units) >= MAX_UNITS or unit.device != group.units[0].device:
+            return False
+        if not all(isinstance(self.alone[each].kernel, BuiltKernel) for each in (unit, last)):
+            return False
+        if not rules.is_listed(unit.node.target, rules.ELEMENTWISE):
+            return False
         from_group = [arg for arg in unit.node.all_input_nodes if arg in group.computed]
-        return (
-            len(group.units) < MAX_UNITS
-            and isinstance(self.alone[unit].kernel, BuiltKernel)
-            and isinstance(self.alone[last].kernel, BuiltKernel)
-            and rules.is_listed(unit.node.target, rules.ELEMENTWISE)
-            and from_group == unit.reads == [last.node]
-            and len(last.node.users) == 1
-            and nodes.shape_of(last.node) == nodes.shape_of(unit.node)
-            and nodes.strides_of(last.node) == nodes.strides_of(unit.node)
-            and unit.device == group.units[0].device
-        )
+        reads_only_last = from_group == [last.node] and unit.reads == [last.node]
+        if not reads_only_last or len(last.node.users) != 1:
+            return False
+        has_same_shape = nodes.shape_of(last.node) == nodes.shape_of(unit.node)
+        return has_same_shape and nodes.strides_of(last.node) == nodes.strides_of(unit.node)
 
     def _later_savings(self, producer: Group) -> int:
         """The bytes that need not be stored if the producer's other readers join it too."""
@@ -173,6 +184,7 @@ class _Fuser:
         return gain.why_not_merged(merged, groups, allowance) or merged
 
     def _try_to_add(self, group: Group, extra: Iterable[Unit]) -> Group:
+        """The group with these units if that pays, and else the group as it is."""
         merged = self._merge(group, Group(extra, self.flow))
         return merged if isinstance(merged, Group) else group
 
@@ -207,7 +219,8 @@ class _Fuser:
             held = self.flow.bytes_of(group.inputs)
             made = self.flow.bytes_of(group.results)
             allocates_little = nodes.is_tensor(node) and self.flow.bytes_of([node]) <= made
-            if held > made * (_MOST_HELD_BRIEFLY if allocates_little else _MOST_HELD):
+            most_held = _MOST_HELD_BRIEFLY if allocates_little else _MOST_HELD
+            if held > made * most_held:
                 self.reasons[last].append("waiting for its next reader would hold too much memory")
                 self._close(group)
             elif held > made * _MOST_HELD:
@@ -224,7 +237,7 @@ class _Fuser:
         self.order += self._buildable(group)
 
     def _buildable(self, group: Group) -> list[Group]:
-        """The group, in halves if need be: a plain epilogue joins with no kernel being built."""
+        """The group, or its halves if it has no kernel. It may not: epilogues joined untested."""
         if isinstance(group.kernel, BuiltKernel) or len(group.units) == 1:
             return [group]
         middle = len(group.units) // 2
@@ -301,7 +314,8 @@ class _Fuser:
             for node in self._still_to_run_before(pending.pop()):
                 needed = self.units[node]
                 # An open group comes whole or not at all.
-                for other in self.open[needed].units if needed in self.open else [needed]:
+                together = self.open[needed].units if needed in self.open else [needed]
+                for other in together:
                     if other not in found and other not in taken:
                         found[other] = None
                         pending.append(other)

@@ -25,7 +25,10 @@ def counts_launches(target: Target) -> bool:
 
 
 def why_not_merged(whole: Group, parts: Iterable[Group], allowance: int = 0) -> str | None:
-    """`allowance` is the memory traffic that later merges may save if this one is made."""
+    """Why `whole` should not replace its `parts`.
+
+    `allowance` is the memory traffic that later merges may save if this one is made.
+    """
     if isinstance(whole.kernel, str):
         return whole.kernel
     time_apart = 0.0
@@ -45,7 +48,7 @@ def is_worth_an_early_start(unit: Unit, flow: Dataflow) -> bool:
 
 
 def why_not_started(alone: BuiltKernel) -> Reason | None:
-    """Of one operator, before it can draw others into its kernel."""
+    """Why an operator, whose own kernel is `alone`, should be in no group at all."""
     if alone.is_serial:
         why = "its kernel would run on one core, so torch's own operator is faster"
         return Cause.NO_GAIN.because(why)
@@ -53,7 +56,7 @@ def why_not_started(alone: BuiltKernel) -> Reason | None:
 
 
 def why_no_kernel(group: Group) -> Reason | None:
-    """Of a finished group, against its operators in eager."""
+    """Why a finished group had better run as its operators in eager."""
     built = group.kernel
     if isinstance(built, str):
         return Cause.DECLINED.because(built)
@@ -76,5 +79,9 @@ def why_no_kernel(group: Group) -> Reason | None:
 
 
 def split_pays(target: Target, is_chained: bool, norms: int) -> bool:
-    """A `_foreach_*` operator is one launch, so its parts must fuse further or fill a table."""
+    """Whether to split a `_foreach_*` operator by tensor.
+
+    On an NPU it is one launch already. So its parts must be `is_chained` to others that they can
+    fuse with, or be enough `norms` to fill a table.
+    """
     return not counts_launches(target) or is_chained or norms >= FEWEST_ROWS

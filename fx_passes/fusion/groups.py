@@ -75,7 +75,8 @@ class Group:
         if any(unit.device != first.device for unit in self.units):
             return "they run on different devices"
         updated = {unit.updates for unit in self.units}
-        if any(storage_root(read) in updated and read not in updated for read in self.inputs):
+        other_inputs = [read for read in self.inputs if read not in updated]
+        if any(storage_root(read) in updated for read in other_inputs):
             return "an input that is updated in place is also read through another view"
 
         try:
@@ -105,9 +106,9 @@ class Group:
 class Table:
     """How to run a kernel over vectors for many tensors. Numbers are positions of its inputs."""
 
-    flat: list[int]  # The vectors. Each other input is one number.
-    buffers: list[int | Scratch | None]  # None is its next result.
-    scalars: list[int]
+    flat: list[int]  # The inputs that are vectors. Each other input is one number.
+    buffers: list[int | Scratch | None]  # What each buffer is given. None is the next result.
+    scalars: list[int]  # What each scalar is given.
     results: list[torch.dtype]  # Each is one number for each tensor.
 
 

@@ -35,7 +35,7 @@ _MOST_READERS_IN_A_ROW = 4  # A number that more operators read is taken to be s
 
 @dataclass
 class _Cone:
-    """The elementwise work that leads to some updates, or to a norm."""
+    """A possible row: some updates, or a norm, with all the elementwise work that leads to them."""
 
     operators: set[Node]
     inputs: dict[Node, bool]  # Whether each has the row's shape. If not, it is one number.
@@ -62,14 +62,16 @@ def run(graph: Graph, context: Context) -> Graph:
 
 def _cone_of(end: Node) -> _Cone | None:
     """None unless the work that leads to `end` could be a row."""
-    model = end.all_input_nodes[0]
-    if not is_tensor(model) or not fake_value(model).is_floating_point() or not _is_packed(model):
+    tensor = end.all_input_nodes[0]  # What is updated, or what the norm is taken of.
+    if not is_tensor(tensor) or not fake_value(tensor).is_floating_point():
+        return None
+    if not _is_packed(tensor):
         return None
     cone = _Cone({end}, {})
     pending = [end]
     while pending:
         for node in pending.pop().all_input_nodes:
-            is_vector = _is_laid_out_like(node, model)
+            is_vector = _is_laid_out_like(node, tensor)
             if is_vector and node.op == "placeholder":
                 cone.inputs[node] = True
             elif is_vector and _is_elementwise(node):
@@ -85,14 +87,14 @@ def _cone_of(end: Node) -> _Cone | None:
     return cone
 
 
-def _is_laid_out_like(node: Node, model: Node) -> bool:
-    if not is_tensor(node) or nodes.layout_of(node) != nodes.layout_of(model):
+def _is_laid_out_like(node: Node, tensor: Node) -> bool:
+    if not is_tensor(node) or nodes.layout_of(node) != nodes.layout_of(tensor):
         return False
-    if shape_of(model):
+    if shape_of(tensor):
         return True
-    # In a row of one element, the settings have the row's shape too.
+    # If the row's tensor has no dimensions, a number such as the learning rate looks just like it.
     is_shared = len(node.users) > _MOST_READERS_IN_A_ROW
-    return not is_shared and fake_value(node).dtype == fake_value(model).dtype
+    return not is_shared and fake_value(node).dtype == fake_value(tensor).dtype
 
 
 def _is_one_number(node: Node) -> bool:
@@ -124,7 +126,7 @@ def _tables_of(rows: Iterable[TableRow]) -> list[list[TableRow]]:
 
 
 def _gather_updates(graph: Graph, updates: list[Node], context: Context) -> None:
-    """Every table runs just before the first update, so all else must have read by then."""
+    """Replace the rows that end in updates by tables, which run just before the first update."""
     position = nodes.positions_in(graph)
     written = {storage_root(update.all_input_nodes[0]) for update in updates}
     start = min(updates, key=position.__getitem__)
@@ -133,14 +135,16 @@ def _gather_updates(graph: Graph, updates: list[Node], context: Context) -> None
         return position[node] < position[start]
 
     def is_independent(row: TableRow) -> bool:
+        """Whether the row can run at `start`, in any order with the other rows."""
         updated = {update.all_input_nodes[0] for update in row.updates}
         only_read = row.inputs.keys() - updated
         other_readers = {user for node in updated for user in node.users} - set(row.operators)
-        return (
-            all(map(is_early, row.inputs))
-            and not any(storage_root(node) in written for node in only_read)
-            and all(is_early(user) and not nodes.is_alias(user) for user in other_readers)
-        )
+        if not all(map(is_early, row.inputs)):
+            return False
+        if any(storage_root(node) in written for node in only_read):
+            return False
+        # Whatever else reads an old value must have done so, and kept no view of it.
+        return all(is_early(user) and not nodes.is_alias(user) for user in other_readers)
 
     rows = (cone.as_row(position) for cone in _cones_of_updates(updates))
     done: list[TableRow] = []
@@ -157,9 +161,11 @@ def _gather_updates(graph: Graph, updates: list[Node], context: Context) -> None
 def _cones_of_updates(updates: list[Node]) -> list[_Cone]:
     """Updates that share an operator, as those of a weight and its momentum do, share a cone."""
     cones: dict[Node, _Cone] = {}  # By the last update of each.
-    owner: dict[Node, Node] = {}
+    owner: dict[Node, Node] = {}  # For each operator, the key of its cone.
     for update in updates:
-        if update.all_input_nodes[0].op != "placeholder" or not (cone := _cone_of(update)):
+        is_of_input = update.all_input_nodes[0].op == "placeholder"
+        cone = _cone_of(update) if is_of_input else None
+        if cone is None:
             continue
         for earlier in {owner[node] for node in cone.operators if node in owner}:
             joined = cones.pop(earlier)
@@ -176,7 +182,8 @@ def _cones_of_updates(updates: list[Node]) -> list[_Cone]:
 def _gather_norms(graph: Graph, norms: list[Node], context: Context) -> None:
     """Each table gives a vector of norms, and each norm becomes one of its elements."""
     position = nodes.positions_in(graph)
-    rows = (cone.as_row(position) for node in norms if node.users and (cone := _cone_of(node)))
+    cones = [_cone_of(node) for node in norms if node.users]
+    rows = [cone.as_row(position) for cone in cones if cone is not None]
     elements: dict[Node, Node] = {}
     done: list[TableRow] = []
     for table in _tables_of(rows):
@@ -191,6 +198,7 @@ def _gather_norms(graph: Graph, norms: list[Node], context: Context) -> None:
             done += table
     nodes.replace_all(elements)
     nodes.remove_unused(graph, [node for row in done for node in row.operators])
+
     selections = set(elements.values())
     for user in dict.fromkeys(user for element in elements.values() for user in element.users):
         if user.target is aten.stack.default:

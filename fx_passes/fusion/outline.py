@@ -59,6 +59,7 @@ class _GraphCopier:
 
 
 def outline(order: list[Node | Group], lowered: LoweredGraph, reasons: Reasons) -> Graph:
+    """A new graph with the steps in `order`. `reasons` are kept with each kernel, for `explain`."""
     main = _GraphCopier()
     kernel_numbers = itertools.count()
     for step in order:
@@ -113,7 +114,8 @@ def fused_call(group: Group, number: int | str) -> FusedCall:
 
 def _summary(group: Group) -> str:
     """The names of its first few operators, as in `mul_add_softmax`."""
-    words = (nodes.op_name(unit.node).rpartition(".")[2].strip("_") for unit in group.units)
+    names = (nodes.op_name(unit.node) for unit in group.units)
+    words = (name.split(".")[-1].strip("_") for name in names)  # `aten._softmax` gives `softmax`.
     summary, *others = dict.fromkeys(words)
     for word in others:
         longer = f"{summary}_{word}"

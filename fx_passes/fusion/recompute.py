@@ -61,8 +61,8 @@ def _is_fusible(node: Node) -> bool:
 class _Choice(NamedTuple):
     """One way for a reader to have a value."""
 
-    traffic: int
-    redone: set[Node]
+    traffic: int  # In bytes.
+    redone: set[Node]  # What it computes again. If nothing, it loads the value.
 
 
 class _Planner:
@@ -107,7 +107,8 @@ class _Planner:
         touches_eager = not all(map(_is_fusible, (storage_root(node), *node.users)))
         is_stored_anyway = touches_eager or (is_read_later and depth < _DEPTH)
         size = nodes.bytes_of([node], self._context.shapes)
-        loading = _Choice(size if is_stored_anyway else 2 * size, set())
+        store_and_load = 2 * size
+        loading = _Choice(size if is_stored_anyway else store_and_load, set())
         if depth == 0 or not self._is_cheap(node):
             return loading
 

@@ -27,6 +27,8 @@ from .outline import fused_call
 
 @dataclass
 class TableRow:
+    """The work on one of many tensors. See `many_tensors`."""
+
     operators: list[Node]  # In the graph's order. The last is an update, or the norm.
     inputs: dict[Node, bool]  # Whether each has the row's shape. If not, it is one number.
 
@@ -36,16 +38,24 @@ class TableRow:
 
     def signature(self) -> Hashable:
         """Equal for rows that differ only in shape."""
-        names = {node: f"%{n}" for n, node in enumerate([*self.inputs, *self.operators])}
-        calls = [(n.target, map_arg((n.args, n.kwargs), names.get)) for n in self.operators]
+        members = [*self.inputs, *self.operators]
+        names = {node: f"%{number}" for number, node in enumerate(members)}
+        calls = []
+        for node in self.operators:
+            arguments = map_arg((node.args, node.kwargs), names.get)
+            calls.append((node.target, arguments))
         values = [fake_value(node) for node in names]
         types = [(getattr(x, "dtype", None), getattr(x, "device", None)) for x in values]
         return repr(calls), tuple(types), tuple(self.inputs.values())
 
 
 def add_table_call(before: Node, rows: list[TableRow], context: Context) -> Node | None:
-    """Its arguments are the first row's, as for any kernel, and `columns` has those of all."""
-    if not (made := _kernel_for(rows[0], context)):
+    """Add one node that does the work of all the rows, or give None if they can have no kernel.
+
+    Its arguments are the first row's, as for any kernel. Its keyword `columns` has those of all.
+    """
+    made = _kernel_for(rows[0], context)
+    if made is None:
         return None
     call, taken = made
     all_columns = list(zip(*(row.inputs for row in rows)))
@@ -72,11 +82,13 @@ def table_of_whole_graph(graph: Graph, context: Context) -> list[int] | None:
     operators = [node for node in graph.nodes if node.op == "call_function"]
     row = TableRow(operators, {node: fake_value(node).dim() > 0 for node in inputs})
     output = graph.output_node()
-    if not (call := add_table_call(output, [row], context)):
+    call = add_table_call(output, [row], context)
+    if call is None:
         return None
-    results = fake_value(call) or ()
-    taken = [add_valued(x, output, operator.getitem, call, n) for n, x in enumerate(results)]
-    output.args = (taken,)
+    results = []
+    for position, value in enumerate(fake_value(call) or ()):
+        results.append(add_valued(value, output, operator.getitem, call, position))
+    output.args = (results,)
     for node in reversed(operators):
         graph.erase_node(node)
     return [inputs.index(node) for node in call.args]
@@ -126,7 +138,8 @@ def _over_vectors(row: TableRow) -> tuple[Graph, list[Node]]:
     for node in row.inputs:
         copies[node] = template.placeholder(node.name)
     for node in row.operators:
-        copy = copies[node] = template.node_copy(node, copies.__getitem__)
+        copy = template.node_copy(node, copies.__getitem__)
+        copies[node] = copy
         is_vector[node] = any(is_vector[operand] for operand in node.all_input_nodes)
         if node.target is aten.linalg_vector_norm.default:  # Over the one dimension that is left.
             is_vector[node] = False

@@ -1,4 +1,7 @@
-"""Splits each `_foreach_*` operator into one operator a tensor, so that an optimizer step fuses."""
+"""Splits each `_foreach_*` operator into one operator a tensor, so that an optimizer step fuses.
+
+`_foreach_mul([a, b], [2, 3])` becomes `mul(a, 2)` and `mul(b, 3)`.
+"""
 
 import functools
 import operator
@@ -33,7 +36,10 @@ _Plan = dict[
 
 
 def run(graph: Graph, context: Context) -> Graph:
-    plans = {node: plan for node in graph.nodes if (plan := _plan(node))}
+    plans: dict[Node, _Plan] = {}
+    for node in graph.nodes:
+        if plan := _plan(node):
+            plans[node] = plan
     split = [node for node in plans if _pays(node, plans, context)]
     singles: dict[Node, Node] = {}
     for node in split:
@@ -119,6 +125,7 @@ def _overload(packet: OpOverloadPacket, given: tuple[str, ...]) -> OpOverload | 
 
 
 def _pays(node: Node, plans: dict[Node, _Plan], context: Context) -> bool:
+    """Whether splitting this operator gains anything. `plans` has all those that could be split."""
     first_result = next(iter(node.users))
     target = context.target_for(fake_value(first_result).device)
     if isinstance(target, str):

@@ -1,6 +1,7 @@
 """Expands ATen operators into tensor expressions. Importing a module registers its rules.
 
-`rules` holds the table, and `graph` applies it to a whole graph.
+`rules` holds the table and says how to write a rule, `graph` applies the table to a whole graph,
+and `rounding` decides where half types are rounded. Each other module is one family of rules.
 """
 
 import torch

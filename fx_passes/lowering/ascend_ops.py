@@ -1,4 +1,4 @@
-"""Our own operators: the markers of padded tiles once they have sizes."""
+"""Rules for the markers of padded tiles, in the forms that the `valid_shapes` pass leaves."""
 
 from ...kernels.ir import Size, expr as ex
 from ...kernels.ir.expr import Expr

@@ -1,7 +1,8 @@
 """Rules for the rarer elementwise operators, taken from torch's own decompositions.
 
 A decomposition is Python that calls simpler operators. It is run on real tensors of one element,
-so that it adds no guard, and each operator that it calls is lowered by its own rule.
+so that it adds no guard, and each operator that it calls is lowered by its own rule. For
+`leaky_relu` those are `gt`, `mul` and `where`, which give `where(x > 0, x, x * slope)`.
 """
 
 import math
@@ -100,6 +101,7 @@ class _Expansion(TorchDispatchMode):
 
 
 def _reads_no_values(op: OpOverload, args: Any) -> bool:
+    """Whether the operator makes a constant, as `ones_like` does."""
     name = op.overloadpacket.__name__
     if name.endswith("_like") or name.startswith(("new_", "lift_fresh")):
         return True
@@ -125,10 +127,10 @@ def _decomposed(op: OpOverload, call: Call, *args: object, **kwargs: object) -> 
         return cast(Expr, expansion.expression(result))
 
 
-for _packets, _register in ((_CONTINUOUS, elementwise), (_DISCONTINUOUS, discontinuous)):
-    for _packet in _packets:
-        if _packet.default in decompositions:
-            _register(_packet.default)(partial(_decomposed, _packet.default))
+for _packet in (*_CONTINUOUS, *_DISCONTINUOUS):
+    _register = elementwise if _packet in _CONTINUOUS else discontinuous
+    if _packet.default in decompositions:
+        _register(_packet.default)(partial(_decomposed, _packet.default))
 
 
 # At NaN these three follow eager's vector loops, with which torch's decompositions disagree.

@@ -43,8 +43,8 @@ _SCALAR_TYPES = {torch.SymFloat: "float32", torch.SymBool: "bool", torch.SymInt:
 _ERRATIC_ON_CPU = ("aten.elu_backward", "aten.hardswish_backward", "aten.hardtanh_backward")
 
 # Words in the names of operators that have no rule. They only choose what `explain` says.
-_PRODUCTS = r"(add|badd|addb|b)?m[mv]|matmul|(bi)?linear|conv(olution|\dd)?|attention|v?dot"
-_INDEXING = ("index", "embedding", "gather", "scatter", "spread_rows")
+_MATMUL_WORDS = r"(add|badd|addb|b)?m[mv]|matmul|(bi)?linear|conv(olution|\dd)?|attention|v?dot"
+_INDEXING_WORDS = ("index", "embedding", "gather", "scatter", "spread_rows")
 
 
 @dataclass(eq=False)
@@ -108,6 +108,7 @@ class LoweredGraph:
                 self.new_symbols.add(node)
 
     def _lower(self, node: Node) -> None:
+        """Make the node a unit or free, if it can be either. Otherwise it stays in eager."""
         first = nodes.argument(node, 0, "self")
         if nodes.packet_of(node) in _SIZE_QUERIES:
             self._lower_size_query(node, first)
@@ -120,7 +121,7 @@ class LoweredGraph:
                 self._set_view(node, first.args[0], piece)
         elif EAGER_REASON in node.meta:
             return
-        elif rule_for(node.target) is None or (nodes.written_by(node) and not _is_update(node)):
+        elif not _has_usable_rule(node):
             raise Unsupported(_why_not_lowered(node))
         elif is_listed(node.target, rules.VIEWS):
             self._lower_view(node, first)
@@ -237,17 +238,22 @@ class LoweredGraph:
         return rule(call, *args, **kwargs)
 
     def _with_literal_ones(self, x: ex.Expr, reader: Node) -> ex.Expr:
-        """`x`, with 1 for each size such as `n // 2` that has come to 1, so that it broadcasts."""
+        """`x`, with a literal 1 for each dynamic size that is 1 and that `reader` broadcasts.
+
+        A size such as `n // 2` may be 1, but expressions broadcast only a literal 1.
+        """
         shapes = self.context.shapes
         broadcasts = is_listed(reader.target, rules.ELEMENTWISE) or kind(reader) == "expand"
-        if not broadcasts and sum(map(is_tensor, reader.all_input_nodes)) < 2:
+        tensors = [arg for arg in reader.all_input_nodes if is_tensor(arg)]
+        if not broadcasts and len(tensors) < 2:
             return x
         result_sizes: ex.Shape = ()  # Those of the result's that line up with the sizes of `x`.
         if broadcasts:
-            result_sizes = shape_of(reader)[len(shape_of(reader)) - len(x.shape) :]
+            result_shape = shape_of(reader)
+            result_sizes = result_shape[len(result_shape) - len(x.shape) :]
 
         for dim, size in enumerate(x.shape):
-            is_kept = result_sizes[dim : dim + 1] == (size,)
+            is_kept = dim < len(result_sizes) and result_sizes[dim] == size
             if isinstance(size, int) or is_kept or shapes.hint(size) != 1:
                 continue
             if not broadcasts or not shapes.proves(sympy.Eq(size, 1)):
@@ -285,6 +291,7 @@ class LoweredGraph:
         return ex.ScalarArgument((), dtype, number)
 
     def _operand(self, node: Node) -> Any:
+        """What a rule is given for the node."""
         if node not in self._operands:  # An input or an eager result, which can only be loaded.
             self._require_plain([node])
             self._operands[node] = _source(node, None)
@@ -355,15 +362,22 @@ def _is_update(node: Node) -> bool:
     return node.target is aten.copy_.default and nodes.argument(node, 0).op == "placeholder"
 
 
+def _has_usable_rule(node: Node) -> bool:
+    """An operator that writes in place is lowered only if it is the update of an input."""
+    if rule_for(node.target) is None:
+        return False
+    return _is_update(node) or not nodes.written_by(node)
+
+
 def _why_not_lowered(node: Node) -> Reason:
     name = nodes.op_name(node)
-    if re.search(rf"(\b|_)({_PRODUCTS})(\b|_)", name) and "upsample" not in name:
+    if re.search(rf"(\b|_)({_MATMUL_WORDS})(\b|_)", name) and "upsample" not in name:
         why = "matmul, convolution and attention stay with the device's own library"
         return Cause.LIBRARY.because(why)
     if nodes.is_random(node):
         why = "random operators stay in eager, so that a seed gives the same numbers"
         return Cause.RANDOM.because(why)
-    if any(word in name for word in _INDEXING):
+    if any(word in name for word in _INDEXING_WORDS):
         why = "it indexes by data, which is scalar code in a generated kernel"
         return Cause.INDEXED.because(why)
     return Cause.NO_LOWERING.because("it has no lowering")

@@ -33,7 +33,7 @@ def _reduced(losses: Expr, reduction: int) -> Expr:
 
 
 def _check_labels(labels: Expr, classes: Size, ignored: Argument | None) -> tuple[Expr, Expr]:
-    """Whether each label counts, and whether it is allowed."""
+    """Two bools for each label: that it is not ignored, and that it is ignored or a class."""
     if ignored is not None and (not isinstance(ignored, int) or abs(ignored) >= _EXACT_IN_FLOAT32):
         raise Unsupported("its ignore_index is not a small constant")
     # Ascend compares int64 one lane at a time. The float catches what narrowing would wrap.
@@ -60,7 +60,7 @@ class _Labels:
 
     def __init__(self, scores: Expr, labels: Expr, weight: Expr | None, ignored: Argument) -> None:
         rank = len(scores.shape)
-        self.dim = min(1, rank - 1)
+        self.dim = 1 if rank > 1 else 0  # Of the classes.
         classes = scores.shape[self.dim]
         labels = ex.reshape(labels, ex.resized(scores.shape, self.dim, 1))
         self.counted, self.valid = _check_labels(labels, classes, ignored)

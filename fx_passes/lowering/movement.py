@@ -20,7 +20,7 @@ def _position(call: Call, index: Size | None, size: Size) -> Size:
     if index is None:
         return 0
     if call.shapes.at_most(0, index):
-        return index or 0
+        return index
     if not call.shapes.at_most(index, -1):
         raise Unsupported("the sign of a dynamic index is not known")
     start = tidy(index + size)
@@ -161,7 +161,10 @@ def with_slice(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Siz
 
 
 def _interleaved(call: Call, base: Expr, x: Expr, dim: int, start: Size, step: Size) -> Expr:
-    """`with_slice` for a slice with a step, which is one column of `base` seen as rows of `step`."""
+    """`with_slice` for a slice with a step.
+
+    `base[1::3]` is column 1 of `base` seen as rows of 3, and that is a slice with no step.
+    """
     size = base.shape[dim]
     length = x.shape[dim]
     if tidy(length * step) == size:

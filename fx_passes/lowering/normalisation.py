@@ -20,7 +20,7 @@ Results = tuple[Expr, ...]
 
 
 class _Normalised(NamedTuple):
-    """It starts with the three results that ATen's norms have."""
+    """The three results of ATen's norms, and then the variance, which batch norm needs too."""
 
     result: Expr
     centre: Expr
@@ -55,7 +55,7 @@ def _input_gradient(grad: Expr, normal: Expr, rstd: Expr, dims: list[int]) -> Ex
 
 
 def _parameter_gradients(grad: Expr, normal: Expr, dims: list[int]) -> tuple[Expr, Expr]:
-    """Of the weight and of the bias."""
+    """The gradients of the weight and of the bias."""
     return reduce("sum", grad * normal, dims), reduce("sum", grad, dims)
 
 
@@ -68,7 +68,10 @@ def _gradients(
     within: list[int],
     across: list[int],
 ) -> Results:
-    """Of a norm `within` some dimensions, whose weight and bias are shared `across` others."""
+    """The gradients of the input, the weight and the bias.
+
+    The norm is `within` some dimensions, and its weight and bias are shared `across` others.
+    """
     normal = (x - centre) * rstd
     input_grad = _input_gradient(_affine(grad, weight), normal, rstd, within)
     return input_grad, *_parameter_gradients(grad, normal, across)

@@ -1,6 +1,5 @@
 """Arithmetic, comparisons, selections and casts."""
 
-import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -19,16 +18,16 @@ prims = torch.ops.prims
 _LARGEST_EXPONENT = 160
 
 
-def formula(function: Callable[..., Expr], *targets: object, jumps: bool = False) -> None:
-    """Lower operators whose arguments are all converted to the result's type.
+def formula(function: Callable[..., Expr], *targets: object, is_continuous: bool = True) -> None:
+    """Make `function` the rule of operators whose arguments are all converted to the result's type.
 
-    `jumps` says that the function is not continuous, so that its operands need eager's very bits.
+    If it is not continuous, its half-type operands are given eager's very bits.
     """
 
     def lower(call: Call, *operands: Argument) -> Expr:
         return function(*map(call.numeric, operands))
 
-    register = discontinuous if jumps else elementwise
+    register = elementwise if is_continuous else discontinuous
     register(*targets)(lower)
 
 
@@ -223,7 +222,10 @@ def _floor_divide(call: Call, a: Argument, b: Argument) -> Expr:
 
 
 def _times_power(x: Expr, base: float, whole: Expr) -> Expr:
-    """`x * base ** whole`, in factors that each fit a float. Exact for a base of 2."""
+    """`x * base ** whole`, in factors that each fit a float. Exact for a base of 2.
+
+    The factors are like binary digits: `2 ** 73` is `2 ** 64 * 2 ** 8 * 2 ** 1`.
+    """
     exponents = (64, 64, 32, 16, 8, 4, 2, 1) if base == 2 else (16, 16, 8, 4, 2, 1)
     remaining = absolute(whole)
     is_negative = whole < 0
@@ -272,17 +274,25 @@ formula(partial(_times_log, "log1p"), aten.special_xlog1py)
 @elementwise(aten.pow)
 def _pow(call: Call, base: Argument, exponent: Argument) -> Expr:
     x = call.numeric(base)
-    is_constant = isinstance(exponent, int | float)
-    if is_constant and exponent == 0:
+    constant = exponent if isinstance(exponent, int | float) else None
+    if constant == 0:
         return as_value(1, x.dtype)
-    if is_constant and exponent in (1, 2, 3, 4):
-        return functools.reduce(Expr.__mul__, [x] * int(exponent))  # type: ignore[arg-type]
+    if constant in (1, 2, 3, 4):
+        power = x
+        for _ in range(int(constant) - 1):
+            power = power * x
+        return power
     if x.dtype != "float32":
         raise Unsupported("only small whole powers of integers are lowered")
-    if is_constant and exponent in (0.5, -0.5):
-        return apply("sqrt" if exponent == 0.5 else "rsqrt", x)
-    if is_constant and exponent in (-1, -2):
-        return 1 / (x if exponent == -1 else x * x)
+    match constant:
+        case 0.5:
+            return apply("sqrt", x)
+        case -0.5:
+            return apply("rsqrt", x)
+        case -1:
+            return 1 / x
+        case -2:
+            return 1 / (x * x)
     return apply("pow", x, call.numeric(exponent))
 
 

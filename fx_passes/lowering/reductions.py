@@ -175,7 +175,7 @@ def moments(x: Expr, dims: list[int]) -> tuple[Expr, Expr]:
 
 
 def _corrected(deviation: Expr, dims: list[int]) -> tuple[Expr, Expr]:
-    """The biased variance from deviations about a rounded mean, and what that mean lacks."""
+    """The biased variance from deviations about a rounded mean, and the error of that mean."""
     error = mean(deviation, dims)
     variance = apply("maximum", mean(deviation * deviation, dims) - error * error, 0)
     return variance, where(is_nan(error), 0, error)
@@ -194,14 +194,16 @@ def _scaled_moments(
     centre = reduce("sum", x * (1 / elements), dims) * (elements / elements)
     centre = clamped(centre, lowest, highest)  # Exact for equal values.
 
+    # A power of two, which loses no bits, brings very large or very small values nearer to 1.
     peak = apply("maximum", highest, -lowest)
-    scale = where(peak > 2.0**44, 2.0**-80, where(peak < 2.0**-36, 2.0**84, 1))
+    scale_unless_large = where(peak < 2.0**-36, 2.0**84, 1)
+    scale = where(peak > 2.0**44, 2.0**-80, scale_unless_large)
     variance, error = _corrected(x * scale - centre * scale, dims)
 
     if correction is None:
         correction = 1
-    freedom = apply("maximum", elements - call.unrounded(correction), 0)
-    return variance * (elements / freedom), centre + error / scale, scale
+    degrees_of_freedom = apply("maximum", elements - call.unrounded(correction), 0)
+    return variance * (elements / degrees_of_freedom), centre + error / scale, scale
 
 
 @rule(aten.var_mean.correction)

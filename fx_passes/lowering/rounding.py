@@ -18,7 +18,7 @@ from ..graph.nodes import aten, is_alias, packet_of, tensors_of
 from . import rules
 
 _HALVES = (torch.float16, torch.bfloat16)
-_AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ipow", "setitem")
+_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ipow", "setitem")
 
 
 def must_round(graph: Graph) -> set[Node]:
@@ -69,4 +69,4 @@ def _was_in_place(node: Node) -> bool:
     _, function = stack[-1]
     name = getattr(function, "__name__", str(function))
     name = name.removeprefix("__").removesuffix("__")
-    return name.endswith("_") or name in _AUGMENTED
+    return name.endswith("_") or name in _IN_PLACE_OPERATORS

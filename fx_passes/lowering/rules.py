@@ -8,6 +8,14 @@ A rule takes a `Call` and then the operator's own arguments, with each tensor as
 
 It gives an expression for each result, or raises `Unsupported`. The caller casts, reshapes or
 expands each to what was traced, so a rule may keep reduced dimensions and need not broadcast.
+
+A rule promotes its own operands, in one of three ways. For a bfloat16 result, and a Python 0.1:
+
+| Method | Gives | For |
+|---|---|---|
+| `call.convert` | 0.10009765625, as if it had been stored in the result's type | Copying |
+| `call.numeric` | The same, but for a bool result it gives an int32 | Arithmetic |
+| `call.unrounded` | 0.1 in float32, the type in which the result is computed | Coefficients |
 """
 
 import math
@@ -20,6 +28,7 @@ import sympy
 import torch
 
 from ...kernels.ir import HALF_TYPES, ITEM_BYTES, Size, expr as ex, value_type
+from ...kernels.ir.ops import FLOAT32_OVERFLOW
 from ...kernels.ir.sizes import Shapes, product
 from ..graph.nodes import shape_of
 
@@ -37,8 +46,6 @@ GENERATORS: set[object] = set()
 ELEMENTWISE: set[object] = set()
 # The last bit of a half-type operand can change the result of these. See `rounding`.
 EXACT_OPERANDS: set[object] = set()
-
-_FLOAT32_LIMIT = 3.4028235677973366e38  # Where rounding reaches infinity.
 
 
 class Unsupported(Exception):
@@ -58,6 +65,8 @@ def rule(*operators: object, kinds: Sequence[set[object]] = ()) -> Callable[[R],
     return register
 
 
+# Decorators for the usual kinds. `exact` marks a rule whose operands need eager's very bits, such
+# as a maximum's or a norm's, and `discontinuous` an elementwise one that does, such as `<`.
 view = partial(rule, kinds=[VIEWS])
 generator = partial(rule, kinds=[GENERATORS])
 elementwise = partial(rule, kinds=[ELEMENTWISE])
@@ -113,23 +122,27 @@ class Call:
         return torch.result_type(self._for_promotion(a), self._for_promotion(b))
 
     def _for_promotion(self, x: Argument) -> torch.Tensor | ex.Number:
+        """Something that `torch.result_type` accepts, and promotes as it would `x`."""
         value = self.fake_values[x] if isinstance(x, ex.Expr) else x
         if isinstance(value, torch.Tensor | bool | int | float):
             return value
         if isinstance(value, torch.SymFloat):
             return 1.0
-        return True if isinstance(value, torch.SymBool) else 1
+        if isinstance(value, torch.SymBool):
+            return True
+        return 1
 
     def convert(self, x: Argument, dtype: torch.dtype | None = None) -> ex.Expr:
         """`x` as eager converts it to `dtype`, by default the result's; halves are rounded."""
         dtype = dtype or self.first_result.dtype
         converted = as_value(x, compute_type(dtype))
-        if isinstance(x, ex.Expr) and getattr(self.fake_values.get(x), "dtype", None) == dtype:
-            return converted
+        source = self.fake_values.get(x) if isinstance(x, ex.Expr) else None
+        if isinstance(source, torch.Tensor) and source.dtype == dtype:
+            return converted  # There is no cast in eager, so `rounding` decides.
         return rounded(converted, dtype)
 
     def unrounded(self, x: Argument) -> ex.Expr:
-        """A coefficient, which eager keeps at the precision in which it computes."""
+        """`x` in the type in which the result is computed, as eager keeps a coefficient."""
         dtype = compute_type(self.first_result.dtype)
         return as_value(x, "int32" if dtype == "bool" else dtype)
 
@@ -153,7 +166,7 @@ def as_value(x: Argument, dtype: str) -> ex.Expr:
     if not isinstance(x, bool | int | float):  # A dynamic size.
         return as_value(ex.ScalarArgument((), "int64", x), dtype)
 
-    if dtype == "float32" and abs(x) >= _FLOAT32_LIMIT:
+    if dtype == "float32" and abs(x) >= FLOAT32_OVERFLOW:
         x = math.copysign(math.inf, x)
     limit = 2 ** (8 * ITEM_BYTES[dtype] - 1)
     if dtype.startswith("int") and not -limit <= x < limit:

@@ -32,7 +32,8 @@ def _does_work_in_eager(node: Node) -> bool:
     if nodes.is_alias(node) and not nodes.written_by(node):
         return False
     value = fake_value(node)
-    if is_tensor(node) and value.dtype == torch.float64 and value.is_cpu and not value.dim():
+    is_host_double = is_tensor(node) and value.dtype == torch.float64 and value.is_cpu
+    if is_host_double and not value.dim():
         # On single numbers, this is how Dynamo spells arithmetic on Python's floats.
         return any(is_tensor(x) and fake_value(x).dim() for x in node.all_input_nodes)
     name = nodes.op_name(node)

@@ -66,7 +66,7 @@ def generate(graph: Graph, context: Context) -> Program:
 
 
 def _remove_unread_kernels(graph: Graph) -> None:
-    """Those of operators that were needed only for their sizes."""
+    """Remove the kernels whose results nothing reads, as when only their sizes were needed."""
     for node in reversed(graph.nodes):
         if not isinstance(node.target, FusedCall) or node.target.updated:
             continue

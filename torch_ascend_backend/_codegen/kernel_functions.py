@@ -71,6 +71,7 @@ class KernelFunctions:
         return f"def launch_{self._number}({self._parameters}):\n{indented(lines)}"
 
     def _memory_for(self, result: Node) -> str:
+        """An expression for the tensor that the kernel is to write `result` into."""
         built = self._call.built
         keys = dict(zip(built.kernel.buffers, built.buffers))
         for buffer, source in built.kernel.overwrites.items():
@@ -79,7 +80,10 @@ class KernelFunctions:
         return self._empty(layout_text(result), fake_value(result).dtype)
 
     def _gate(self, phase: str) -> list[str]:
-        """No tensor is trusted: hooks, autograd and other graphs hand over what no guard saw."""
+        """The lines that check each tensor's layout, and fall back on eager if one cannot be used.
+
+        No tensor is trusted: hooks, autograd and other graphs hand over what no guard saw.
+        """
         call = self._call
         tensors = [x for x in call.inputs if x in call.built.buffers]
         if not tensors:
@@ -88,9 +92,8 @@ class KernelFunctions:
         for tensor in tensors:
             value = fake_value(tensor)
             name = variable(tensor)
-            expected = (
-                f"{layout_text(tensor)}, {value.dtype}, {self._namespace.device(value.device)}"
-            )
+            device = self._namespace.device(value.device)
+            expected = f"{layout_text(tensor)}, {value.dtype}, {device}"
             mode = ", is_written=True" if tensor in call.updated else ""
             lines.append(f"    {name} = runtime.admit({name}, {expected}{mode})")
         return [
@@ -133,6 +136,7 @@ def device_of(call: FusedCall) -> torch.device:
 
 
 def _symbols_used_by(call: FusedCall) -> list[sympy.Symbol]:
+    """The symbolic sizes that the kernel's functions take as parameters."""
     built = call.built
     symbols = symbols_in(built.sizes)
     symbols |= symbols_in(key for key in built.scalars if not isinstance(key, Node))

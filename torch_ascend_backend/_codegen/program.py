@@ -28,10 +28,11 @@ class EagerOp:
 
 @dataclass(eq=False)
 class KernelPlan:
-    """For kernel N, the source defines `launch_N` and `original_N`, which take and give the same.
+    """What the runtime needs to know of one kernel.
 
-    So does `original_N_vendor`, if there is a vendor operator. Loading adds `run_N`, the built
-    kernel, and `kernel_N`, which is what the graph calls.
+    For kernel N, the source defines `launch_N` and `original_N`, with the same arguments and
+    results. So has `original_N_vendor`, if there is a vendor operator. Loading adds `run_N`, the
+    built kernel, and `kernel_N`, which is what the graph calls.
     """
 
     number: int

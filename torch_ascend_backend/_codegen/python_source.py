@@ -63,7 +63,8 @@ class Namespace:
 
     def operator(self, target: object) -> str:
         """A name such as `op_0_add_Tensor`. What `torch.ops` cannot spell is an object."""
-        if not isinstance(target, OpOverload) or not all(map(_is_name, str(target).split("."))):
+        is_spellable = isinstance(target, OpOverload) and all(map(_is_name, str(target).split(".")))
+        if not is_spellable:
             return self.object(target)
         short = str(target).removeprefix("aten.").removesuffix(".default").replace(".", "_")
         return self._operators.setdefault(target, f"op_{len(self._operators)}_{short}")
@@ -170,19 +171,24 @@ class FunctionBody:
             self._lines.append(self._calls[node])
 
     def _define_symbols(self, node: Node) -> None:
+        """Read each symbol that is still unknown off this node's value, as in `s0 = x.size(0)`."""
         for symbol, template in exposed_by(node).items():
             if symbol not in self._known_symbols:
                 self._known_symbols.add(symbol)
                 self._lines.append(f"{symbol} = {template.format(variable(node))}")
 
     def _fix_input_strides(self, graph: Graph) -> None:
-        """A saved-tensor hook may give back any layout. An updated input must not be copied."""
+        """Restore the inputs' traced strides, since a saved-tensor hook may give back any layout.
+
+        An input that is updated is left alone: the update must not go into a copy.
+        """
         written = {nodes.storage_root(x) for node in graph.nodes for x in written_by(node)}
         for tensor in graph.find_nodes(op="placeholder"):
             if tensor not in written and _is_read_by_strides(tensor):
                 self._fix_strides(tensor)
 
     def _fix_strides(self, node: Node) -> None:
+        """Add a line that copies the tensor if its strides are not those that were traced."""
         if not nodes.is_tensor(node) or not nodes.fake_value(node).dim():
             return
         strides = nodes.strides_of(node)
@@ -218,7 +224,7 @@ class FunctionBody:
         else:
             function = namespace.operator(node.target)
         if node in namespace.reusable:
-            arguments[:0] = namespace.object(namespace.reusable[node]), function
+            arguments = [namespace.object(namespace.reusable[node]), function, *arguments]
             function = "reuse"
         return f"{function}({', '.join(arguments)})"
 
@@ -227,6 +233,7 @@ class FunctionBody:
         if node.target not in _METHODS or node.kwargs:
             return None
         tensor, *others = node.args
+        # A list of sizes or dimensions is spread, unless it is empty.
         if others and isinstance(others[0], list | tuple) and others[0]:
             others = list(others[0])
         arguments = ", ".join(map(self._literal, others))

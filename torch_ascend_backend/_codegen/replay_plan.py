@@ -48,6 +48,7 @@ def _first(obstacles: Iterable[str | None]) -> str | None:
 
 
 def _input_obstacle(node: Node, is_written: bool) -> str | None:
+    """Why a graph with this input cannot be captured, if so."""
     value = nodes.fake_value(node)
     if isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool | None):
         return None

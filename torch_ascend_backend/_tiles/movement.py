@@ -26,7 +26,8 @@ def reshaped(x: Padded, data: Tensor, wanted: Sizes | None = None) -> Padded:
 
     extents: list[Tensor | None] = []
     general = None  # What the general rule gives. It may raise, so it is asked only if need be.
-    # Where a group's extents can be told without the general rule, more of them stay None.
+    # A group is some old dimensions and the new ones with the same elements: [8, 16] -> [8, 4, 4]
+    # has two. Where its extents can be told without the general rule, more of them stay None.
     for before, after in reshape_groups(old, new):
         dims = [dim for dim in before if x.extents[dim] is not None or old[dim] != 1]
         old_extents = [x.extents[dim] for dim in dims]

@@ -66,6 +66,7 @@ def mask(data: Tensor, extents: Extents, fill: float = 0) -> Tensor:
 
 
 def masked(data: Tensor, extents: Extents) -> Padded:
+    """A rule's result, with zeros in its padding."""
     return Padded(mask(data, extents), extents)
 
 
@@ -87,7 +88,7 @@ def intersect(extents: Extents, size: int) -> Tensor | None:
 
 
 def broadcast_extents(extents: Extents, old: Sizes, new: Sizes) -> list[Tensor | None]:
-    """Those of a tile after an expand. A dimension of size 1 is then all valid or all padding."""
+    """A tile's extents after an expand. A dimension of size 1 becomes all valid or all padding."""
     added = len(new) - len(old)
     result: list[Tensor | None] = [None] * added
     for extent, before, after in zip(extents, old, new[added:]):
@@ -98,7 +99,10 @@ def broadcast_extents(extents: Extents, old: Sizes, new: Sizes) -> list[Tensor |
 
 
 def common_extents(operands: Sequence[Padded], shape: Sizes, kept: int = 0) -> Extents:
-    """Those of the operands' broadcast to `shape`, apart from their last `kept` dimensions."""
+    """The intersection of the operands' boxes, each broadcast to `shape`.
+
+    The last `kept` dimensions of each operand are left out, as a batched matmul's two are.
+    """
     boxes = []
     for x in operands:
         end = x.rank - kept

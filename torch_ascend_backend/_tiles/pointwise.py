@@ -11,7 +11,7 @@ from .padded import Function, Padded, common_extents, data_of, is_operand, lift,
 _DIVISIONS = "div divide floor_divide remainder fmod __floordiv__ __rfloordiv__ __mod__ __rmod__"
 _OTHERS = """
     add sub subtract rsub mul multiply true_divide pow float_power addcmul addcdiv lerp atan2 hypot
-    maximum minimum fmax fmin clamp clip clamp_min clamp_max masked_fill nan_to_num copysign xlogy
+    maximum minimum fmax fmin clamp clip clamp_min clamp_max nan_to_num copysign xlogy
     logaddexp neg negative positive abs absolute sign sgn reciprocal square sqrt rsqrt exp exp2
     expm1 log log2 log10 log1p logit sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
     erf erfc erfinv floor ceil round trunc frac sigmoid relu relu6 leaky_relu elu selu celu gelu
@@ -30,17 +30,18 @@ def pointwise(func: Function, *args: Any, divides: bool = False, **kwargs: Any) 
     operands = [lift(x) for x in [*args, *kwargs.values()] if is_operand(x)]
     shape = list(torch.broadcast_shapes(*[x.shape for x in operands]))
     extents = common_extents(operands, shape)
-    shaped = [x.data for x in operands if x.extents]
+    shaped = [x.data for x in operands if x.rank]
 
     def prepare(arg: Any) -> object:
         if not is_operand(arg):
             return arg
         x = lift(arg)
-        if divides and x.extents and not x.data.is_floating_point():
+        if divides and x.rank and not x.data.is_floating_point():
             return mask(x.data.expand(shape), extents, 1)  # An integer 0 in the padding raises.
         if not (x.data.requires_grad and torch.is_grad_enabled()):
             return x.data
-        if x.shape == shape and all(a is b for a, b in zip(x.extents, extents)):
+        has_result_extents = all(a is b for a, b in zip(x.extents, extents))
+        if x.shape == shape and has_result_extents:  # The result's mask covers its gradient too.
             return x.data
         # Masked after it is expanded, so that its gradient is masked before it is summed.
         return mask(_as_peer(x.data, shaped).expand(shape), extents)
@@ -51,7 +52,10 @@ def pointwise(func: Function, *args: Any, divides: bool = False, **kwargs: Any) 
 
 
 def _as_peer(x: Tensor, shaped: list[Tensor]) -> Tensor:
-    """A 0-d operand yields to the type and device of the others, but would not once expanded."""
+    """A 0-d operand in the type and on the device of the `shaped` ones.
+
+    Eager's promotion lets it yield to them, but would not once it has been expanded.
+    """
     if x.dim() or not shaped:
         return x
     floats = [other.dtype for other in shaped if other.is_floating_point()]

@@ -38,7 +38,7 @@ def _reduced(x: Padded, data: Tensor, dims: list[int]) -> Padded:
 
 
 def _reduce(func: Function, fill: float, x: Padded, *args: Any, **kwargs: Any) -> Any:
-    """`func` takes its dimensions first, and ignores elements that hold `fill`."""
+    """Reduce with `fill` in the padding, which must be a value that `func` ignores."""
     dim = args[0] if args else kwargs.get("dim", kwargs.get("axis"))
     result = func(mask(x.data, x.extents, fill), *args, **kwargs)
     dims = _dims(x, dim)
@@ -130,6 +130,7 @@ def _mean(
 def _wide_variance(
     x: Padded, dim: Dims = None, unbiased: Any = None, keepdim: bool = False, correction: Any = None
 ) -> Padded:
+    """The variance, in float32 or wider. The arguments are those of `torch.var`."""
     if isinstance(dim, bool):  # As `var(x, False)`.
         unbiased = dim
         dim = None

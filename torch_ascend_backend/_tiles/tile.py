@@ -60,6 +60,7 @@ class Tile(Tensor):
 
 
 def _dispatch(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Apply the rule of `func`, or raise ValidShapeError if it has none."""
     name = f"{func.__name__}"
     if name == "__get__":  # A property.
         name = f"{func.__self__.__name__}"  # type: ignore[attr-defined]
@@ -68,15 +69,19 @@ def _dispatch(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         is_metadata = name not in _DATA_PROPERTIES
     else:
         is_metadata = name in _METADATA
+
     if is_metadata:
         if torch.compiler.is_dynamo_compiling():
             return func(*[data_of(unwrap(arg)) for arg in args], **kwargs)
         with private.ignoring_subclasses():
             return func(*args, **kwargs)
-    if name not in _RULES or kwargs.get("out") is not None or kwargs.get("inplace"):
+
+    writes_in_place = kwargs.get("out") is not None or kwargs.get("inplace")
+    if name not in _RULES or writes_in_place:
         raise ValidShapeError(_no_rule(name))
-    arguments = {key: unwrap(value) for key, value in kwargs.items()}
-    return wrap(_RULES[name](func, *[unwrap(arg) for arg in args], **arguments))
+    keywords = {key: unwrap(value) for key, value in kwargs.items()}
+    positional = [unwrap(arg) for arg in args]
+    return wrap(_RULES[name](func, *positional, **keywords))
 
 
 # Dynamo may inline the rules into a user's function, but must not compile them by themselves after
@@ -139,7 +144,7 @@ def wrap(x: Any) -> Any:
         return reductions.Extremes(wrap(x.values), wrap(x.indices))
     if not isinstance(x, Padded):
         return x
-    if not x.extents:
+    if not x.rank:
         return x.data
     handle = x.data
     if torch.compiler.is_dynamo_compiling():
@@ -156,7 +161,8 @@ def require_rules_were_applied(graph: Graph, inputs: Sequence[object]) -> None:
     """Refuse a graph in which Dynamo has taken a tile for a plain tensor.
 
     It does so for `abs(tile)`, and for tiles passed in a tuple. This kind of exception makes it run
-    the function in eager with a warning, or fail under `fullgraph=True`.
+    the function in eager with a warning, or fail under `fullgraph=True`. This can go when Dynamo
+    honours `__torch_function__` in both cases.
     """
     placeholders = graph.find_nodes(op="placeholder")
     tiles = [node for node, x in zip(placeholders, inputs) if type(x) is Tile]
