@@ -86,16 +86,19 @@ def _compare(parsed: argparse.Namespace) -> int:
 
 
 def _should_simulate(parsed: argparse.Namespace) -> bool:
-    if parsed.soc or parsed.measure:
-        return not parsed.measure
+    if parsed.measure:
+        return False
+    if parsed.soc:
+        return True
     if parsed.devices:
         return _installed_npus() < parsed.devices
     if _installed_npus():
         return False
-    if not installation.is_set_up():
-        remedy = "To simulate an NPU, first run `ascend-backend simulate --setup`"
-        print(f"There is no NPU, so the job runs on this machine. {remedy}.", file=sys.stderr)
-    return installation.is_set_up()
+    if installation.is_set_up():
+        return True
+    remedy = "To simulate an NPU, first run `ascend-backend simulate --setup`"
+    print(f"There is no NPU, so the job runs on this machine. {remedy}.", file=sys.stderr)
+    return False
 
 
 def _installed_npus() -> int:
@@ -121,6 +124,7 @@ def _eager_run(runner: Runner) -> Run:
 
 
 def _require_steps(run: Run, when: str) -> None:
+    """Raise, after the end of its output, unless the run took a step or ran out of memory."""
     if not run.error and (run.steps or not run.fits):
         return
     print(*run.output.splitlines()[-_SHOWN_LINES:], sep="\n", file=sys.stderr)

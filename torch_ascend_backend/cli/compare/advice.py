@@ -4,11 +4,16 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .figures import Comparison
+from .figures import Comparison, Side
+from .records import Step
 
 _SHOWN_PLACES = 3
-_WORTH_SAYING = 0.03
+_WORTH_SAYING = 0.03  # Of the step.
 _URGENT = math.inf
+_WARM_UP_STEPS = 3  # Compiling in these is expected.
+# Memory is worth advice between these shares of the device. A job below the first is only a trial.
+_LEAST_MEMORY_USED = 0.1
+_MOST_MEMORY_USED = 0.7
 
 
 class _Advice(NamedTuple):
@@ -28,7 +33,8 @@ def ranked(comparison: Comparison) -> list[str]:
     return [advice.text for advice in sorted(found, key=lambda advice: -advice.share)]
 
 
-def _the_step(comparison: Comparison) -> str:
+def _whole(comparison: Comparison) -> str:
+    """The words for what a share is a share of."""
     if not comparison.is_simulated:
         return "the compiled step"
     is_modelled = comparison.compiled.modelled_seconds() is not None
@@ -40,13 +46,13 @@ def _on_running_at_all(comparison: Comparison) -> Iterator[_Advice]:
     if not run.fits:
         remedies = "a smaller batch with accumulation, activation checkpointing, or more sharding"
         yield _Advice(_URGENT, f"To make it fit, use {remedies}.")
-    if len(run.steps) > 3 and not run.steps[-1].is_steady:
+    if len(run.steps) > _WARM_UP_STEPS and not run.steps[-1].is_steady:
         remedy = "Give more --steps to see whether that ends; TORCH_LOGS=recompiles says why."
         yield _Advice(_URGENT, f"The last step still compiled. {remedy}")
 
 
 def _on_what_is_not_compiled(comparison: Comparison) -> Iterator[_Advice]:
-    """Compiling could save at most the time of the operators that are neither products nor ours."""
+    """At stake is the time of all operators but matmuls, attention and generated kernels."""
     side = comparison.compiled
     share = 0.0
     if side.step and (total := side.modelled_seconds()):
@@ -65,38 +71,41 @@ def _on_the_update(comparison: Comparison) -> Iterator[_Advice]:
         remedy = 'Compile it too: optimizer.step = torch.compile(optimizer.step, backend="ascend")'
     else:
         remedy = "It was not compiled: `run` covers torch's own Adam, AdamW and SGD."
-    finding = f"The optimizer is {step.update_share:.0%} of {_the_step(comparison)}."
+    finding = f"The optimizer is {step.update_share:.0%} of {_whole(comparison)}."
     yield _Advice(step.update_share, f"{finding} {remedy}")
 
 
 def _on_padding(comparison: Comparison) -> Iterator[_Advice]:
-    """All the work before the update shrinks with the rows, but not the cost of launching it."""
     side = comparison.compiled
     padding = comparison.eager.run.padding_share
     if not padding or side.run.skips_padding or side.step is None:
         return
-    share = padding * (1 - side.step.update_share)
-    if total := side.modelled_seconds():
-        cost = side.step.cost
-        on_device = total - cost.idle_seconds
-        saved = padding * max(on_device - cost.launch_seconds - side.step.update_share * total, 0)
-        share = 1 - max(on_device - saved, cost.host_seconds) / total
+    share = _share_spent_on_padding(padding, side.step, side.modelled_seconds())
     if share < _WORTH_SAYING:
         return
-    finding = f"Padding takes up to {share:.0%} of {_the_step(comparison)}"
+    finding = f"Padding takes up to {share:.0%} of {_whole(comparison)}"
     if why := side.run.why_padding_is_computed:
-        yield _Advice(
-            share, f"{finding}, and is {why}. Pack the sequences, or sort them by length."
-        )
+        remedy = "Pack the sequences, or sort them by length."
+        yield _Advice(share, f"{finding}, and is {why}. {remedy}")
     else:
         option = """--options '{"skip_padding": true}'"""
         yield _Advice(share, f"{finding}. If results at padded positions may be zeros: {option}")
 
 
+def _share_spent_on_padding(padding: float, step: Step, modelled_seconds: float | None) -> float:
+    """All the work before the update shrinks with the rows, but not the cost of launching it."""
+    if not modelled_seconds:
+        return padding * (1 - step.update_share)
+    on_device = modelled_seconds - step.cost.idle_seconds
+    fixed = step.cost.launch_seconds + step.update_share * modelled_seconds
+    saved = padding * max(on_device - fixed, 0)
+    without_padding = max(on_device - saved, step.cost.host_seconds)
+    return 1 - without_padding / modelled_seconds
+
+
 def _on_memory(comparison: Comparison) -> Iterator[_Advice]:
     side = comparison.compiled
-    used = side.peak_bytes / (side.run.device_bytes or math.inf)
-    if "activation_memory" in side.run.option_names or not (side.run.fits and 0.1 < used < 0.7):
+    if "activation_memory" in side.run.option_names or not _has_memory_left_over(side):
         return
     option = """--options '{"activation_memory": "auto"}'"""
     total = side.modelled_seconds()
@@ -112,6 +121,13 @@ def _on_memory(comparison: Comparison) -> Iterator[_Advice]:
         yield _Advice(share, f"{finding}, and memory is left over. Recompute less: {option}")
     else:
         yield _Advice(0.0, "Memory is left over for a larger batch.")
+
+
+def _has_memory_left_over(side: Side) -> bool:
+    if not (side.run.fits and side.run.device_bytes):
+        return False
+    used = side.peak_bytes / side.run.device_bytes
+    return _LEAST_MEMORY_USED < used < _MOST_MEMORY_USED
 
 
 def _on_the_host(comparison: Comparison) -> Iterator[_Advice]:

@@ -13,6 +13,7 @@ from .records import Run, Step
 
 USABLE = 0.95  # CANN and the driver keep about the rest of a chip's memory from a job.
 SLOWER_KERNELS = 0.5  # The share of the modelled bandwidth that gives a range its upper end.
+_ROOM_IF_IT_DOES_NOT_FIT = 0.9  # At most. Its peak may be below the chip's size, by fragmentation.
 _PACKAGES = (
     "torch-ascend-backend",
     "torch",
@@ -27,14 +28,14 @@ _PACKAGES = (
 
 @dataclass
 class Side:
-    """One run, and those of its steps that count."""
+    """One column of the table: a run, and those of its steps that are compared."""
 
     run: Run
     steps: list[Step]
 
     @property
     def step(self) -> Step | None:
-        """The one whose counts are given."""
+        """The last of them, whose counts the table shows."""
         return self.steps[-1] if self.steps else None
 
     @property
@@ -53,10 +54,14 @@ class Side:
         resident = self.step.resident_bytes
         if self.peak_bytes <= resident:
             return None
-        room = max(USABLE * self.run.device_bytes - resident, 0) / (self.peak_bytes - resident)
-        return round(room if self.run.fits else min(room, 0.9), 2)
+        available = max(USABLE * self.run.device_bytes - resident, 0)
+        room = available / (self.peak_bytes - resident)
+        if not self.run.fits:
+            room = min(room, _ROOM_IF_IT_DOES_NOT_FIT)
+        return round(room, 2)
 
     def modelled_seconds(self, generated_bandwidth: float = 1.0) -> float | None:
+        """None with no step, or on a chip whose rates are not published."""
         seconds = self.step.cost.seconds(generated_bandwidth) if self.step else math.nan
         return None if math.isnan(seconds) else seconds
 
@@ -77,7 +82,7 @@ class Comparison:
         return Side(self.compiled_run, _typical_steps(self.compiled_run, self.eager_run))
 
     def data(self) -> dict[str, Any]:
-        """No tensor, path or line of the user's is in it, so it can be sent as it is."""
+        """What `--json` writes. It must hold no tensor, path or line of the user's."""
         return {
             "simulated": self.is_simulated,
             "device": self.eager_run.device,
@@ -127,7 +132,10 @@ class Comparison:
 
 
 def _typical_steps(run: Run, other: Run) -> list[Step]:
-    """The same steps of both runs, since batches differ, and if possible none that compiled."""
+    """The steps of `run` in which neither run compiled anything, or else the last that both took.
+
+    Batches differ in size, so both runs must be judged on the same steps.
+    """
     pairs = list(zip(run.steps, other.steps or run.steps))
     steady = [step for step, twin in pairs if step.is_steady and twin.is_steady]
     return steady or [step for step, _ in pairs[-1:]]

@@ -38,20 +38,23 @@ from .records import Request, Run, Step
 # Not 0, so that a launcher or a shell does not go on to whatever follows the training.
 _STOPPED = 3
 _SECONDS_FOR_THE_FIRST_RANK = 120
+_ERROR_LINES = 3
 
 
 def start() -> None:
     """Called in each Python process of the command, as soon as it has imported torch."""
     request = Request.inherited()
-    # So that both runs start alike.
-    seed = int(os.environ.get("RANK") or 0)
+    _seed_everything(int(os.environ.get("RANK") or 0))  # So that both runs start alike.
+    if request.is_eager:
+        torch.compiler.set_stance("force_eager")
+    Observer(request).install()
+
+
+def _seed_everything(seed: int) -> None:
     random.seed(seed)
     torch.manual_seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)
-    if request.is_eager:
-        torch.compiler.set_stance("force_eager")
-    Observer(request).install()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +65,7 @@ class _Moment:
     launches: int
     cost: Cost
     collective_bytes: int
-    compiling: tuple[int, float]
+    compiling: tuple[int, float]  # Graphs made, and seconds spent.
     graph_calls: int
 
 
@@ -71,19 +74,19 @@ class Observer:
         self._request = request
         self._run = Run()
         self._process = os.getpid()
-        self._open = ExitStack()
-        self._recording = self._open.enter_context(recordings.record())
+        self._recorders = ExitStack()
+        self._recording = self._recorders.enter_context(recordings.record())
         self._launches = Launches()
         if session.is_simulated():
-            self._launches = self._open.enter_context(record_launches())
+            self._launches = self._recorders.enter_context(record_launches())
 
         self._optimizer: torch.optim.Optimizer | None = None
         self._has_seen_backward = False
         self._is_step_open = False  # Whether the optimizer's next call belongs to the last step.
-        self._calls: list[int] = []  # Of the optimizer, in each step.
+        self._optimizer_calls: list[int] = []  # For each step.
         self._losses: list[Tensor] = []
         self._padding = PaddingCounter()
-        self._forgotten_calls = 0  # Of graphs. Only the last step's are kept, for the report.
+        self._forgotten_graph_calls = 0  # Only the last step's are kept, for the report.
         self._next_step_began = self._now()
         self._step_began = self._next_step_began
         self._update_began = self._next_step_began
@@ -97,12 +100,12 @@ class Observer:
             backward(tensors, *args, **kwargs)
 
         torch.autograd.backward = torch.compiler.disable(observed_backward)
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._observe_update))
-        register_optimizer_step_post_hook(torch.compiler.disable(self._observe_step))
+        register_optimizer_step_pre_hook(torch.compiler.disable(self._observe_update_begin))
+        register_optimizer_step_post_hook(torch.compiler.disable(self._observe_update_end))
         if self._request.is_eager:  # Both runs get the same batches, and Dynamo would trace a hook.
             self._padding.install()
         torch.compile = self._watched(torch.compile)
-        atexit.register(self._open.close)
+        atexit.register(self._recorders.close)
         atexit.register(self._at_exit)
 
     def _watched(self, compile: Callable[..., Any]) -> Any:
@@ -127,34 +130,46 @@ class Observer:
         if isinstance(roots, Tensor) and roots.numel() == 1:
             self._losses.append(roots.detach())
 
-    def _observe_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _observe_update_begin(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._optimizer = self._optimizer or optimizer
         if optimizer is self._optimizer and not self._is_step_open:
             self._update_began = self._now()
 
-    def _observe_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _observe_update_end(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if optimizer is not self._optimizer:
             return
-        steps = self._run.steps
         if not self._is_step_open:
-            self._step_began = self._next_step_began
-            self._calls.append(0)
-            steps.append(Step())
-            del self._recording.runs[: self._step_began.graph_calls - self._forgotten_calls]
-            self._forgotten_calls = self._step_began.graph_calls
-        self._calls[-1] += 1
+            self._add_step()
+        self._optimizer_calls[-1] += 1
         self._is_step_open = self._has_seen_backward
-        self._count(steps[-1])
-        self._measure_memory(steps[-1])
+        step = self._run.steps[-1]
+        self._count(step)
+        self._measure_memory(step)
         self._run.padding_share = self._padding.share()
 
-        # The last step is whole once it has as many calls as the one before.
-        is_whole = not self._is_step_open or self._calls[-2:-1] == self._calls[-1:]
-        is_for_nothing = session.mode() == "no-values" and self._run.device == "cpu"
-        if (len(steps) == self._request.steps and is_whole) or is_for_nothing:
+        if self._has_seen_enough():
             self._finish()
         self._save()  # A worker of `multiprocessing` runs no exit handler.
         self._next_step_began = self._now()
+
+    def _add_step(self) -> None:
+        self._step_began = self._next_step_began
+        self._run.steps.append(Step())
+        self._optimizer_calls.append(0)
+        earlier_calls = self._step_began.graph_calls - self._forgotten_graph_calls
+        del self._recording.runs[:earlier_calls]
+        self._forgotten_graph_calls += earlier_calls
+
+    def _has_seen_enough(self) -> bool:
+        if session.mode() == "no-values" and self._run.device == "cpu":
+            return True  # It trains on the CPU, so `compare` will start again and measure it.
+        if len(self._run.steps) != self._request.steps:
+            return False
+        if not self._is_step_open:
+            return True
+        # The optimizer has done all its parts once it has had as many calls as in the step before.
+        calls = self._optimizer_calls
+        return len(calls) > 1 and calls[-1] == calls[-2]
 
     def _now(self) -> _Moment:
         if _uses_npu():
@@ -165,7 +180,7 @@ class Observer:
             cost=self._launches.cost,
             collective_bytes=self._launches.collective_bytes,
             compiling=frames.cost_of_compiling(),
-            graph_calls=self._forgotten_calls + len(self._recording.runs),
+            graph_calls=self._forgotten_graph_calls + len(self._recording.runs),
         )
 
     def _count(self, step: Step) -> None:
@@ -178,25 +193,18 @@ class Observer:
         step.loss = sum(map(float, self._losses)) if self._losses else None
         step.is_steady = len(self._run.steps) > 1 and now.compiling == began.compiling
         step.is_update_compiled = now.graph_calls > self._update_began.graph_calls
-
-        before = self._update_began
-        if not step.launches:
-            step.update_share = (now.time - before.time) / step.seconds
-        elif math.isnan(step.cost.seconds()):
-            step.update_share = (now.launches - before.launches) / step.launches
-        else:
-            step.update_share = 1 - (before.cost - began.cost).seconds() / step.cost.seconds()
+        step.update_share = _update_share(began, self._update_began, now)
 
     def _measure_memory(self, step: Step) -> None:
         # Tracing leaves cycles that hold tensors, until Python happens to collect them.
-        if not step.is_steady and self._calls[-1] == 1:
+        if not step.is_steady and self._optimizer_calls[-1] == 1:
             gc.collect()
         step.peak_bytes = max(step.peak_bytes, self._take_peak())
         if _uses_npu():
             step.resident_bytes = npu_device.module().memory_allocated()
 
     def _take_peak(self) -> int:
-        """The most memory that was held since the last call."""
+        """The most memory held since the last call, or on the CPU since the process began."""
         run = self._run
         if _uses_npu() and (peak := npu_device.module().max_memory_allocated()):
             npu_device.module().reset_peak_memory_stats()
@@ -228,24 +236,37 @@ class Observer:
         self._save()
         sys.stdout.flush()
         sys.stderr.flush()
-        if not self._run.is_first_rank:  # A launcher would kill it, if this one left before it.
+        if not self._run.is_first_rank:  # If this rank left now, a launcher would kill the first.
             time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
         os._exit(_STOPPED)
 
     def _at_exit(self) -> None:
+        """Record a command that has ended or failed before its last step."""
         run = self._run
         if os.getpid() != self._process or not os.path.isdir(self._request.folder):
             return
         error = getattr(sys, "last_value", None)
         if isinstance(error, Exception):
             lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
-            run.error = " ".join(lines[:3])
+            run.error = " ".join(lines[:_ERROR_LINES])
         if run.steps:
             run.uncompiled = _places_not_compiled(self._recording)
         if run.error and _uses_npu():
             self._take_peak()
         if run.error or run.steps:
             self._save()
+
+
+def _update_share(step_began: _Moment, update_began: _Moment, end: _Moment) -> float:
+    """The optimizer's share of a step, by the best measure that this run has."""
+    launches = end.launches - step_began.launches
+    if not launches:  # Only the simulator counts them.
+        return (end.time - update_began.time) / (end.time - step_began.time)
+    modelled = (end.cost - step_began.cost).seconds()
+    if math.isnan(modelled):  # The chip's rates are not published.
+        return (end.launches - update_began.launches) / launches
+    before_update = (update_began.cost - step_began.cost).seconds()
+    return 1 - before_update / modelled
 
 
 def _is_ours(backend: object) -> bool:
@@ -265,7 +286,7 @@ def _uses_npu() -> bool:
 
 
 def _places_not_compiled(recording: recordings.Recording) -> list[str]:
-    """Costliest first, and without the graph breaks that observing makes."""
+    """What `explain` would list, costliest first, without the graph breaks of our own hooks."""
     from ..._explain import screen  # Slow to import, and only the process that trains needs it.
     from ..._explain.run import report_of
 

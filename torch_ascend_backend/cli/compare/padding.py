@@ -27,7 +27,7 @@ class PaddingCounter:
             self._masks[mask.data_ptr()] = mask
 
     def share(self) -> float | None:
-        """So far. It reads the masks, so call it between steps."""
+        """The share of all tokens so far that were padding. It waits for the device."""
         for mask in self._masks.values():
             self._tokens += mask.numel()
             self._padding += int((mask.cpu() == 0).sum())
@@ -36,7 +36,13 @@ class PaddingCounter:
 
 
 def refusal_in(recording: Recording) -> str | None:
-    """Why padding is computed, unless `skip_padding` would cure that."""
-    of_graphs = (rewrite for loaded in recording.runs for rewrite in loaded.program.rewrites)
-    texts = [x.description for x in (*recording.rewrites, *of_graphs) if x.pass_name == "padding"]
-    return next((x for x in texts if x.startswith(REFUSAL) and "skip_padding" not in x), None)
+    """Why padding is computed, unless the option `skip_padding` is all that is missing."""
+    rewrites = list(recording.rewrites)
+    for loaded in recording.runs:
+        rewrites += loaded.program.rewrites
+    for rewrite in rewrites:
+        text = rewrite.description
+        is_refusal = rewrite.pass_name == "padding" and text.startswith(REFUSAL)
+        if is_refusal and "skip_padding" not in text:
+            return text
+    return None

@@ -13,7 +13,9 @@ _REQUEST = "_TORCH_ASCEND_COMPARE"
 
 @dataclass
 class Request:
-    folder: str
+    """What each process is to do. It travels in an environment variable."""
+
+    folder: str  # Where it leaves its `Run`.
     steps: int
     is_eager: bool
     options: dict[str, Any]  # For the command's own calls of `torch.compile`.
@@ -28,6 +30,8 @@ class Request:
 
 @dataclass
 class Step:
+    """From the end of one optimizer step to the end of the next."""
+
     seconds: float = 0.0  # By this machine's clock.
     launches: int = 0
     cost: Cost = field(default_factory=Cost)
@@ -53,10 +57,10 @@ class Run:
     peak_bytes: int = 0  # Of the whole run, compiling included.
     graphs: int = 0
     compile_seconds: float = 0.0
-    compiles_itself: bool = False
+    compiles_itself: bool = False  # It calls `optimize`, or compiles with this backend.
     option_names: list[str] = field(default_factory=list)  # Those that the backend was given.
     reached_backend: bool = False
-    uncompiled: list[str] = field(default_factory=list)
+    uncompiled: list[str] = field(default_factory=list)  # Each place, with its cause and remedy.
     padding_share: float | None = None  # Of the tokens that an `attention_mask` covered.
     skips_padding: bool = False
     why_padding_is_computed: str | None = None
@@ -71,10 +75,15 @@ class Run:
 
 
 def saved_runs(folder: str) -> list[Run]:
-    """In the order in which they were last saved."""
+    """Each process's record, in the order in which they were last saved."""
     runs = []
     for path in sorted(Path(folder).glob("*.json"), key=os.path.getmtime):
         fields = json.loads(path.read_text())
-        steps = [Step(**step | {"cost": Cost(**step["cost"])}) for step in fields.pop("steps")]
+        steps = [_step_from(step) for step in fields.pop("steps")]
         runs.append(Run(steps, **fields))
     return runs
+
+
+def _step_from(fields: dict[str, Any]) -> Step:
+    cost = Cost(**fields.pop("cost"))
+    return Step(cost=cost, **fields)

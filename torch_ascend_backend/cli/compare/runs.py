@@ -14,7 +14,7 @@ from ...simulator.session import MEMORY_VARIABLE
 from .. import sandbox
 from .records import Request, Run, saved_runs
 
-_AMPLE_MEMORY = 1 << 42
+_AMPLE_MEMORY = 1 << 42  # Bytes, for a job that does not fit the chip.
 _OUT_OF_MEMORY = "NPU out of memory"
 
 
@@ -30,26 +30,27 @@ class Runner:
         return self._run("eager", self.environment, {})
 
     def compiled(self, options: dict[str, Any], compiles_itself: bool) -> Run:
+        """The command with its own compiling, if it has any, and else as under `run`."""
         if compiles_itself:
             return self._run("compiled", self.environment, options)
         return self._run("compiled", settings.environment(options, self.environment), {})
 
-    def _run(self, way: str, environment: Mapping[str, str], options: dict[str, Any]) -> Run:
+    def _run(self, side: str, environment: Mapping[str, str], options: dict[str, Any]) -> Run:
         where = "simulated" if self.is_simulated else "for real"
-        print(f"Running {self.steps} steps, {way}, {where}...", file=sys.stderr, flush=True)
-        run = self._observe(way, environment, options)
+        print(f"Running {self.steps} steps, {side}, {where}...", file=sys.stderr, flush=True)
+        run = self._observe(side, environment, options)
         if run.fits or not self.is_simulated:
             return run
         print("It does not fit. Running it with more memory, for its figures...", file=sys.stderr)
-        roomy = self._observe(way, {**environment, MEMORY_VARIABLE: str(_AMPLE_MEMORY)}, options)
-        return dataclasses.replace(
-            roomy, fits=False, device_bytes=int(environment[MEMORY_VARIABLE])
-        )
+        run = self._observe(side, {**environment, MEMORY_VARIABLE: str(_AMPLE_MEMORY)}, options)
+        run.fits = False
+        run.device_bytes = int(environment[MEMORY_VARIABLE])
+        return run
 
-    def _observe(self, way: str, environment: Mapping[str, str], options: dict[str, Any]) -> Run:
+    def _observe(self, side: str, environment: Mapping[str, str], options: dict[str, Any]) -> Run:
         # The output goes to a file, since a data loader's workers would keep a pipe open.
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
-            request = Request(folder, self.steps, way == "eager", options)
+            request = Request(folder, self.steps, side == "eager", options)
             variables = {"PYTHONHASHSEED": "0", **environment, **request.as_environment()}
             job = sandbox.Job(
                 self.command,
@@ -65,7 +66,8 @@ class Runner:
             if status == 128 + signal.SIGINT:
                 raise KeyboardInterrupt
             output.seek(0)
-            return _outcome(saved_runs(folder), status, output.read().decode(errors="replace"))
+            printed = output.read().decode(errors="replace")
+            return _outcome(saved_runs(folder), status, printed)
 
 
 def _ends_the_job(run: Run) -> bool:

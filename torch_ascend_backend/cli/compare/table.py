@@ -20,6 +20,10 @@ _PARTS = {
     "other": "other operators",
     "launch": "starting launches",
 }
+# A count is shown in the largest of its units that leaves it at least 1.
+_BYTE_UNITS = {1e6: "MB", 1e9: "GB"}
+_FLOP_UNITS = {1e6: "MFLOP", 1e9: "GFLOP", 1e12: "TFLOP"}
+_HIGHER_PEAK = 1.1  # Beyond this ratio, the first steps' peak gets a remark.
 _KNOWN_ERROR = (
     "The modelled time is no measurement. It is arithmetic on published rates, leaves out "
     "communication and Python, and is 9 to 26% too fast on eight published throughputs. Nothing "
@@ -41,7 +45,11 @@ def text(comparison: Comparison) -> str:
     if remarks := list(_remarks(comparison)):
         lines += ["", *(textwrap.fill(remark, _WIDTH) for remark in remarks)]
     bullets = textwrap.TextWrapper(
-        _WIDTH, "- ", "  ", break_long_words=False, break_on_hyphens=False
+        _WIDTH,
+        initial_indent="- ",
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
     )
     suggestions = advice.ranked(comparison) or ["Nothing was found."]
     return "\n".join([*lines, "", "To gain more", *map(bullets.fill, suggestions)])
@@ -74,9 +82,12 @@ def _row(
     after = figure(comparison.compiled)
     if before is None and after is None:
         return
-    cells = ["-" if value is None else form(value) for value in (before, after)]
-    change = _change(before, after) if has_change and before and after is not None else ""
-    yield label, cells[0], cells[1], change
+    eager_cell = "-" if before is None else form(before)
+    compiled_cell = "-" if after is None else form(after)
+    change = ""
+    if has_change and before and after is not None:
+        change = _change(before, after)
+    yield label, eager_cell, compiled_cell, change
 
 
 def _change(before: float, after: float) -> str:
@@ -84,24 +95,31 @@ def _change(before: float, after: float) -> str:
 
 
 def _counts(comparison: Comparison) -> Iterator[Row]:
-    def row(label: str, count: Callable[[Step], int], units: tuple[str, ...]) -> Iterator[Row]:
-        sides = (comparison.eager, comparison.compiled)
-        largest = max((count(side.step) for side in sides if side.step), default=0)
-        form = _in_one_unit(largest, units) if units else "{:,}".format
-        return _row(comparison, label, lambda side: count(side.step) if side.step else None, form)
-
-    yield from row("launches a step", lambda step: step.launches, ())
-    yield from row("bytes moved a step", lambda step: step.cost.bytes_moved, ("MB", "GB"))
-    yield from row("arithmetic a step", lambda step: step.cost.flops, ("MFLOP", "GFLOP", "TFLOP"))
+    row = partial(_count_row, comparison)
+    yield from row("launches a step", lambda step: step.launches)
+    yield from row("bytes moved a step", lambda step: step.cost.bytes_moved, _BYTE_UNITS)
+    yield from row("arithmetic a step", lambda step: step.cost.flops, _FLOP_UNITS)
     if comparison.eager.run.ranks > 1:
-        yield from row("bytes sent a step", lambda step: step.collective_bytes, ("MB", "GB"))
+        yield from row("bytes sent a step", lambda step: step.collective_bytes, _BYTE_UNITS)
     yield from _modelled_time(comparison)
 
 
-def _in_one_unit(largest: int, units: tuple[str, ...]) -> Callable[[float], str]:
-    """The units start at a million, and each is a thousand of the one before."""
-    power = sum(largest >= 1e6 * 1000**index for index in range(1, len(units)))
-    return lambda count: f"{count / (1e6 * 1000**power):,.1f} {units[power]}"
+def _count_row(
+    comparison: Comparison,
+    label: str,
+    count: Callable[[Step], int],
+    units: dict[float, str] | None = None,
+) -> Iterator[Row]:
+    """Both counts are shown in the unit that suits the larger."""
+
+    def figure(side: Side) -> int | None:
+        return count(side.step) if side.step else None
+
+    if units is None:
+        return _row(comparison, label, figure, "{:,}".format)
+    larger = max(figure(comparison.eager) or 0, figure(comparison.compiled) or 0)
+    unit = max((size for size in units if size <= larger), default=min(units))
+    return _row(comparison, label, figure, lambda value: f"{value / unit:,.1f} {units[unit]}")
 
 
 def _modelled_time(comparison: Comparison) -> Iterator[Row]:
@@ -111,8 +129,10 @@ def _modelled_time(comparison: Comparison) -> Iterator[Row]:
     if before is None or best is None or worst is None:
         return
 
+    decimals = 0 if before >= 0.1 else 1
+
     def number(seconds: float) -> str:
-        return f"{1000 * seconds:,.{0 if before >= 0.1 else 1}f}"
+        return f"{1000 * seconds:,.{decimals}f}"
 
     def milliseconds(seconds: float) -> str:
         return f"{number(seconds)} ms"
@@ -193,17 +213,23 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
 
 def _on_losses(comparison: Comparison) -> Iterator[str]:
     pairs = zip(comparison.eager.run.steps, comparison.compiled.run.steps)
-    gaps = [abs(a.loss - b.loss) for a, b in pairs if a.loss is not None and b.loss is not None]
+    gaps = [
+        abs(eager.loss - compiled.loss)
+        for eager, compiled in pairs
+        if eager.loss is not None and compiled.loss is not None
+    ]
     if gaps:
         gap = math.nan if any(map(math.isnan, gaps)) else max(gaps)
         yield f"The largest gap between the losses of {len(gaps)} steps is {gap:.2g}."
 
 
-def _on_memory(way: str, side: Side, is_simulated: bool) -> Iterator[str]:
+def _on_memory(name: str, side: Side, is_simulated: bool) -> Iterator[str]:
     run = side.run
-    if run.device_bytes and run.peak_bytes > 1.1 * side.peak_bytes:
-        yield f"In its first steps, the {way} run reached {_memory_text(run.peak_bytes)}."
-    if is_simulated and not run.fits and run.peak_bytes < run.device_bytes:
-        yield f"The {way} run fails below the chip's size, since its free memory is in pieces."
-    if is_simulated and run.fits and run.peak_bytes > USABLE * run.device_bytes:
-        yield f"The {way} run only just fits, and on a real chip CANN keeps about 5%."
+    if run.device_bytes and run.peak_bytes > _HIGHER_PEAK * side.peak_bytes:
+        yield f"In its first steps, the {name} run reached {_memory_text(run.peak_bytes)}."
+    if not is_simulated:
+        return
+    if not run.fits and run.peak_bytes < run.device_bytes:
+        yield f"The {name} run fails below the chip's size, since its free memory is fragmented."
+    if run.fits and run.peak_bytes > USABLE * run.device_bytes:
+        yield f"The {name} run only just fits, and on a real chip CANN keeps about 5%."
