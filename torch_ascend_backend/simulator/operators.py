@@ -22,6 +22,7 @@ from . import dispatch, graphs, session
 from .arithmetic import work_of
 from .memory import host_view, is_on_device, plain_cpu, tensors_in
 from .no_values import values
+from .no_values.operators import fill_plausibly
 from .references.evaluation import Evaluation, Given, Seed
 
 # These launch nothing. Were one to, the stand-in runtime would refuse the launch.
@@ -146,7 +147,7 @@ class _Operator:
             for view, saved in reversed(call.backups):
                 graphs.submit(partial(view.copy_, saved))
             is_unset = call.is_unset or _any_unset(tensors_in(outputs))
-            fill = values.fill_plausibly if is_unset else Evaluation.fill
+            fill = fill_plausibly if is_unset else Evaluation.fill
             outputs = fill(evaluation, given, outputs, seed)
             _runtime.sim_take_launches()  # Resizing an output may have asked for a copy.
 

@@ -3,9 +3,8 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ...kernels.ascend.chips import find_chip
 from ...kernels.ascend.emit.triton_emitter import TritonProgram
@@ -70,17 +69,27 @@ def launch_of(
     operand_bytes: int,
     table: Sequence[int] = (),
 ) -> Launch:
-    # Only integers steer a kernel. A learning rate must not make each step a new row.
-    plain = (1.0 if isinstance(x, float) else x for x in arguments)
-    numbers = [x if isinstance(x, int | float) else None for x in plain]
+    numbers = [_as_recorded(argument) for argument in arguments]
     return Launch(request_for(program), program.grid, numbers, operand_bytes, table)
 
 
-def note_kernel(*given: Any) -> None:
-    """Offer `launch_of` these to `--check`. Without that flag, or for a repeat, it does nothing."""
-    if (folder := session.check_folder()) is None:
+def _as_recorded(argument: object) -> float | None:
+    """Only integers decide what a kernel does. A learning rate must not make each step a row."""
+    if isinstance(argument, float):
+        return 1.0
+    return argument if isinstance(argument, int) else None
+
+
+def note_kernel(
+    program: Program, arguments: Sequence[object], operand_bytes: int, table: Sequence[int] = ()
+) -> None:
+    """Record a launch for `--check`. Without that flag, or for a repeat, it does nothing."""
+    folder = session.check_folder()
+    if folder is None:
         return
-    if (line := json.dumps(asdict(launch_of(*given)))) not in _noted:
+    launch = launch_of(program, arguments, operand_bytes, table)
+    line = json.dumps(asdict(launch))
+    if line not in _noted:
         _noted.add(line)
         # Written at once, and apart for each process: a script may fork, or die without cleanup.
         with (folder / f"{os.getpid()}.jsonl").open("a") as file:
@@ -88,7 +97,10 @@ def note_kernel(*given: Any) -> None:
 
 
 def collected(folder: Path) -> list[Launch]:
-    lines = [line for file in sorted(folder.iterdir()) for line in file.read_text().splitlines()]
+    """The distinct launches that the processes of a command have recorded."""
+    lines = []
+    for file in sorted(folder.iterdir()):
+        lines += file.read_text().splitlines()
     launches = []
     for line in dict.fromkeys(lines):
         fields = json.loads(line)
@@ -98,6 +110,7 @@ def collected(folder: Path) -> list[Launch]:
 
 
 def examine(launch: Launch) -> KernelReport:
+    """Compile its kernel, and measure the launch if the final IR can be followed."""
     from ..final_ir import FinalIrError
     from .measure import measure  # Needs numpy.
 
@@ -107,7 +120,7 @@ def examine(launch: Launch) -> KernelReport:
     [verdict] = compile_kernels([request])
     row = KernelReport(
         name=request.name,
-        sizes=[int(x or 0) for x in launch.arguments if isinstance(x, int)],
+        sizes=[int(x) for x in launch.arguments if isinstance(x, int)],
         tile=request.constants,
         operand_bytes=launch.operand_bytes,
         compiles=verdict.compiled,
@@ -116,15 +129,14 @@ def examine(launch: Launch) -> KernelReport:
         scalar_loop=verdict.scalar_loop,
         message=verdict.message,
     )
-    if verdict.compiled and launch.grid and chip and not is_950:
-        try:
-            found = measure(
-                verdict.final_ir, launch.grid, launch.arguments, chip.cores, launch.table
-            )
-            row.moved_bytes, row.vector_cycles, row.cores, row.bound = found
-        except FinalIrError as error:
-            row.message = f"not measured: {error}"
-    return row
+    if not (verdict.compiled and launch.grid and chip) or is_950:
+        return row
+    try:
+        found = measure(verdict.final_ir, launch.grid, launch.arguments, chip.cores, launch.table)
+    except FinalIrError as error:
+        row.message = f"not measured: {error}"
+        return row
+    return replace(row, **found._asdict())
 
 
 def report(launches: Sequence[Launch], json_file: Path | None = None) -> int:
@@ -151,10 +163,13 @@ def report(launches: Sequence[Launch], json_file: Path | None = None) -> int:
 
 
 def _print_table(rows: Sequence[Mapping[str, str]]) -> None:
-    lines = [list(_COLUMNS), *([row.get(name, "-") for name in _COLUMNS] for row in rows)]
+    lines = [list(_COLUMNS)]
+    for row in rows:
+        lines.append([row.get(name, "-") for name in _COLUMNS])
     widths = [max(map(len, column)) for column in zip(*lines)]
     for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+        cells = [cell.ljust(width) for cell, width in zip(line, widths)]
+        print("  ".join(cells).rstrip())
 
 
 def _cells_of(row: KernelReport, soc: str) -> dict[str, str]:

@@ -20,10 +20,19 @@ from ...kernels.ascend.stacks import lacking_compiler
 from .. import installation
 from ..errors import SimulatorError
 
+# The compiler has no report of its own, so its log and its final IR are read.
 _LOST_DOUBLE_BUFFERING = "enable-auto-multi-buffer to false"
 _ROUTINE_LINE = re.compile("hivmc|Failed to run BiSheng|Allocated|UB size =")
+# "ub" is the Unified Buffer, a core's on-chip memory. The first gives "4x128x" for a line such as
+#     memref.load %3[%i, %j] : memref<4x128xf32, #hivm.address_space<ub>>
+# and the second gives "512", "4x128x" and "32" for
+#     hivm.hir.pointer_cast(%c512_i64) : memref<4x128xf32, #hivm.address_space<ub>>
 _SCALAR_ACCESS = re.compile(r"memref\.(?:load|store) .*: memref<((?:[\d?]+x)*).*address_space<ub>")
-_PLANNED = r"pointer_cast\(%c(\d+)_i64\w*\) : memref<((?:\d+x)*)[a-z]+(\d+).*address_space<ub>"
+_PLANNED_BLOCK = re.compile(
+    r"pointer_cast\(%c(\d+)_i64\w*\) : memref<((?:\d+x)*)[a-z]+(\d+).*address_space<ub>"
+)
+_MESSAGE_LINES = 20
+_MESSAGE_WIDTH = 300
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What the compiler made of one kernel."""
+
     compiled: bool
-    ub_bytes: int = 0
+    ub_bytes: int = 0  # How much of a core's Unified Buffer it uses.
     double_buffered: bool = False  # It was not given up. On the 950 it is never asked for.
     scalar_loop: bool = False
     message: str = ""
@@ -82,13 +93,13 @@ def _compile(request: Request, timeout: int) -> Verdict:
 
 def _verdict(final_ir: str, log: str) -> Verdict:
     if not final_ir:
-        return Verdict(compiled=False, message=_digest(log) or log.strip()[-300:])
+        return Verdict(compiled=False, message=_summary(log) or log.strip()[-_MESSAGE_WIDTH:])
     return Verdict(
         compiled=True,
         ub_bytes=_buffer_bytes(final_ir, log),
         double_buffered=_LOST_DOUBLE_BUFFERING not in log,
         scalar_loop=_has_scalar_loop(final_ir),
-        message=_digest(log),
+        message=_summary(log),
         final_ir=final_ir,
     )
 
@@ -99,7 +110,7 @@ def _buffer_bytes(final_ir: str, log: str) -> int:
         return max(map(int, printed)) // 8
     ends = (
         int(address) + math.ceil(_elements(shape) * int(bits) / 8)
-        for address, shape, bits in re.findall(_PLANNED, final_ir)
+        for address, shape, bits in _PLANNED_BLOCK.findall(final_ir)
     )
     return max(ends, default=0)
 
@@ -110,14 +121,16 @@ def _has_scalar_loop(final_ir: str) -> bool:
 
 
 def _elements(shape: str) -> int:
+    """512 for "4x128x"."""
     return math.prod(map(int, shape.split("x")[:-1]))
 
 
-def _digest(log: str) -> str:
-    """The lines of a log that say something, an overflow first."""
-    lines = [line.strip()[:300] for line in log.splitlines() if not _ROUTINE_LINE.search(line)]
-    lines.sort(key=lambda line: "overflow, requires" not in line)
-    return "\n".join(list(dict.fromkeys(filter(None, lines)))[:20])
+def _summary(log: str) -> str:
+    """The distinct lines of a log that are not routine. An overflow of the buffer comes first."""
+    unusual = [line.strip() for line in log.splitlines() if not _ROUTINE_LINE.search(line)]
+    distinct = dict.fromkeys(line[:_MESSAGE_WIDTH] for line in unusual if line)
+    ordered = sorted(distinct, key=lambda line: "overflow, requires" not in line)
+    return "\n".join(ordered[:_MESSAGE_LINES])
 
 
 class _Worker:

@@ -1,6 +1,11 @@
 """What a launch moves and computes, read from the final IR of Huawei's compiler.
 
 Bytes and cores are counted. Cycles are a model, good for comparing two kernels and for no more.
+
+A launch may have millions of instructions, so only a sample is followed. Of a loop with 1,000
+iterations that is the first, the last, and a few of the others, which are scaled up to stand for
+998. Of a grid of long programs it is the first and the last, and those between only where two
+differ, by bisection.
 """
 
 import functools
@@ -21,30 +26,30 @@ _REPEAT_BITS = 2048  # A vector instruction works through 256 bytes at a time.
 # Rounded from Huawei's own fit for the 910B, in hicann/ge's `perf_param_v1.cpp`.
 _CYCLES_TO_START = 22
 _CYCLES_A_REPEAT = {"div": 2.9, "exp": 2.0, "ln": 2.0, "sqrt": 2.0, "sel": 1.5, "cmp": 2.0}
-_CYCLES_OF_TWO_BLOCKS = 1.3
+_CYCLES_OF_TWO_OPERANDS = 1.3
 _CYCLES_OF_NARROWING = 0.6
 _CYCLES_TO_FOLD_A_REPEAT = 7
 _BYTES_A_CYCLE_A_CORE = 32
 
 _BYTES_A_CYCLE = TYPICAL_RATES.bandwidth / TYPICAL_CLOCK
 _CYCLES_TO_LAUNCH = TYPICAL_RATES.other_launch * TYPICAL_CLOCK
-_STEPS_TO_SAMPLE = 300
+_INSTRUCTIONS_TO_SAMPLE = 300
 
 
 class Measure(NamedTuple):
     moved_bytes: int  # Between memory and the buffer.
     vector_cycles: int  # Of all cores together.
     cores: int  # That store something.
-    bound: str
+    bound: str  # What takes longest: "launch", "memory" or "vector".
 
 
 class _Work(NamedTuple):
-    """Of one program."""
+    """What one program of the grid does."""
 
     moved_bytes: int
     cycles: float
     stores: bool
-    steps: int
+    instructions: int  # Those that were followed.
 
 
 class _Tally(Core):
@@ -53,94 +58,134 @@ class _Tally(Core):
     def __init__(self, program: int, table: Sequence[int]) -> None:
         super().__init__(program, None, self._count)
         self._table = table
-        self._is_at_lines = bool(table)  # Whether the next loop is the one over the table's lines.
+        self._is_next_loop_over_table = bool(table)
         self.moved = 0.0
         self.cycles = 0.0
         self.stores = False
-        self.steps = 0
+        self.instructions = 0
 
-    def _count(self, step: Instruction) -> int | None:
-        moved = _bytes(step)
+    def _count(self, instruction: Instruction) -> int | None:
+        """Stands in for performing it. Gives the number that it loads, if that is in the table."""
+        moved = _bytes(instruction)
         self.moved += moved
-        self.cycles += _cycles(step)
-        self.stores |= bool(moved and step.result and step.result.space == "gm")
-        self.steps += 1
-        place = _views(step)[0]
-        is_entry = step.op == "scalar_load" and (place.space, place.dtype) == ("gm", "i64")
-        return self._table[place.offset] if is_entry and self._table else None
+        self.cycles += _cycles(instruction)
+        self.instructions += 1
+        if moved and instruction.result and instruction.result.space == "gm":
+            self.stores = True
+        if self._table and instruction.op == "scalar_load":
+            source = _views(instruction)[0]
+            if source.space == "gm" and source.dtype == "i64":
+                return self._table[source.offset]
+        return None
 
     def iterations(self, counters: range) -> Iterator[int]:
         """The first, the last, and enough of the others to stand for them all."""
-        if self._is_at_lines:  # The outermost loop, whose turns are not alike.
-            self._is_at_lines = False
+        if self._is_next_loop_over_table:  # Its tensors differ in size, so none stands for another.
+            self._is_next_loop_over_table = False
             yield from counters
             return
         yield from counters[:1]
-        steps = self.steps
-        moved = self.moved
-        cycles = self.cycles
-        middle = counters[1:-1]
-        for done, counter in enumerate(middle):
-            if self.steps - steps > _STEPS_TO_SAMPLE:
-                self.moved = moved + (self.moved - moved) * len(middle) / done
-                self.cycles = cycles + (self.cycles - cycles) * len(middle) / done
-                break
+        yield from self._sample_of(counters[1:-1])
+        if len(counters) > 1:
+            yield counters[-1]
+
+    def _sample_of(self, counters: range) -> Iterator[int]:
+        """Ends early in a long loop, and scales up what has been counted in it."""
+        instructions_before = self.instructions
+        moved_before = self.moved
+        cycles_before = self.cycles
+        for done, counter in enumerate(counters):
+            if self.instructions - instructions_before > _INSTRUCTIONS_TO_SAMPLE:
+                self.moved = moved_before + (self.moved - moved_before) * len(counters) / done
+                self.cycles = cycles_before + (self.cycles - cycles_before) * len(counters) / done
+                return
             yield counter
-        yield from counters[1:][-1:]
 
 
 def measure(final_ir: str, grid: int, given: Numbers, cores: int, table: Sequence[int]) -> Measure:
     """`given` has None for each pointer. Raises FinalIrError for what cannot be followed."""
+    programs = _work_of_programs(final_ir, grid, given, table)
+    moved_bytes = sum(work.moved_bytes for work in programs)
+    cycles = [work.cycles for work in programs]
+    storing = sum(work.stores for work in programs)
+    busy_cores = min(cores, storing)
 
+    bytes_a_cycle = min(_BYTES_A_CYCLE, _BYTES_A_CYCLE_A_CORE * max(1, busy_cores))
+    # Programs go to the cores in turn.
+    slowest_core = max(sum(cycles[core::cores]) for core in range(cores))
+    limits = {
+        "launch": _CYCLES_TO_LAUNCH,
+        "memory": moved_bytes / bytes_a_cycle,
+        "vector": slowest_core,
+    }
+    bound = max(limits, key=lambda name: limits[name])
+    return Measure(moved_bytes, round(sum(cycles)), busy_cores, bound)
+
+
+def _work_of_programs(
+    final_ir: str, grid: int, given: Numbers, table: Sequence[int]
+) -> list[_Work]:
     @functools.cache
     def work(program: int) -> _Work:
         tally = _Tally(program, table)
         with numpy.errstate(all="ignore"):
             tally.launch(compiled(final_ir), grid, given)
-        return _Work(round(tally.moved), tally.cycles, tally.stores, tally.steps)
+        return _Work(round(tally.moved), tally.cycles, tally.stores, tally.instructions)
 
-    def between(first: int, last: int) -> list[_Work]:
-        """Work is dealt in order, so a long program between two that are alike is like them."""
-        if last - first < 2 or (is_long and work(first) == work(last)):
-            return [work(first)] * (last - first)
-        middle = (first + last) // 2
-        return between(first, middle) + between(middle, last)
+    may_skip = not table and work(0).instructions > _INSTRUCTIONS_TO_SAMPLE
 
-    is_long = not table and work(0).steps > _STEPS_TO_SAMPLE
-    moved, cycles, stores, _ = zip(*between(0, grid - 1), work(grid - 1))
-    busy = min(cores, sum(stores))
-    bandwidth = min(_BYTES_A_CYCLE, _BYTES_A_CYCLE_A_CORE * max(1, busy))
-    slowest = max(sum(cycles[core::cores]) for core in range(cores))
-    times = {"launch": _CYCLES_TO_LAUNCH, "memory": sum(moved) / bandwidth, "vector": slowest}
-    return Measure(sum(moved), round(sum(cycles)), busy, max(times, key=times.__getitem__))
+    def between(first: int, end: int) -> list[_Work]:
+        """Tiles are dealt out in order, so a program between two that are alike is like them."""
+        if end - first < 2 or (may_skip and work(first) == work(end)):
+            return [work(first)] * (end - first)
+        middle = (first + end) // 2
+        return between(first, middle) + between(middle, end)
+
+    return [*between(0, grid - 1), work(grid - 1)]
 
 
-def _views(step: Instruction) -> list[View]:
-    return [value for value in (*step.operands, step.result) if isinstance(value, View)]
+def _views(instruction: Instruction) -> list[View]:
+    """Its operands in memory, and then its result."""
+    values = (*instruction.operands, instruction.result)
+    return [value for value in values if isinstance(value, View)]
 
 
-def _bytes(step: Instruction) -> int:
-    in_memory = [view for view in _views(step) if view.space == "gm"]
-    is_scalar = step.op.startswith("scalar")
-    return sum((1 if is_scalar else math.prod(v.shape)) * BITS[v.dtype] // 8 for v in in_memory)
+def _bytes(instruction: Instruction) -> int:
+    """What it moves to or from global memory."""
+    total = 0
+    for view in _views(instruction):
+        if view.space == "gm":
+            elements = 1 if instruction.op.startswith("scalar") else math.prod(view.shape)
+            total += elements * BITS[view.dtype] // 8
+    return total
 
 
-def _cycles(step: Instruction) -> float:
-    views = _views(step)
-    if step.op.startswith("scalar") or any(view.space == "gm" for view in views):
+def _cycles(instruction: Instruction) -> float:
+    """On the vector unit: a start, and then so much for each *repeat* of 256 bytes."""
+    op = instruction.op
+    views = _views(instruction)
+    if op.startswith("scalar") or any(view.space == "gm" for view in views):
         return 0
+    result = views[-1]
     largest = max(views, key=lambda view: (math.prod(view.shape), BITS[view.dtype]))
     elements = math.prod(largest.shape)
     bits = BITS[largest.dtype]
+
+    # Dense operands of one shape are one long row. Otherwise each row starts a new repeat.
     is_flat = all(x.shape == largest.shape and is_dense(x.shape, x.strides) for x in views)
-    row = elements if is_flat or not largest.shape else largest.shape[-1]
-    rows = elements // max(1, row)
-    repeats = rows * math.ceil(row * bits / _REPEAT_BITS)
-    if step.op == "reduce":
-        folds_lanes = views[-1].shape[-1] < row
-        ending = _CYCLES_TO_START + rows * _CYCLES_TO_FOLD_A_REPEAT if folds_lanes else 0
-        return _CYCLES_TO_START + repeats * _CYCLES_OF_TWO_BLOCKS + ending
-    rate = _CYCLES_OF_TWO_BLOCKS if len(views) > 2 else 1
-    if step.op == "cast" and BITS[views[-1].dtype] < bits:
+    row_length = elements if is_flat or not largest.shape else largest.shape[-1]
+    rows = elements // max(1, row_length)
+    repeats = rows * math.ceil(row_length * bits / _REPEAT_BITS)
+
+    if op == "reduce":
+        cycles = _CYCLES_TO_START + repeats * _CYCLES_OF_TWO_OPERANDS
+        if result.shape[-1] < row_length:  # Along the rows: each ends by folding its lanes.
+            cycles += _CYCLES_TO_START + rows * _CYCLES_TO_FOLD_A_REPEAT
+        return cycles
+    if op in _CYCLES_A_REPEAT:
+        rate = _CYCLES_A_REPEAT[op]
+    elif op == "cast" and BITS[result.dtype] < bits:
         rate = _CYCLES_OF_NARROWING
-    return _CYCLES_TO_START + repeats * _CYCLES_A_REPEAT.get(step.op, rate)
+    else:
+        rate = _CYCLES_OF_TWO_OPERANDS if len(views) > 2 else 1
+    return _CYCLES_TO_START + repeats * rate

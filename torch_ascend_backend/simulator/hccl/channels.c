@@ -1,6 +1,6 @@
 /* Carries messages between the ranks of a communicator, through a file that they all map.
  *
- * The file, or room, has a seat for each rank and a ring buffer for each ordered pair of ranks.
+ * That segment holds each rank's state, and a ring buffer for each ordered pair of ranks.
  * `exchange` advances all its messages in turn, so that ranks which send to each other first do not
  * block. Where real ranks would hang or mix their data, these get an error: when the envelopes
  * differ, when a peer has exited, and when ranks wait for each other in different communicators. */
@@ -22,21 +22,21 @@ enum { DEFAULT_TIMEOUT_SECONDS = 600, LONGEST_PAUSE_US = 2000 };
 
 typedef struct {
     _Atomic pid_t process; /* 0 until the rank has joined. */
-    /* What the process waits for, in this room or another. */
+    /* What the process waits for, in this segment or another. */
     _Atomic pid_t waits_for;
-    _Atomic double last_progress, last_attempt;
-} Seat;
+    _Atomic double last_progress, last_attempt; /* When it last moved a byte, and last tried to. */
+} RankState;
 
 typedef struct {
     _Atomic uint64_t written, read;
     char bytes[RING_BYTES];
 } Ring;
 
-struct Room {
+struct Segment {
     _Atomic uint32_t joined;
     _Atomic int failure; /* Once set, the rings are out of step for good. */
     char reason[TEXT_BYTES];
-    Seat seats[MOST_RANKS];
+    RankState states[MOST_RANKS];
     Ring rings[];
 };
 
@@ -51,10 +51,10 @@ static double now(void) {
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
-/* ---- Rooms ---- */
+/* ---- Segments ---- */
 
-static size_t room_bytes(const Comm *comm) {
-    return sizeof(Room) + sizeof(Ring) * comm->ranks * comm->ranks;
+static size_t segment_bytes(const Comm *comm) {
+    return sizeof(Segment) + sizeof(Ring) * comm->ranks * comm->ranks;
 }
 
 static int fail_on_file(const char *path) {
@@ -68,7 +68,7 @@ static struct flock byte_of(uint32_t rank) {
     return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
 }
 
-int create_room(char *path) {
+int create_segment(char *path) {
     const char *folder = getenv("TMPDIR");
     snprintf(path, PATH_BYTES, "%s/simulated-hccl-XXXXXX", folder && *folder ? folder : "/tmp");
     int file = mkstemp(path);
@@ -77,19 +77,20 @@ int create_room(char *path) {
     return HCCL_OK;
 }
 
-int join_room(Comm *comm, const char *path) {
+int join_segment(Comm *comm, const char *path) {
     if (comm->ranks > MOST_RANKS)
         return sim_fail(HCCL_BAD_CALL, "The simulator runs over 64 ranks only with --no-values.");
     struct flock byte = byte_of(comm->rank);
+    size_t size = segment_bytes(comm);
     comm->file = open(path, O_RDWR | O_CLOEXEC);
-    if (comm->file < 0 || ftruncate(comm->file, room_bytes(comm)) || fcntl(comm->file, F_SETLK, &byte))
+    if (comm->file < 0 || ftruncate(comm->file, size) || fcntl(comm->file, F_SETLK, &byte))
         return fail_on_file(path);
-    Room *room = mmap(NULL, room_bytes(comm), PROT_READ | PROT_WRITE, MAP_SHARED, comm->file, 0);
-    if (room == MAP_FAILED) return fail_on_file(path);
+    Segment *segment = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, comm->file, 0);
+    if (segment == MAP_FAILED) return fail_on_file(path);
 
-    comm->room = room;
-    room->seats[comm->rank].process = getpid();
-    if (++room->joined == comm->ranks) unlink(path);
+    comm->segment = segment;
+    segment->states[comm->rank].process = getpid();
+    if (++segment->joined == comm->ranks) unlink(path); /* The last to join removes the name. */
     pthread_mutex_lock(&lock);
     comm->next = open_comms;
     open_comms = comm;
@@ -97,21 +98,21 @@ int join_room(Comm *comm, const char *path) {
     return HCCL_OK;
 }
 
-void leave_room(Comm *comm) {
+void leave_segment(Comm *comm) {
     pthread_mutex_lock(&lock);
     Comm **link = &open_comms;
     while (*link != comm) link = &(*link)->next;
     *link = comm->next;
     pthread_mutex_unlock(&lock);
-    munmap(comm->room, room_bytes(comm));
+    munmap(comm->segment, segment_bytes(comm));
     close(comm->file);
 }
 
 /* Tells the other ranks too, since they may be waiting for this one. */
-static int break_room(Room *room, int code, const char *reason) {
-    if (!room->failure) {
-        snprintf(room->reason, sizeof room->reason, "%s", reason);
-        room->failure = code;
+static int break_segment(Segment *segment, int code, const char *reason) {
+    if (!segment->failure) {
+        snprintf(segment->reason, sizeof segment->reason, "%s", reason);
+        segment->failure = code;
     }
     return sim_fail(code, reason);
 }
@@ -120,25 +121,26 @@ static int break_room(Room *room, int code, const char *reason) {
 
 static bool has_left(const Comm *comm, uint32_t rank) {
     struct flock byte = byte_of(rank);
-    bool has_joined = rank != comm->rank && comm->room->seats[rank].process;
+    bool has_joined = rank != comm->rank && comm->segment->states[rank].process;
     return has_joined && !fcntl(comm->file, F_GETLK, &byte) && byte.l_type == F_UNLCK;
 }
 
 static void announce_wait(pid_t waits_for, double last_progress, double last_attempt) {
     pthread_mutex_lock(&lock);
     for (Comm *comm = open_comms; comm; comm = comm->next) {
-        Seat *seat = &comm->room->seats[comm->rank];
-        seat->last_progress = last_progress;
-        seat->waits_for = waits_for;
-        seat->last_attempt = last_attempt;
+        RankState *state = &comm->segment->states[comm->rank];
+        state->last_progress = last_progress;
+        state->waits_for = waits_for;
+        state->last_attempt = last_attempt;
     }
     pthread_mutex_unlock(&lock);
 }
 
-static const Seat *find_seat(pid_t process) {
+static const RankState *find_state(pid_t process) {
     for (Comm *comm = open_comms; comm && process; comm = comm->next)
         for (uint32_t rank = 0; rank < comm->ranks; rank++)
-            if (comm->room->seats[rank].process == process) return &comm->room->seats[rank];
+            if (comm->segment->states[rank].process == process)
+                return &comm->segment->states[rank];
     return NULL;
 }
 
@@ -150,11 +152,11 @@ static bool is_deadlocked(void) {
     bool is_cycle = false;
     pthread_mutex_lock(&lock);
     for (int hops = 0; hops < MOST_RANKS && !is_cycle; hops++) {
-        const Seat *seat = find_seat(process);
-        if (!seat) break;
-        double attempt = seat->last_attempt;
-        process = seat->waits_for;
-        double progress = seat->last_progress;
+        const RankState *state = find_state(process);
+        if (!state) break;
+        double attempt = state->last_attempt;
+        process = state->waits_for;
+        double progress = state->last_progress;
         if (attempt < earliest_attempt) earliest_attempt = attempt;
         if (progress > latest_progress) latest_progress = progress;
         is_cycle = process == getpid();
@@ -172,15 +174,15 @@ static int fail_waiting(Comm *comm, const Message *message, int code, const char
     char text[TEXT_BYTES];
     snprintf(text, sizeof text, "The ranks disagree: rank %u waits in %s, but rank %u %s.",
              comm->rank, message->envelope.call, message->peer, why);
-    return break_room(comm->room, code, text);
+    return break_segment(comm->segment, code, text);
 }
 
-/* The others are waiting in other rooms, so all of this rank's are broken. */
+/* The others are waiting in other segments, so all of this rank's are broken. */
 static int fail_deadlock(Comm *comm, const Message *message) {
     int code = fail_waiting(comm, message, HCCL_BAD_CALL, "is waiting in another call");
     pthread_mutex_lock(&lock);
     for (Comm *other = open_comms; other; other = other->next)
-        break_room(other->room, code, comm->room->reason);
+        break_segment(other->segment, code, comm->segment->reason);
     pthread_mutex_unlock(&lock);
     return code;
 }
@@ -192,7 +194,7 @@ static int fail_mismatch(Comm *comm, const Message *message) {
              "but rank %u is in %s and sent %llu.",
              comm->rank, message->envelope.call, (unsigned long long)message->envelope.size,
              message->peer, message->received.call, (unsigned long long)message->received.size);
-    return break_room(comm->room, HCCL_BAD_CALL, text);
+    return break_segment(comm->segment, HCCL_BAD_CALL, text);
 }
 
 /* ---- Messages ---- */
@@ -211,7 +213,8 @@ static size_t advance(const Comm *comm, Message *message) {
     char *next;
     size_t left;
     if (message->progress < sizeof(Envelope)) {
-        next = (char *)(message->is_send ? &message->envelope : &message->received) + message->progress;
+        Envelope *envelope = message->is_send ? &message->envelope : &message->received;
+        next = (char *)envelope + message->progress;
         left = sizeof(Envelope) - message->progress;
     } else {
         next = message->data + (message->progress - sizeof(Envelope));
@@ -220,14 +223,16 @@ static size_t advance(const Comm *comm, Message *message) {
 
     size_t size;
     if (message->is_send) {
-        Ring *ring = &comm->room->rings[comm->rank * comm->ranks + message->peer];
-        size_t at = ring->written % RING_BYTES, vacant = RING_BYTES - (ring->written - ring->read);
+        Ring *ring = &comm->segment->rings[comm->rank * comm->ranks + message->peer];
+        size_t at = ring->written % RING_BYTES;
+        size_t vacant = RING_BYTES - (ring->written - ring->read);
         size = smaller(left, smaller(vacant, RING_BYTES - at));
         memcpy(ring->bytes + at, next, size);
         ring->written += size;
     } else {
-        Ring *ring = &comm->room->rings[message->peer * comm->ranks + comm->rank];
-        size_t at = ring->read % RING_BYTES, filled = ring->written - ring->read;
+        Ring *ring = &comm->segment->rings[message->peer * comm->ranks + comm->rank];
+        size_t at = ring->read % RING_BYTES;
+        size_t filled = ring->written - ring->read;
         size = smaller(left, smaller(filled, RING_BYTES - at));
         memcpy(next, ring->bytes + at, size);
         ring->read += size;
@@ -257,7 +262,7 @@ static int wait_for_all(Comm *comm, Message *messages, size_t count) {
     const Message *abandoned = NULL;
     for (useconds_t pause = 0;; pause = smaller(2 * pause + 10, LONGEST_PAUSE_US)) {
         double attempt = now();
-        int failure = comm->room->failure;
+        int failure = comm->segment->failure;
         bool has_moved = false;
         Message *unfinished = advance_all(comm, messages, count, &has_moved);
         if (!unfinished) return HCCL_OK;
@@ -266,24 +271,25 @@ static int wait_for_all(Comm *comm, Message *messages, size_t count) {
             last_progress = now();
             pause = 0;
         } else if (failure) {
-            return sim_fail(failure, comm->room->reason);
+            return sim_fail(failure, comm->segment->reason);
         } else if (abandoned == unfinished) {
             return fail_waiting(comm, unfinished, HCCL_BAD_CALL, "has finished without it");
         } else if (is_deadlocked()) {
             return fail_deadlock(comm, unfinished);
         } else if (attempt - last_progress > timeout_seconds()) {
-            return fail_waiting(comm, unfinished, HCCL_TIMEOUT, "did not come within HCCL_EXEC_TIMEOUT");
+            const char *why = "did not come within HCCL_EXEC_TIMEOUT";
+            return fail_waiting(comm, unfinished, HCCL_TIMEOUT, why);
         }
         /* It may have sent its part just before it left, so there is one more attempt. */
         if (has_left(comm, unfinished->peer)) abandoned = unfinished;
-        announce_wait(comm->room->seats[unfinished->peer].process, last_progress, attempt);
+        announce_wait(comm->segment->states[unfinished->peer].process, last_progress, attempt);
         usleep(pause);
     }
 }
 
 /* Returns when every message is done. Those to one peer, or from one, keep their order. */
 int exchange(Comm *comm, Message *messages, size_t count) {
-    if (comm->room->failure) return sim_fail(comm->room->failure, comm->room->reason);
+    if (comm->segment->failure) return sim_fail(comm->segment->failure, comm->segment->reason);
     int failure = wait_for_all(comm, messages, count);
     announce_wait(0, now(), 0);
     return failure;

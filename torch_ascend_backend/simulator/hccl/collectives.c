@@ -19,21 +19,24 @@ bool stands_for_all_ranks(void) {
     return mode && !strcmp(mode, "no-values");
 }
 
-/* The limits are those of `no_values/values.py`. Memory that has no values stays untouched. */
+enum { MOST_FLOATS = 1 << 14, MOST_BYTES = 1 << 24 }; /* As in `no_values/values.py`. */
+
+/* Memory that has no values must stay untouched, or it would cost the host its size. */
 bool has_values(size_t size, int type) {
     if (!stands_for_all_ranks()) return true;
     size_t count = size / width_of(type);
-    return is_float(type) ? count <= 1 << 14 : width_of(type) > 1 || count <= 1 << 24;
+    if (is_float(type)) return count <= MOST_FLOATS;
+    return width_of(type) > 1 || count <= MOST_BYTES;
 }
 
 /* ---- Communicators ---- */
 
-int HcclGetRootInfo(char *info) { return stands_for_all_ranks() ? HCCL_OK : create_room(info); }
+int HcclGetRootInfo(char *info) { return stands_for_all_ranks() ? HCCL_OK : create_segment(info); }
 
 int HcclCommInitRootInfo(uint32_t ranks, const char *info, uint32_t rank, Comm **made) {
     if (!(*made = calloc(1, sizeof **made))) return HCCL_NO_MEMORY;
     **made = (Comm){.ranks = ranks, .rank = rank};
-    return stands_for_all_ranks() ? HCCL_OK : join_room(*made, info);
+    return stands_for_all_ranks() ? HCCL_OK : join_segment(*made, info);
 }
 
 int HcclCommInitRootInfoConfig(uint32_t ranks, const char *info, uint32_t rank, void *config,
@@ -42,7 +45,7 @@ int HcclCommInitRootInfoConfig(uint32_t ranks, const char *info, uint32_t rank, 
 }
 
 int HcclCommDestroy(Comm *comm) {
-    if (comm->room) leave_room(comm);
+    if (comm->segment) leave_segment(comm);
     free(comm);
     return HCCL_OK;
 }
@@ -78,7 +81,7 @@ typedef struct {
     Parts sent, received;
     const int *op; /* If the parts are reduced. They then all have `received.count` elements. */
     const uint32_t *root;
-    uint64_t elements_sent;
+    uint64_t elements_sent; /* For `sim_collective_bytes`. */
 } Collective;
 
 static Part part_of(const Parts *parts, uint32_t rank, int type) {
@@ -126,8 +129,8 @@ static int run_together(Comm *comm, const Collective *call) {
     Parts scratch = {malloc(comm->ranks * size + 1), call->received.count};
     if (!scratch.data) return HCCL_NO_MEMORY;
     int failure = all_to_all(comm, call, &scratch);
-    if (!failure)
-        reduce_arrays(call->received.data, scratch.data, size, comm->ranks, size, call->type, *call->op);
+    char *to = call->received.data;
+    if (!failure) reduce_arrays(to, scratch.data, size, comm->ranks, size, call->type, *call->op);
     free(scratch.data);
     return failure;
 }
@@ -159,7 +162,7 @@ static int run(Comm *comm, void *stream, Collective call) {
     if (call.op && (call.type >= INT128 || *call.op > MINIMUM))
         return sim_fail(HCCL_BAD_CALL, "The simulator does not implement this reduction.");
     sim_collective_bytes += call.elements_sent * width_of(call.type);
-    if (comm->room) return run_together(comm, &call);
+    if (comm->segment) return run_together(comm, &call);
     run_alone(comm, &call);
     return HCCL_OK;
 }
@@ -224,7 +227,7 @@ int HcclAllGatherV(void *from, uint64_t count, void *to, const uint64_t *counts,
 int HcclBroadcast(void *data, uint64_t count, int type, uint32_t root, Comm *comm, void *stream) {
     bool is_root = comm->rank == root;
     /* A rank that stands for the root too already holds what it would receive. */
-    Parts sent = shared(data, is_root || !comm->room ? count : 0);
+    Parts sent = shared(data, is_root || !comm->segment ? count : 0);
     Collective call = {"broadcast", type, sent, {data, count, .only = &root}, .root = &root};
     call.elements_sent = is_root && comm->ranks > 1 ? count : 0;
     return run(comm, stream, call);

@@ -23,14 +23,15 @@ extern _Atomic uint64_t sim_collective_bytes;
 
 /* ---- channels.c ---- */
 
-typedef struct Room Room;
+/* The memory that the ranks of one communicator share. */
+typedef struct Segment Segment;
 
-/* A communicator, as one of its ranks sees it. With no room, this rank stands for all. */
+/* A communicator, as one of its ranks sees it. With no segment, this rank stands for all. */
 typedef struct Comm {
     uint32_t ranks, rank;
-    Room *room;
-    int file;
-    struct Comm *next; /* Of this process. */
+    Segment *segment;
+    int file; /* The descriptor of the segment. */
+    struct Comm *next; /* In the list of this process's communicators. */
 } Comm;
 
 /* Precedes each message. The sender's must equal the one that the receiver expects. */
@@ -43,14 +44,14 @@ typedef struct {
     bool is_send;
     uint32_t peer;
     char *data;
-    Envelope envelope;
+    Envelope envelope; /* What is sent, or expected. */
     Envelope received;
     size_t progress; /* Through the envelope, then the data. */
 } Message;
 
-int create_room(char *path);
-int join_room(Comm *comm, const char *path);
-void leave_room(Comm *comm);
+int create_segment(char *path);
+int join_segment(Comm *comm, const char *path);
+void leave_segment(Comm *comm);
 int exchange(Comm *comm, Message *messages, size_t count);
 
 /* ---- numbers.c ---- */

@@ -38,7 +38,8 @@ Row *aclCreateTensor(const int64_t *sizes, uint64_t rank, int acl_type, const in
                      char *data) {
     int type = hccl_type(acl_type);
     Row *row = &described[descriptions++ % 2];
-    *row = (Row){data + offset * width_of(type), (rank ? sizes[rank - 1] : 1) * width_of(type), type};
+    int64_t length = rank ? sizes[rank - 1] : 1;
+    *row = (Row){data + offset * width_of(type), length * width_of(type), type};
     return row;
 }
 

@@ -23,8 +23,9 @@ _MOST_VISIBLE_DEVICES = 16  # As in `stand_in.c`. Further ranks are taken to be 
 
 
 def install() -> None:
+    """Replaces three functions of `torch.distributed`, which has no hooks for this."""
     launcher.launch_agent = _launch_rank_zero  # type: ignore[assignment]
-    distributed_c10d.rendezvous = _meet_nobody  # type: ignore[assignment]
+    distributed_c10d.rendezvous = _rendezvous_alone  # type: ignore[assignment]
     _replace_gloo()
 
 
@@ -34,6 +35,7 @@ def _launch_rank_zero(
     args: Sequence[Any],
     **_: Any,
 ) -> dict[int, Any]:
+    """In place of torchrun's agent: runs the worker once, in rank 0's environment."""
     local_ranks = config.nproc_per_node
     devices = torch.get_device_module("npu").device_count()
     if devices < min(local_ranks, _MOST_VISIBLE_DEVICES):
@@ -59,14 +61,16 @@ def _launch_rank_zero(
         os.environ.update(environment)
         return {0: entrypoint(*args)}
     arguments = [str(argument).replace("${local_rank}", "0") for argument in args]
-    if status := children.run([entrypoint, *arguments], os.environ | environment):
+    status = children.run([entrypoint, *arguments], os.environ | environment)
+    if status:
         sys.exit(status)
     return {0: None}
 
 
-def _meet_nobody(
+def _rendezvous_alone(
     url: str, rank: int = -1, world_size: int = -1, **_: object
 ) -> Iterator[tuple[dist.Store, int, int]]:
+    """Gives rank 0 a store of its own, and ends any other rank."""
     query = dict(parse_qsl(urlparse(url).query))
 
     def setting(name: str, given: int) -> int:
@@ -75,8 +79,9 @@ def _meet_nobody(
             raise ValueError(f"init_process_group needs `{name}`, or {name.upper()} to be set")
         return int(found)
 
-    if number := setting("rank", rank):
-        print(f"--no-values: rank {number} leaves its work to rank 0.", file=sys.stderr, flush=True)
+    rank = setting("rank", rank)
+    if rank != 0:
+        print(f"--no-values: rank {rank} leaves its work to rank 0.", file=sys.stderr, flush=True)
         os._exit(0)  # The script's own clean-up would expect a process group.
     yield dist.HashStore(), 0, setting("world_size", world_size)
 

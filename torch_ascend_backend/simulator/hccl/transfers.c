@@ -34,9 +34,9 @@ static int transfer_all(Comm *comm, const Transfer *transfers, size_t count) {
         message->envelope.size = size;
         snprintf(message->envelope.call, CALL_BYTES, "send or recv(%s)", name_of(transfer.type));
         if (message->is_send) sim_collective_bytes += size;
-        else if (!comm->room && has_values(size, transfer.type)) memset(transfer.data, 0, size);
+        else if (!comm->segment && has_values(size, transfer.type)) memset(transfer.data, 0, size);
     }
-    return comm->room ? exchange(comm, messages, count) : HCCL_OK;
+    return comm->segment ? exchange(comm, messages, count) : HCCL_OK;
 }
 
 int HcclBatchSendRecv(const Transfer *transfers, uint32_t count, Comm *comm, void *stream) {

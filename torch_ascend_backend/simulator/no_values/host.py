@@ -2,6 +2,7 @@
 
 import operator
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch._ops import OpOverload
 
 from .. import dispatch
 from ..hccl import rank_zero
-from . import values
+from . import notices, values
 
 # Higher than on the device, so that a data pipeline's own tensors keep their values.
 _MOST_FLOATS = 1 << 19
@@ -23,11 +24,17 @@ def install() -> None:
         warnings.simplefilter("ignore")  # torch warns that kernels are being replaced
         for name in _FILLING:
             _skip_when_large(operator.attrgetter(name)(torch.ops.aten))
-    # This one draws again until the values that it reads back are within its bounds.
-    truncated = torch.nn.init._no_grad_trunc_normal_
-    torch.nn.init._no_grad_trunc_normal_ = lambda tensor, *args, **kwargs: (
-        tensor if _is_large(tensor) else truncated(tensor, *args, **kwargs)
-    )
+    _skip_truncated_normal()
+
+
+def _skip_truncated_normal() -> None:
+    """It samples again until the values that it reads back are in bounds, which might be never."""
+    real = torch.nn.init._no_grad_trunc_normal_
+
+    def unless_large(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return tensor if _is_large(tensor) else real(tensor, *args, **kwargs)
+
+    torch.nn.init._no_grad_trunc_normal_ = unless_large
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -36,16 +43,22 @@ def _is_large(tensor: Tensor) -> bool:
 
 def _skip_when_large(op: OpOverload) -> None:
     real = dispatch.kernel_of(op, "CPU")
-    takes_tensor = op is torch.ops.aten.copy_.default
+    is_copy = op is torch.ops.aten.copy_.default
 
     def kernel(keys: torch.DispatchKeySet, self: Tensor, *args: object, **kwargs: object) -> object:
         if _is_large(self) and not values.thread.is_computing:
-            values.note_skipped()
+            notices.note_skipped()
             return self
-        if takes_tensor and not isinstance(number := args[0], Tensor):
-            # The 2 of `x * 2` is a tensor in C++, but reaches a Python kernel as a number.
-            exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
-            args = (torch.tensor(number, dtype=exact, device="cpu"), *args[1:])
+        if is_copy:
+            args = (_as_tensor(args[0]), *args[1:])
         return real(keys, self, *args, **kwargs)
 
     dispatch.replace(_library, op, "CPU", torch._disable_dynamo(kernel))
+
+
+def _as_tensor(source: object) -> Tensor:
+    """The 2 of `x * 2` is a tensor in C++, but reaches a Python kernel as a number."""
+    if isinstance(source, Tensor):
+        return source
+    exact = {float: torch.float64, complex: torch.complex128}.get(type(source))
+    return torch.tensor(source, dtype=exact, device="cpu")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -11,56 +11,65 @@ from ...kernels.host.target import HostTarget
 from ...kernels.ir import Kernel, Load, LoopNest
 from ...kernels.ir.walk import reachable
 from ...kernels.target import BuildError, Launcher
-from . import values
+from . import checks, notices, values
+
+Positions = frozenset[int]  # Of buffers, among the kernel's arguments.
 
 
 class PartialKernel:
     """A launcher over host views. It builds C only when it has something to compute."""
 
     def __init__(self, kernel: Kernel) -> None:
-        _excuse_verification()
+        checks.excuse_kernels()
         self._kernel = kernel
         self._written = frozenset(map(kernel.buffers.index, kernel.written()))
-        self._launcher = functools.cache(self._build)
-        self._spoilt = functools.cache(self._find_spoilt)
+        self._launcher_for = functools.cache(self._build)
+        self._tainted_by = functools.cache(self._find_tainted)
 
     def __call__(self, *arguments: Tensor | float) -> None:
         views = {at: value for at, value in enumerate(arguments) if isinstance(value, Tensor)}
         unset = frozenset(at for at in views if values.is_unset(views[at], is_device=True))
-        spoilt = self._spoilt(unset)
-        made_up = [views[at].detach() for at in (spoilt & self._written) - unset]
         if unset:
-            values.note_skipped()
+            notices.note_skipped()
+        tainted = self._tainted_by(unset)
+        computable = self._written - tainted
+        to_make_up = [views[at].detach() for at in (self._written & tainted) - unset]
 
-        # Indices and conditions must be plausible, so they come from a run on random inputs.
-        if any(map(values.can_steer, made_up)):
-            values.steering.add("a generated kernel")
-            if values.can_stand_in_for(views[at] for at in unset):
-                with values.computing():
-                    stand_ins = {at: _stand_in(views[at]) for at in unset}
-                replaced = [stand_ins.get(at, value) for at, value in enumerate(arguments)]
-                self._launcher(self._written)(*replaced)
-                made_up = [view for view in made_up if view.is_floating_point()]
-                spoilt = self._written
+        if any(map(values.can_steer, to_make_up)):
+            notices.note_steering("a generated kernel")
+            unset_views = {at: views[at] for at in unset}
+            if values.can_stand_in_for(unset_views.values()):
+                self._run_on_stand_ins(arguments, unset_views)
+                # That has written every result, but floats may now be infinite.
+                computable = frozenset()
+                to_make_up = [view for view in to_make_up if view.is_floating_point()]
 
-        if exact := self._written - spoilt:
-            self._launcher(exact)(*arguments)
-        for view in made_up:
+        if computable:
+            self._launcher_for(computable)(*arguments)
+        for view in to_make_up:
             values.make_up(view)
 
-    def _find_spoilt(self, unset: frozenset[int]) -> frozenset[int]:
-        """The positions of the buffers that are unset, or computed from such."""
+    def _run_on_stand_ins(
+        self, arguments: Sequence[Tensor | float], unset: dict[int, Tensor]
+    ) -> None:
+        with values.computing():
+            stand_ins = {at: _stand_in(view) for at, view in unset.items()}
+        replaced = [stand_ins.get(at, value) for at, value in enumerate(arguments)]
+        self._launcher_for(self._written)(*replaced)
+
+    def _find_tainted(self, unset: Positions) -> Positions:
+        """The buffers that are unset, and those that are computed from them."""
         buffers = self._kernel.buffers
-        spoilt = {buffers[at] for at in unset}
+        tainted = {buffers[at] for at in unset}
         for nest in self._kernel.nests():
             for write in nest.all_writes():
                 sources = reachable([write.value])
-                if any(isinstance(x, Load) and x.buffer in spoilt for x in sources):
-                    spoilt.add(write.buffer)
-        return frozenset(map(buffers.index, spoilt))
+                if any(isinstance(x, Load) and x.buffer in tainted for x in sources):
+                    tainted.add(write.buffer)
+        return frozenset(map(buffers.index, tainted))
 
-    def _build(self, written: frozenset[int]) -> Launcher:
-        """The kernel cut down to what computes the buffers at those positions."""
+    def _build(self, written: Positions) -> Launcher:
+        """The kernel, cut down to what computes those buffers."""
         kernel = self._kernel
         kept = {kernel.buffers[at] for at in written}
 
@@ -78,21 +87,7 @@ class PartialKernel:
         return built
 
 
-@functools.cache
-def _excuse_verification() -> None:
-    """It takes its launches and its device memory, though it has nothing to judge by."""
-    from ..._runtime.checking import reference, verification  # slow to import
-
-    def answer(module: object, name: str, instead: Callable[..., object]) -> None:
-        real = getattr(module, name)
-        setattr(module, name, lambda *args: (instead if values.has_skipped() else real)(*args))
-
-    answer(verification, "disagreement", lambda *_: None)
-    answer(verification, "dropped_nan", lambda *_: None)
-    answer(verification, "_sample", lambda x: x)
-    answer(reference, "require_room_for", lambda _: None)
-
-
 def _stand_in(view: Tensor) -> Tensor:
+    """Random memory that covers every address which the kernel may reach through `view`."""
     span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride()))
     return values.noise(max(span, 0), signed=True).to(view.dtype)
