@@ -202,7 +202,7 @@ def test_running_out_of_memory_to_compare_is_explained(lenient):
 
 def test_a_host_too_small_for_the_reference_leaves_the_kernel_unchecked(lenient):
     x = on_npu(4, 40)
-    small_host = mock.patch.object(reference, "_free_host_bytes", return_value=1000)
+    small_host = mock.patch.object(reference.host_memory, "available_bytes", return_value=1000)
     with small_host, notices_given() as notices:
         torch.testing.assert_close(lenient(triple)(x), triple(x))
     assert len(notices) == 1 and "runs unchecked" in notices[0]

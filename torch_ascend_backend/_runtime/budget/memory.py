@@ -1,7 +1,5 @@
 """Reads how much of a device's memory is in use. No counter is reset: they are the user's."""
 
-import contextlib
-import math
 import os
 import resource
 from pathlib import Path
@@ -9,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-# A container's limit, under each version of cgroups.
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from ..._common import host_memory
 
 
 class Reading(NamedTuple):
@@ -51,20 +48,10 @@ def _resident_bytes() -> int:
 def capacity(device: torch.device) -> float:
     """The most that this process could hold, beside what others hold now."""
     if device.type == "cpu":
-        kibibytes = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
-        return min(int(kibibytes) * 1024, _free_in_container()) + _resident_bytes()
+        return host_memory.available_bytes() + _resident_bytes()
     module = torch.get_device_module(device)
     free, total = module.mem_get_info(device)
     reserved = module.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"]
     has_fraction = hasattr(module, "get_per_process_memory_fraction")
     fraction = module.get_per_process_memory_fraction(device) if has_fraction else 1
     return min(free + reserved, fraction * total)
-
-
-def _free_in_container() -> float:
-    """All of its processes count, but not the files that it has cached."""
-    for limit in map(Path, _LIMITS):
-        with contextlib.suppress(OSError, ValueError):  # With no limit, it holds "max".
-            counts = dict(map(str.split, limit.with_name("memory.stat").read_text().splitlines()))
-            return int(limit.read_text()) - int(counts.get("anon") or counts.get("total_rss", "0"))
-    return math.inf

@@ -1,18 +1,16 @@
 """Runs the operators that a kernel replaces on the host, where they take no device memory."""
 
-import contextlib
 import math
 import os
-import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._codegen.program import KernelPlan
+from ..._common import host_memory
 from ..._torch_private import TorchDispatchMode, tree_leaves, tree_map, tree_map_only
 from ..support import copied, distinct_elements, span_of
 
@@ -27,11 +25,6 @@ _CPU = torch.device("cpu")
 # Copies of the largest operand, in fp32, that the operators may hold at once.
 _TEMPORARIES = 5
 _MOST_SIGNS = 65521  # A prime, so that repeating them makes no two rows alike.
-_CGROUP = Path("/sys/fs/cgroup")
-_CONTAINER_FILES = (
-    ("memory.max", "memory.current"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),  # Of cgroup v1.
-)
 
 
 def moved(x: Tensor, device: torch.device = _CPU) -> Tensor:
@@ -41,24 +34,12 @@ def moved(x: Tensor, device: torch.device = _CPU) -> Tensor:
 
 
 def require_room_for(tensors: Sequence[Tensor]) -> None:
+    """Raise MemoryError unless the host can hold their copies in fp32, with temporaries."""
     sizes = [4 * distinct_elements(x, x.stride()).numel() for x in tensors]
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # They all check at the same time.
     needed = 2 * sum(sizes) + _TEMPORARIES * max(sizes, default=0)
-    if needed > _free_host_bytes() / ranks:
+    if needed > host_memory.available_bytes() / ranks:
         raise MemoryError("the host is out of memory")
-
-
-def _free_host_bytes() -> float:
-    limits = [math.inf]
-    with contextlib.suppress(OSError):
-        found = re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
-        limits += [1024 * int(kilobytes) for kilobytes in found]
-    for limit_file, usage_file in _CONTAINER_FILES:
-        with contextlib.suppress(OSError, ValueError):  # No limit is "max".
-            limit = int((_CGROUP / limit_file).read_text())
-            taken = int((_CGROUP / usage_file).read_text())
-            limits.append(max(limit - taken, limit // 4))  # What is taken includes cached files.
-    return min(limits)
 
 
 class Reference:
