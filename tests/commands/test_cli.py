@@ -207,7 +207,7 @@ def test_doctor_when_import_torch_fails_for_want_of_cann(set_up, monkeypatch, ca
     monkeypatch.setattr(doctor, "_KERNEL_PROBE", "import torch; answer = {'kernels': 1}")
     assert cli.main(["doctor"]) == 1
     printed = capsys.readouterr().out
-    assert "FAULT CANN          torch_npu cannot load libhccl.so" in printed
+    assert "ERROR CANN          torch_npu cannot load libhccl.so" in printed
     assert "set_env.sh" in printed and "1 to fix" in printed
 
 

@@ -60,16 +60,18 @@ class _Finding(NamedTuple):
     remedy: str = ""
 
 
+_ERROR = "ERROR"
 _ok = partial(_Finding, "ok")
 _note = partial(_Finding, "note")
-_problem = partial(_Finding, "FAULT")
+_problem = partial(_Finding, _ERROR)
 
 
 def report() -> int:
     """Print each finding as it is made. The exit status is 1 if any is a problem."""
     problems = 0
     for finding in _examine():
-        problems += finding.state == "FAULT"
+        if finding.state == _ERROR:
+            problems += 1
         print(f"{finding.state:<6}{finding.subject:<14}{finding.detail}", flush=True)
         if finding.remedy:
             print(f"{'':<20}-> {finding.remedy}")
