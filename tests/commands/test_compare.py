@@ -125,6 +125,30 @@ try:"""
 
 
 @pytest.mark.slow
+def test_options_reach_the_scripts_own_optimize(compare):
+    """Some padded positions have a label. Only `optimize` can see that, and no single block."""
+    script = """
+from torch_ascend_backend import optimize
+import torch, transformers
+sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=64)
+config = transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes)
+model = optimize(transformers.LlamaForCausalLM(config))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+mask = torch.arange(32) < torch.tensor([[32], [8], [16], [8]])
+while True:
+    tokens = torch.randint(64, mask.shape)
+    labels = tokens.masked_fill(torch.arange(32) >= 20, -100)
+    model(input_ids=tokens, attention_mask=mask.long(), labels=labels).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+    options = '{"skip_padding": true, "disable": ["fuse"]}'
+    data, text = compare(script, "--measure", "--steps", "3", "--options", options, "train.py")
+    assert re.search(r"tokens that are padding +50% +skipped", text), text
+    assert data["compiled"]["losses"] == pytest.approx(data["eager"]["losses"], rel=1e-5)
+
+
+@pytest.mark.slow
 def test_a_cpu_script_is_measured(compare):
     data, text = compare(TRAINING, "--steps", "3", "-m", "train", "cpu", "8", "32")
     eager, compiled = data["eager"], data["compiled"]

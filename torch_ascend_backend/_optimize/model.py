@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .._common import overrides
 from .._common.notices import warn_once
 from .._libraries import deepspeed, hugging_face, hugging_face_blocks, hugging_face_images
 from .._options import parse_options
@@ -25,6 +26,7 @@ def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes an nn.Module, not {type(model).__name__}")
+    options = overrides.applied_to(options)
     units = units_of(model)
     blocks = [unit.module for unit in units if unit.is_block]
     packing = compiler = Compiler(options, sharers=len(units))

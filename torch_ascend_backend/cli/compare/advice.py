@@ -105,7 +105,7 @@ def _share_spent_on_padding(padding: float, step: Step, modelled_seconds: float 
 
 def _on_memory(comparison: Comparison) -> Iterator[_Advice]:
     side = comparison.compiled
-    if "activation_memory" in side.run.option_names or not _has_memory_left_over(side):
+    if side.run.has_budget or not _has_memory_left_over(side):
         return
     option = """--options '{"activation_memory": "auto"}'"""
     total = side.modelled_seconds()

@@ -27,6 +27,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ..._common import overrides
 from ..._runtime import npu_device, recordings
 from ..._torch_private import frames
 from ...simulator import record_launches, session
@@ -47,6 +48,7 @@ def start() -> None:
     _seed_everything(int(os.environ.get("RANK") or 0))  # So that both runs start alike.
     if request.is_eager:
         torch.compiler.set_stance("force_eager")
+    overrides.options.update(request.options)
     Observer(request).install()
 
 
@@ -110,13 +112,16 @@ class Observer:
 
     def _watched(self, compile: Callable[..., Any]) -> Any:
         @functools.wraps(compile)
-        def watched_compile(*args: Any, **kwargs: Any) -> Any:
-            if _is_ours(kwargs.get("backend")) and not torch.compiler.is_compiling():
-                if self._request.options:
-                    kwargs["options"] = {**_take_options(kwargs), **self._request.options}
+        def watched_compile(model: object = None, **kwargs: Any) -> Any:
+            backend = kwargs.get("backend")
+            if (backend == "ascend" or _is_ours(backend)) and not torch.compiler.is_compiling():
+                # `optimize` has applied them already, and has chosen those of each graph by them.
+                if overrides.options and not _is_ours(model):
+                    kwargs["options"] = overrides.applied_to(_take_options(kwargs))
+                options = kwargs.get("options") or {}
                 self._run.compiles_itself = True
-                self._run.option_names = sorted(kwargs.get("options") or ())
-            return compile(*args, **kwargs)
+                self._run.has_budget |= options.get("activation_memory") is not None
+            return compile(model, **kwargs)
 
         return watched_compile
 
@@ -269,9 +274,9 @@ def _update_share(step_began: _Moment, update_began: _Moment, end: _Moment) -> f
     return 1 - before_update / modelled
 
 
-def _is_ours(backend: object) -> bool:
-    module = getattr(backend, "__module__", None) or ""
-    return backend == "ascend" or module.startswith("torch_ascend_backend.")
+def _is_ours(function: object) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith("torch_ascend_backend.")
 
 
 def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:

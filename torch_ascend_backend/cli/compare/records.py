@@ -18,7 +18,7 @@ class Request:
     folder: str  # Where it leaves its `Run`.
     steps: int
     is_eager: bool
-    options: dict[str, Any]  # For the command's own calls of `torch.compile`.
+    options: dict[str, Any]  # For the command's own calls of `torch.compile` and `optimize`.
 
     def as_environment(self) -> dict[str, str]:
         return {_REQUEST: json.dumps(asdict(self))}
@@ -58,7 +58,7 @@ class Run:
     graphs: int = 0
     compile_seconds: float = 0.0
     compiles_itself: bool = False  # It calls `optimize`, or compiles with this backend.
-    option_names: list[str] = field(default_factory=list)  # Those that the backend was given.
+    has_budget: bool = False  # It sets `activation_memory`.
     reached_backend: bool = False
     uncompiled: list[str] = field(default_factory=list)  # Each place, with its cause and remedy.
     padding_share: float | None = None  # Of the tokens that an `attention_mask` covered.
