@@ -35,11 +35,8 @@ Batch = dict[str, Any]
 Step = Callable[[], object]
 WAYS = ("eager", "patched", "packed", "compiled", "optimized", "flat")
 UPDATE_WAYS = ("eager", "patched", "compiled")
-PEERS = {
-    "compiled": "patched",
-    "optimized": "patched",
-    "flat": "packed",
-}  # Each pair is given the same tokens.
+# Each way that compiles, and the hand-tuned way that is given the same tokens.
+PEERS = {"compiled": "patched", "optimized": "patched", "flat": "packed"}
 FIGURES = {
     "launches": "launches",
     "gigabytes": "GB moved",
@@ -249,12 +246,16 @@ def last_update(job: Job, way: str, model: nn.Module, options: dict[str, object]
         optimizer.step()
 
     step = torch.compile(update, backend="ascend", options=options) if way == "compiled" else update
-    for is_warm_up in (True, True, True, False):
+
+    def give_gradients() -> None:
         for x in weights:
             x.grad = torch.empty_like(x)
-        if is_warm_up:
-            step()
-            schedule.step()
+
+    for _ in range(3):
+        give_gradients()
+        step()
+        schedule.step()
+    give_gradients()
     return step
 
 
@@ -263,7 +264,8 @@ def count(name: str, way: str, chosen: argparse.Namespace) -> dict[str, object]:
 
     job = JOBS[name]
     model = job.model(chosen.layers)
-    step = (last_update if chosen.update else last_pass)(job, way, model, chosen.options)
+    prepare = last_update if chosen.update else last_pass
+    step = prepare(job, way, model, chosen.options)
     resident = torch.npu.memory_allocated()
     torch.npu.reset_peak_memory_stats()
     with record_launches() as launches:
@@ -296,8 +298,9 @@ def compare(name: str, chosen: argparse.Namespace) -> None:
         if way in PEERS:
             row += f"   {counts['graphs']} graph(s), {counts['backend_seconds']} s in the backend"
         print(row, flush=True)
-        for launch, times in counts["by_name"] if chosen.launches else ():
-            print(f"{times:>28}  {launch}")
+        if chosen.launches:
+            for launch, times in counts["by_name"]:
+                print(f"{times:>28}  {launch}")
         if peer := found.get(PEERS.get(way)):
             shares = (counts[figure] / max(peer[figure], 0.01) for figure in FIGURES)
             print(f"{name:<6}{'of ' + PEERS[way]:<11}" + "".join(f"{x:>11.2f}" for x in shares))

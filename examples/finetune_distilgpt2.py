@@ -1,6 +1,6 @@
 """Fine-tune DistilGPT2 with the Hugging Face Trainer. One line differs from an eager script.
 
-pip install "torch-ascend-backend[examples]"
+pip install ".[examples]"
 python examples/finetune_distilgpt2.py --output distilgpt2-lighthouse
 """
 

@@ -125,6 +125,7 @@ class KernelSite:
         self._settle_on(self._original, self._agreed(because))
 
     def _agreed(self, objection: Reason | None, candidate: str = tuning.KERNEL) -> Reason | None:
+        """Why the candidate must not be used, once the other ranks have had their say."""
         if not ranks.is_one_of_many():
             return objection
         try:
@@ -161,7 +162,7 @@ class KernelSite:
         try:
             with showing(f"building and checking {self.plan.kernel.name}"):
                 if is_new_tiling:
-                    self._check(args, is_telling=True, again=True)
+                    self._check(args, is_representative=True, again=True)
                 else:
                     self._try_out(args)
         except KeyboardInterrupt:
@@ -186,10 +187,10 @@ class KernelSite:
     # The trial
 
     def _try_out(self, args: Arguments) -> None:
-        is_telling = self._is_telling(args)
+        is_representative = self._is_representative(args)
         if self._verify != "off":
-            self._check(args, is_telling, again=self._verify == "always")
-        if self.is_settled or not is_telling:
+            self._check(args, is_representative, again=self._verify == "always")
+        if self.is_settled or not is_representative:
             return
         if not self._has_passed and self._follows_another_rank():
             return
@@ -201,38 +202,40 @@ class KernelSite:
         if not self.is_settled and self._verify != "always":
             self._settle_on(self._kernel)
 
-    def _is_telling(self, args: Arguments) -> bool:
+    def _is_representative(self, args: Arguments) -> bool:
         """Whether these inputs say anything about later ones. Empty tensors do not."""
         inputs = [x.numel() for x in args if isinstance(x, Tensor)]
         sizes = [x for x in args if isinstance(x, int)]  # Such as a tile's valid extent.
-        is_whole = not self.plan.is_dynamic or all([*inputs, *sizes])
-        return is_whole or self._trial_calls >= _PARTLY_EMPTY_CALLS - 1
+        is_full = not self.plan.is_dynamic or all([*inputs, *sizes])
+        return is_full or self._trial_calls >= _PARTLY_EMPTY_CALLS - 1
 
     def _find_mismatch(self, args: Arguments) -> str | None:
         return verification.find_mismatch(self._launch, self._original, self.plan, args)
 
-    def _check(self, args: Arguments, is_telling: bool, again: bool) -> None:
+    def _check(self, args: Arguments, is_representative: bool, again: bool) -> None:
         """`again` checks a kernel that has passed before."""
         key = self._fingerprint, tuning.KERNEL
         mismatch = verdicts.get(key)
-        is_news = not mismatch
-        if not mismatch and (again or key not in verdicts):
+        has_failed_before = bool(mismatch)
+        if not has_failed_before and (again or key not in verdicts):
             with self._tilings.trial() as tried:
                 mismatch = self._find_mismatch(args)
-            if mismatch or is_telling:
+            if mismatch or is_representative:
                 verdicts[key] = mismatch
-            if is_telling and not mismatch:
+            if is_representative and not mismatch:
                 verdicts.update({(self._fingerprint, tiling): None for tiling in tried})
             self._tilings.allow(tried)
-        if not mismatch:
-            return
+        if mismatch:
+            self._fail_verification(mismatch, args, has_failed_before)
 
+    def _fail_verification(self, mismatch: str, args: Arguments, has_failed_before: bool) -> None:
         name = self.plan.kernel.name
-        saved = self._save_script(args) if is_news or self._options.strict else ""
         if self._options.strict:
+            saved = self._save_script(args)
             message = f"ascend backend: {name} differs from eager: {mismatch}. {saved}"
             raise VerificationError(message)
-        if is_news:
+        if not has_failed_before:
+            saved = self._save_script(args)
             outcome = "so its operators run in eager"
             message = f"{name} differs from eager, {outcome}: {mismatch}. {saved}"
             warn_once(message, topic=f"mismatch of {self._fingerprint}")
@@ -253,7 +256,7 @@ class KernelSite:
         def others() -> dict[str, Function]:
             candidates = {_ORIGINAL: self._original}
             for name in optional:
-                if function := self._working(name, args):
+                if function := self._verified(name, args):
                     candidates[name] = function
             return candidates
 
@@ -263,7 +266,7 @@ class KernelSite:
             return
         winner = None
         best = min(times, key=times.__getitem__)
-        while best in optional and not (winner := self._working(best, args)):
+        while best in optional and not (winner := self._verified(best, args)):
             del times[best]  # It worked when these times were saved.
             best = min(times, key=times.__getitem__)
 
@@ -285,8 +288,8 @@ class KernelSite:
         names = {**self._names, f"run_{self.plan.number}": self._watched(launcher, kernel)}
         return types.FunctionType(self._launch.__code__, names)
 
-    def _working(self, name: str, args: Arguments) -> Function | None:
-        """Another candidate is no more trusted than the kernel: CANN releases differ."""
+    def _verified(self, name: str, args: Arguments) -> Function | None:
+        """That candidate, if it exists and agrees with eager. Releases of CANN differ in that."""
         vendor = self._names.get(f"original_{self.plan.number}_vendor")
         candidate = self._retiled if name == _RETILED else vendor
         if not candidate:

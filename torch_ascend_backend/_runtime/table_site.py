@@ -1,6 +1,7 @@
 """Runs a kernel for each row of a table of tensors: on an NPU, in one launch."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -146,7 +147,7 @@ class TableSite(KernelSite):
 
 
 def _repeated(vector: Any, length: int) -> Tensor:
-    copies = -(-length // len(vector))
+    copies = math.ceil(length / len(vector))
     return vector.cpu().repeat(copies)[:length].to(vector.device)
 
 

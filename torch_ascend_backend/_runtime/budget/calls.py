@@ -41,13 +41,18 @@ class _Call:
         """None if it is not there."""
         kept = self.source.pop(result.name, None) if self.source else None
         value = kept and kept.value
+        # A router that runs again may choose otherwise, and the rows kept after it would be stale.
         if value is None and result.is_routing and self.source:
             self.source.clear()
         return value
 
     def offer(self, result: Reusable, value: object) -> None:
-        wanting = self.for_second_run, self.for_backward if result.is_in_backward else None
-        shelves = [shelf for shelf in wanting if shelf is not None]
+        """Keep it for whichever of the second run and the backward will ask for it."""
+        shelves = []
+        if self.for_second_run is not None:
+            shelves.append(self.for_second_run)
+        if self.for_backward is not None and result.is_in_backward:
+            shelves.append(self.for_backward)
         if not shelves:
             return
         tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
@@ -112,7 +117,8 @@ class Forward:
         if is_in_backward():
             call.ledger.during_backward(may_take=run is not None)
         else:
-            if (owner := run.checkpoint if run else node) is not None:
+            owner = run.checkpoint if run else node
+            if owner is not None:
                 call.ledger.join_step(owner, self._budget, _activation_bytes(args))
             call.ledger.before_forward(self._identity, _sizes(args))
         return call.run(self._runner, args)

@@ -63,11 +63,12 @@ class _Interval:
         start = self.start
         surely_reached = end.peak if end.peak > start.peak else end.held
         most = math.inf
-        if end.peak >= start.peak:  # Or the user has reset it.
+        if end.peak >= start.peak:  # Otherwise the user has reset the count.
             most = end.peak - self.least_kept - self.others
-        if start.ever_allocated and (end.ever_allocated or 0) >= start.ever_allocated:
-            allocated = (end.ever_allocated or 0) - start.ever_allocated
-            most = min(most, allocated + self.kept_at_start - self.least_kept)
+        if start.ever_allocated and end.ever_allocated:
+            allocated = end.ever_allocated - start.ever_allocated
+            if allocated >= 0:  # Likewise.
+                most = min(most, allocated + self.kept_at_start - self.least_kept)
         return surely_reached - self.most_kept - self.others, most
 
 
@@ -128,7 +129,7 @@ class Ledger:
                 checkpoints.after_this_backward(functools.partial(self._end, step))
 
     def keep(self, value: object, size: int, worth: float) -> Kept:
-        """It may have been dropped already."""
+        """Take on a result. If there is no room for it, it comes back already dropped."""
         with self._lock:
             kept = Kept(self, value, size)
             self._kept_bytes += size
@@ -169,7 +170,13 @@ class Ledger:
                 break
             reading = memory.read(self.device)  # What was dropped may have left only holes.
         kept = self._kept_bytes
-        step.interval = reading and _Interval(reading, reading.held - kept, kept, kept, kept)
+        step.interval = reading and _Interval(
+            start=reading,
+            others=reading.held - kept,
+            kept_at_start=kept,
+            least_kept=kept,
+            most_kept=kept,
+        )
 
     def _allowance_at(self, reading: memory.Reading, step: _Step) -> float:
         others = reading.held - self._kept_bytes

@@ -31,7 +31,7 @@ _COMPARED = 1 << 21  # Of a larger result, this many elements are compared.
 _MOST_CASTS = 8  # That are left out one by one.
 _ORDER_OF_OPERATIONS = 2.0**-16  # The most that it changes a result in fp32.
 _NEARLY_ALL = 0.9
-_FEWEST_TELLING = 8
+_FEWEST_AFFECTED = 8
 _SKIPS_ROUNDING = "it skips a rounding to half precision that the program asks for"
 
 _MOST_PROBES = 3
@@ -145,9 +145,9 @@ def _more_and_more_opinions(call: _Call) -> Iterator[_Opinions]:
 
 
 class _Tally(NamedTuple):
-    """Of the elements of one result that some casts change."""
+    """Counts of one result's elements."""
 
-    telling: int
+    affected: int  # Those that change when some casts are left out.
     rounded: int  # Those in which the kernel follows the program.
     unrounded: int  # Those in which it follows the program without the casts.
 
@@ -169,10 +169,11 @@ def _skipped_rounding(got: Effects, plain: Effects, call: _Call) -> str | None:
         without = call.expected(unrounded=skipped)
         tallies = {n: _tally(got[n], plain[n], without[n]) for n in floats}
         for n, tally in tallies.items():
-            if tally.telling >= _FEWEST_TELLING and tally.unrounded > _NEARLY_ALL * tally.telling:
+            follows_unrounded = tally.unrounded > _NEARLY_ALL * tally.affected
+            if follows_unrounded and tally.affected >= _FEWEST_AFFECTED:
                 changed = f"{tally.unrounded} of the {len(got[n])} elements compared in result {n}"
                 return f"{_SKIPS_ROUNDING}, which changes {changed}"
-        is_clear = all(x.rounded >= _NEARLY_ALL * x.telling for x in tallies.values())
+        is_clear = all(x.rounded >= _NEARLY_ALL * x.affected for x in tallies.values())
         if is_clear and skipped is every_cast:
             break
     return None
@@ -183,13 +184,13 @@ def _tally(got: Tensor, rounded: Tensor, unrounded: Tensor) -> _Tally:
     unrounded = unrounded.to(got.dtype).float()
     gap = (rounded - unrounded).abs()
     noise = _ORDER_OF_OPERATIONS * (rounded.abs() + closeness.typical_magnitude(rounded))
-    is_telling = gap.isfinite() & (gap > noise)
+    is_affected = gap.isfinite() & (gap > noise)
 
     def following(expected: Tensor) -> int:
         is_near = (got.float() - expected).abs() < gap / 8
-        return int((is_telling & is_near).sum())
+        return int((is_affected & is_near).sum())
 
-    return _Tally(int(is_telling.sum()), following(rounded), following(unrounded))
+    return _Tally(int(is_affected.sum()), following(rounded), following(unrounded))
 
 
 # NaN
@@ -207,10 +208,10 @@ def _calls_with_a_nan(call: _Call) -> Iterator[_Call]:
         device = call.tensors[position].device
         if source.untyped_storage().nbytes() > npu_device.spare_bytes(device):
             continue
-        spoilt = moved(source)
-        spoilt[(0,) * spoilt.dim()] = math.nan
+        with_nan = moved(source)
+        with_nan[(0,) * with_nan.dim()] = math.nan
         args = list(call.args)
-        args[position] = moved(spoilt, device)
+        args[position] = moved(with_nan, device)
         yield _Call(call.original, call.plan, args)
 
 
