@@ -120,7 +120,7 @@ def examine(launch: Launch) -> KernelReport:
     [verdict] = compile_kernels([request])
     row = KernelReport(
         name=request.name,
-        sizes=[int(x) for x in launch.arguments if isinstance(x, int)],
+        sizes=[int(x or 0) for x in launch.arguments if isinstance(x, int)],
         tile=request.constants,
         operand_bytes=launch.operand_bytes,
         compiles=verdict.compiled,
