@@ -159,6 +159,25 @@ def test_a_cpu_script_is_measured(compare):
 
 
 @pytest.mark.slow
+def test_the_step_that_builds_the_update_is_left_out(compare):
+    """Under `run` that is the second step, in which Dynamo compiles nothing."""
+    script = """
+import torch
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh() * x
+model = torch.nn.Sequential(Block(8, 8), Block(8, 8))
+optimizer = torch.optim.AdamW(model.parameters())
+while True:
+    model(torch.randn(4, 8)).sum().backward()
+    optimizer.step()
+"""
+    data, text = compare(script, "--measure", "--steps", "3", "train.py")
+    assert data, text
+    assert data["compiled"]["seconds"] == data["compiled"]["step_seconds"][-1]
+
+
+@pytest.mark.slow
 def test_real_ranks_are_measured_and_all_stopped(compare):
     script = """
 import sys, torch, torch.distributed as dist

@@ -69,6 +69,7 @@ class _Moment:
     collective_bytes: int
     compiling: tuple[int, float]  # Graphs made, and seconds spent.
     graph_calls: int
+    programs: int  # Those that have run. The update's are built without Dynamo.
 
 
 class Observer:
@@ -89,6 +90,7 @@ class Observer:
         self._losses: list[Tensor] = []
         self._padding = PaddingCounter()
         self._forgotten_graph_calls = 0  # Only the last step's are kept, for the report.
+        self._programs: set[object] = set()
         self._next_step_began = self._now()
         self._step_began = self._next_step_began
         self._update_began = self._next_step_began
@@ -179,6 +181,7 @@ class Observer:
     def _now(self) -> _Moment:
         if _uses_npu():
             npu_device.module().synchronize()
+        self._programs.update(self._recording.runs)
         return _Moment(
             time=time.perf_counter(),
             launches=len(self._launches),
@@ -186,6 +189,7 @@ class Observer:
             collective_bytes=self._launches.collective_bytes,
             compiling=frames.cost_of_compiling(),
             graph_calls=self._forgotten_graph_calls + len(self._recording.runs),
+            programs=len(self._programs),
         )
 
     def _count(self, step: Step) -> None:
@@ -196,7 +200,8 @@ class Observer:
         step.cost = now.cost - began.cost
         step.collective_bytes = now.collective_bytes - began.collective_bytes
         step.loss = sum(map(float, self._losses)) if self._losses else None
-        step.is_steady = len(self._run.steps) > 1 and now.compiling == began.compiling
+        has_compiled = now.compiling != began.compiling or now.programs > began.programs
+        step.is_steady = len(self._run.steps) > 1 and not has_compiled
         step.is_update_compiled = now.graph_calls > self._update_began.graph_calls
         step.update_share = _update_share(began, self._update_began, now)
 

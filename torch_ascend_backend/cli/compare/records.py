@@ -39,7 +39,7 @@ class Step:
     peak_bytes: int = 0
     resident_bytes: int = 0  # What was held at its end.
     loss: float | None = None
-    is_steady: bool = False  # Not the first, and nothing was compiled during it.
+    is_steady: bool = False  # Not the first, and nothing was compiled or built during it.
     update_share: float = 0.0  # The optimizer's share of the time, or of the modelled time.
     is_update_compiled: bool = False
 
