@@ -81,7 +81,10 @@ def _as_recorded(argument: object) -> float | None:
 
 
 def note_kernel(
-    program: Program, arguments: Sequence[object], operand_bytes: int, table: Sequence[int] = ()
+    program: TritonProgram,
+    arguments: Sequence[object],
+    operand_bytes: int,
+    table: Sequence[int] = (),
 ) -> None:
     """Record a launch for `--check`. Without that flag, or for a repeat, it does nothing."""
     folder = session.check_folder()
