@@ -7,13 +7,13 @@ from torch.fx import GraphModule
 
 from . import _tracing
 from ._codegen.program import Compiled
-from ._compile import handover
+from ._compile import handover, stages
 from ._compile.driver import compile_captured
 from ._deferred import graphs as deferred_logits, heads
 from ._options import parse_options
 from ._runtime import kernel_site
 from ._tiles.tile import require_rules_were_applied
-from ._torch_private import features
+from ._torch_private import buckets, features
 from ._tracing import attempts, peers, skipped
 from ._update import calls
 from .fx_passes.ops.attention import verification as attention_verification
@@ -45,6 +45,18 @@ def ascend(
     return peers.compile_together(captured, compile_it)
 
 
+def _needs_no_buckets(
+    captured: GraphModule, mode: str | None = None, options: Mapping[str, object] | None = None
+) -> bool:
+    """Dynamo cuts at DDP's buckets so that gradients are sent while the backward goes on.
+
+    Identical layers hand theirs over as early, and need one graph where each bucket needs its own.
+    """
+    if not features.COMPILING.is_available:
+        return False
+    return stages.has_identical_layers(captured, parse_options(mode, options))
+
+
 def _reset() -> None:
     kernel_site.verdicts.clear()
     attention_verification.verdicts.clear()
@@ -52,3 +64,4 @@ def _reset() -> None:
 
 
 ascend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
+buckets.leave_whole_if("ascend", _needs_no_buckets)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_same, check, compiled, leaf, observe, reporting
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 from versions import needs_torch
 
@@ -41,15 +42,21 @@ class Stack(nn.Module):
         return x.sum(), states[2]
 
 
-class Head(nn.Module):
-    """Large enough to fill DDP's first bucket."""
+class StackWithHead(nn.Module):
+    """The head fills DDP's first bucket."""
 
-    def __init__(self):
+    def __init__(self, counts_calls):
         super().__init__()
+        self.stack = Stack(checkpointed)
+        self.register_buffer("calls", torch.zeros(()) if counts_calls else None)
         self.out = nn.Linear(8, 40_000)
 
-    def forward(self, outputs):
-        return outputs[0] + self.out(outputs[1]).tanh().mean()
+    def forward(self, x):
+        total, state = self.stack(x)
+        loss = total + self.out(state).tanh().mean()
+        if self.calls is not None:
+            self.calls += 1
+        return loss
 
 
 def checkpointed(layer, *args):
@@ -158,21 +165,44 @@ def test_each_layer_draws_its_own_dropout(call):
     torch.testing.assert_close(seeded(fast), seeded(model), rtol=1e-4, atol=1e-4)
 
 
-def test_layers_are_shared_inside_a_bucket_of_ddp(tmp_path):
+def graphs_under_ddp(tmp_path, backend="ascend", counts_calls=False, **settings):
+    """How many graphs the backend gets, and the report. The gradients must be eager's."""
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
-        model, x = nn.Sequential(Stack(checkpointed), Head()), leaf(3, 5, 8)
+        model, x = StackWithHead(counts_calls), leaf(3, 5, 8)
         want = torch.autograd.grad(model(x), list(model.parameters()))
         wrapped = nn.parallel.DistributedDataParallel(model)
         spy = mock.patch.object(stages, "before_autograd", wraps=stages.before_autograd)
-        with reporting() as report, spy as buckets:
-            torch.compile(wrapped, backend="ascend", options={"strict": True})(x).backward()
+        with reporting() as report, spy as graphs:
+            torch.compile(wrapped, backend=backend, **settings)(x).backward()
     finally:
         torch.distributed.destroy_process_group()
     torch.testing.assert_close([p.grad for p in model.parameters()], want, rtol=1e-4, atol=1e-4)
-    assert shared_by(report()) == [DEPTH]
-    assert buckets.call_count == 2
+    return graphs.call_count, report()
+
+
+def test_identical_layers_take_the_place_of_ddps_buckets(tmp_path):
+    graphs, report = graphs_under_ddp(tmp_path, options={"strict": True})
+    assert graphs == 1
+    assert shared_by(report) == [DEPTH]
+
+
+def test_layers_are_shared_inside_a_bucket_if_the_whole_graph_changes_an_input(tmp_path):
+    graphs, report = graphs_under_ddp(tmp_path, counts_calls=True, options={"strict": True})
+    assert graphs == 2
+    assert shared_by(report) == [DEPTH]
+
+
+def test_ddp_still_cuts_a_graph_that_would_stay_whole(tmp_path):
+    graphs, _ = graphs_under_ddp(tmp_path, options={"disable": ["repeated_layers", "fuse"]})
+    assert graphs == 2
+
+
+def test_ddp_still_cuts_the_graphs_of_another_backend(tmp_path):
+    counter = CompileCounter()
+    graphs_under_ddp(tmp_path, backend=counter)
+    assert counter.frame_count == 2
 
 
 def test_the_first_layer_is_shared_though_it_shows_two_sizes_to_be_one():

@@ -53,6 +53,15 @@ def before_autograd(captured: GraphModule, inputs: Sequence[object], options: Op
     return Rewritten(module, context.rewrites, pieces, context.live_rows)
 
 
+def has_identical_layers(captured: GraphModule, options: Options) -> bool:
+    """Whether `repeated_layers` would cut it into pieces."""
+    context = _context_of(captured, "pre_autograd", replace(options, dump_dir=None))
+    context.attributes = modules.with_copied_graphs(context.attributes)
+    names = ("inline_regions", "repeated_layers")
+    _run({name: pipeline.PRE_AUTOGRAD[name] for name in names}, captured, context)
+    return bool(context.pieces)
+
+
 def split(
     joint: GraphModule, options: Options, inputs: object, settings: Mapping[str, Any]
 ) -> tuple[Halves, list[Rewrite]]:
