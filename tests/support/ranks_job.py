@@ -26,7 +26,7 @@ from torch_ascend_backend._common.notices import Cause, warn_once
 from torch_ascend_backend._libraries import tensor_parallel
 from torch_ascend_backend._runtime.checking import consensus, verification
 from torch_ascend_backend._runtime.checking.consensus import RanksDisagree
-from torch_ascend_backend._tracing import eager_steps
+from torch_ascend_backend._tracing import eager_steps, zero_order
 from torch_ascend_backend.fx_passes import pipeline
 from torch_ascend_backend.kernels.host.c_compiler import Compiler
 from torch_ascend_backend.kernels.host.target import HostTarget
@@ -200,6 +200,20 @@ def a_rank_in_eager_gets_its_gradients_in_the_same_order():
         first, second = gathered(order_of_gradients(model, compiled(model)))
     assert first == second == ["down.bias", "down.weight", "up.bias", "up.weight"]
     assert bool(report().kernels) == (RANK == 0)
+
+
+@case
+def zeros_step_is_refused_after_gradients_came_in_different_orders():
+    for _ in range(20):
+        zero_order._require_one_order([0, 1], [2, 1, 0])
+        dist.barrier()
+    assert len(zero_order._published) <= zero_order._MOST_PUBLISHED
+    if RANK == 0:
+        zero_order._require_one_order([0, 1], [2, 1, 0])
+    dist.barrier()
+    if RANK == 1:
+        with pytest.raises(RanksDisagree, match="ranks 0 and 1 handed their gradients"):
+            zero_order._require_one_order([0, 1], [1, 2, 0])
 
 
 class ParallelModel(nn.Module):

@@ -51,6 +51,12 @@ def is_answered(question: str) -> bool:
         return False
 
 
+def forget(question: str) -> None:
+    """Free the room that its answer takes in the store."""
+    if (store := _store()) is not None:
+        store.delete_key(_key_of(question))
+
+
 def announce(question: str, answer: Answer) -> Answer:
     """Give this rank's own answer. The first stays, even one that a `Poll` gave in its name."""
     return first_answer(_put_to(rank(), question), lambda: answer)

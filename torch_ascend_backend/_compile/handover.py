@@ -8,6 +8,7 @@ compiled backward gives all of its own at once:
 Two ranks would then add up the gradients of different weights, if only one of them had compiled
 this code. They cannot vote on that, since each compiles when it meets a new shape. So every rank
 keeps to eager's order, which is read from the autograd graph of Dynamo's fake tensors.
+`_tracing/zero_order.py` checks the outcome.
 """
 
 import functools

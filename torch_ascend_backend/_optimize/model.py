@@ -9,7 +9,7 @@ from .._common import overrides
 from .._common.notices import warn_once
 from .._libraries import deepspeed, hugging_face, hugging_face_blocks, hugging_face_images
 from .._options import parse_options
-from . import forwards, losses, padding, trl_head
+from . import forwards, losses, padding, trl_head, zero_overflow
 from .compiled_forward import CompiledForward
 from .compiler import Compiler
 from .units import units_of, unwrapped
@@ -45,6 +45,7 @@ def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
         for owner in _owners_of_losses(model):
             losses.compile_loss(owner, compiler)
             trl_head.serve(owner, compiler)
+    zero_overflow.serve(model, compiler)
     if skips_padding:
         padding.skip_in(unwrapped(model), blocks)
     return model

@@ -18,7 +18,7 @@ from .._libraries import (
 )
 from .._torch_private import dynamo_hooks, features, operators, sharded_gradients
 from ..fx_passes import lowering
-from . import optimizers
+from . import optimizers, zero_order
 
 
 @functools.cache
@@ -33,6 +33,7 @@ def install() -> None:
     _once(sharded_gradients.leave_off_fake_tensors)
     if features.OPTIMIZER_STEPS.is_available:
         _once(optimizers.install)
+    _once(zero_order.install)
     _once(hugging_face_tracing.log_once_while_tracing)
     _catch_up()
     for package in ("torch", "transformers"):

@@ -1,0 +1,116 @@
+"""What each rank of test_zero2_engines.py runs, on the real DeepSpeed."""
+
+import math
+import os
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import torch_ascend_backend as ascend
+from torch_ascend_backend._runtime.checking.consensus import RanksDisagree
+from torch_ascend_backend.simulator import record_launches
+
+WIDTH = 8
+
+
+def engine_for(model, **settings):
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": WIDTH * WIDTH},
+        **settings,
+    }
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return deepspeed.initialize(model=model.npu(), optimizer=optimizer, config=config)[0]
+
+
+def weights_of(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+
+
+def gathered(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+class TwoOutputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.layer = nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def forward(self, x):
+        return self.head(x), self.head(self.layer(x))
+
+
+def after_backward(loss_of, compiles):
+    """The engine of a rank that `compiles`, or else has met too many shapes."""
+    torch._dynamo.reset()
+    model = TwoOutputs()
+    model.compile(backend="ascend")
+    engine = engine_for(model)
+    with torch._dynamo.config.patch(recompile_limit=8 if compiles else 0):
+        early, late = engine(torch.arange(WIDTH).float().npu())
+    engine.backward(loss_of(early, late).sum())
+    return engine
+
+
+def ranks_with_one_order_train():
+    for loss_of, compiles in ((torch.add, dist.get_rank() == 0), (lambda _, late: late, True)):
+        results = []
+        for engine in (after_backward(loss_of, False), after_backward(loss_of, compiles)):
+            engine.step()
+            results.append(weights_of(engine))
+        torch.testing.assert_close(*results)
+
+
+def ranks_with_different_orders_change_no_weight():
+    engine = after_backward(lambda _, late: late, compiles=dist.get_rank() == 0)
+    before = weights_of(engine)
+
+    def wait_in_a_collective(*_, **__):
+        raise ConnectionError  # As when the launcher ends the ranks that are waiting.
+
+    engine.optimizer.scaled_global_norm = wait_in_a_collective
+    with pytest.raises((RanksDisagree, ConnectionError)) as stopped:
+        engine.step()
+    assert sorted(gathered(stopped.typename)) == ["ConnectionError", "RanksDisagree"]
+    assert torch.equal(weights_of(engine), before)
+
+
+def step_with(bad_value, optimizes):
+    """Whether ZeRO skipped a step whose gradients held that value, and the step's launches."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(8)))
+    if optimizes:
+        ascend.optimize(model)
+    engine = engine_for(model, bf16={"enabled": True})
+    engine.optimizer.scaled_global_norm = lambda: torch.ones(()).npu()  # It would show one too.
+    for value in (1.0, bad_value):  # A kernel's first call is checked against eager.
+        engine.backward(sum(weight.sum() for weight in model.parameters()))
+        if dist.get_rank() == 1:
+            engine.optimizer.averaged_gradients[0][3].view(-1)[5] = value
+        with record_launches() as launches:
+            engine.step()
+    return engine.optimizer.overflow, len(launches)
+
+
+def an_overflow_is_found_in_fewer_launches():
+    for value in (-3e38, math.nan, math.inf, -math.inf):
+        eager_skips, eager_launches = step_with(value, optimizes=False)
+        skips, launches = step_with(value, optimizes=True)
+        assert skips == eager_skips == (not math.isfinite(value))
+        assert launches <= eager_launches - 45  # It has eight gradients, of seven launches each.
+
+
+if __name__ == "__main__":
+    torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("hccl")
+    ranks_with_one_order_train()
+    an_overflow_is_found_in_fewer_launches()
+    ranks_with_different_orders_change_no_weight()
