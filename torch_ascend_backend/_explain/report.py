@@ -65,7 +65,7 @@ class Report(Records):
         return "\n".join([*lines, "", "report.details() lists every kernel and operator."])
 
     def _costliest_findings(self) -> list[str]:
-        """As many as fit."""
+        """The lines of as many findings as fit on the screen."""
         findings = screen.rows(self)
         most = min(len(findings), _SCREEN // 4)  # Each takes about four lines.
         for count in range(most, -1, -1):

@@ -95,7 +95,7 @@ def _launches_of(site: KernelSite, phase: str) -> list[KernelLaunch]:
 
 
 def _run_backward(result: object) -> None:
-    """From every result that has a history, without touching any `.grad`."""
+    """Run the backward of every result that has one, without touching any `.grad`."""
     tensors = [x for x in reachable_from(result) if isinstance(x, Tensor)]
     roots = [x for x in tensors if x.grad_fn is not None]
     leaves = _leaves_behind(roots)

@@ -150,7 +150,9 @@ def _other_graph_breaks(report: Records) -> Iterator[Finding]:
     """Those that are not listed already as the cause of code that was left in eager."""
     listed = {uncompiled.line for uncompiled in report.uncompiled}
     for place in report.graph_breaks:
-        if place.line not in listed and (place.line or not listed):
+        # A break with no line is taken to be the cause of whatever is listed.
+        is_listed = place.line in listed if place.line else bool(listed)
+        if not is_listed:
             remedy = remedies.for_a_break(place.reason, place.line)
             yield Finding("a graph break", place.line, place.reason, remedy)
 

@@ -62,7 +62,7 @@ def _refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:
 
 
 def _restore(tensor: Tensor, data: Tensor, copy: Tensor, version: int | None) -> None:
-    # Whatever its version says: batch norm and `.data` change a tensor without counting.
+    # The values are compared, since batch norm and `.data` change a tensor but not its version.
     with ignoring_subclasses(), torch.inference_mode(version is None):
         if not torch.equal(data.cpu(), copy):
             strides = data.stride()

@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._common.notices import Cause
 from . import formulas, memory
-from .tables import Kernels, Row, host_number, note_eager
+from .tables import Kernels, Row, Table, host_number, note_eager, unfit_rows
 
 _NAME = "clip_grad_norm_"
 
@@ -37,24 +36,25 @@ class Clipping:
             return self.total_norm
         from torch.distributed.tensor import DTensor
 
-        return DTensor.from_local(self.total_norm, sharding[0])
+        return DTensor.from_local(self.total_norm, sharding.mesh)
 
 
 def is_covered(grads: Sequence[Tensor], order: float) -> bool:
-    """The answer is the same on every rank, since the collectives depend on it."""
-    meshes = {sharding and sharding[0] for sharding in map(memory.sharding_of, grads)}
+    """Whether `measure` can find their norm. All ranks agree, as its collectives require."""
+    shardings = [memory.sharding_of(grad) for grad in grads]
+    meshes = {sharding.mesh if sharding else None for sharding in shardings}
     is_composable = order > 0  # The norm of norms is then the norm of the whole.
     return is_composable and len(meshes) == 1 and all(map(memory.is_sharded_simply, grads))
 
 
 def measure(grads: list[Tensor], max_norm: float, order: float, kernels: Kernels) -> Clipping:
-    by_sharding: dict[Any, list[Tensor]] = defaultdict(list)
+    by_sharding: dict[memory.Sharding | None, list[Tensor]] = defaultdict(list)
     for grad in grads:
         by_sharding[memory.sharding_of(grad)].append(grad)
     norms = []
     for sharding, members in by_sharding.items():
         local_norms = _local_norms(members, order, kernels)
-        norms.append(_norms_of_ranks(local_norms, order, *sharding) if sharding else local_norms)
+        norms.append(_norms_of_ranks(local_norms, order, sharding) if sharding else local_norms)
     return Clipping(grads, torch.linalg.vector_norm(_joined(norms), order), max_norm)
 
 
@@ -65,16 +65,24 @@ def _local_norms(grads: list[Tensor], order: float, kernels: Kernels) -> Tensor:
         return memory.local_parts(grads)[0].new_zeros(1, dtype=_promoted(grads))
     formula = formulas.Norm(order)
     rows = [Row(formula, [grad], []) for grad in held]
-    unfit = {row: why for row in rows if (why := row.why_not_vectors())}
-    tables, refused = kernels.tables_for(row for row in rows if row not in unfit)
-    refused |= {row: Cause.UNSUPPORTED.because(f"gradients {why}") for row, why in unfit.items()}
-    note_eager(_NAME, list(refused.values()))
+    tables, refused = _tables_for(rows, unfit_rows(rows), kernels)
 
     norms = [table.launch()[0] for table in tables]
     if refused:
         others = [row.vectors[0] for row in refused]
         norms.append(torch.nn.utils.get_total_norm(others, order).unsqueeze(0))
     return _joined([x.to(held[0].device) for x in norms]).to(_promoted(grads))
+
+
+def _tables_for(
+    rows: list[Row], unfit: dict[Row, str], kernels: Kernels
+) -> tuple[list[Table], list[Row]]:
+    """The tables, and the rows that are left to torch, of which `explain` is told."""
+    tables, refused = kernels.tables_for(row for row in rows if row not in unfit)
+    for row, why in unfit.items():
+        refused[row] = Cause.UNSUPPORTED.because(f"gradients {why}")
+    note_eager(_NAME, list(refused.values()))
+    return tables, list(refused)
 
 
 def _promoted(grads: Sequence[Tensor]) -> torch.dtype:
@@ -85,13 +93,13 @@ def _promoted(grads: Sequence[Tensor]) -> torch.dtype:
     return dtype.to_real()
 
 
-def _norms_of_ranks(local_norms: Tensor, order: float, mesh: Any, placements: Any) -> Tensor:
+def _norms_of_ranks(local_norms: Tensor, order: float, sharding: memory.Sharding) -> Tensor:
     """One number from each rank that holds other elements. Replicas are counted once."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     local = torch.linalg.vector_norm(local_norms, order, keepdim=True)
-    layout = [Replicate() if placement.is_replicate() else Shard(0) for placement in placements]
-    return DTensor.from_local(local, mesh, layout).full_tensor()
+    layout = [Replicate() if x.is_replicate() else Shard(0) for x in sharding.placements]
+    return DTensor.from_local(local, sharding.mesh, layout).full_tensor()
 
 
 def _joined(vectors: list[Tensor]) -> Tensor:
@@ -99,14 +107,13 @@ def _joined(vectors: list[Tensor]) -> Tensor:
 
 
 def scale(clipping: Clipping, kernels: Kernels) -> None:
+    """The second half on its own, where no step does it."""
     formula = formulas.Clip()
     rows = [Row(formula, [grad], clipping.numbers(grad.device)) for grad in clipping.grads]
-    unfit = {row: why for row in rows if (why := row.why_not_vectors())}
+    unfit = unfit_rows(rows)
     for position in memory.sharing_memory([row.parts for row in rows]):
         unfit[rows[position]] = "share memory"
-    tables, refused = kernels.tables_for(row for row in rows if row not in unfit)
-    refused |= {row: Cause.UNSUPPORTED.because(f"gradients {why}") for row, why in unfit.items()}
-    note_eager(_NAME, list(refused.values()))
+    tables, refused = _tables_for(rows, unfit, kernels)
 
     for table in tables:
         table.launch()

@@ -77,10 +77,12 @@ class Adam:
     name = "adam_step"
 
     def run(self, *row: Tensor) -> Updates:
-        grad, weight, mean, square, *rest = row
-        largest = rest.pop(0) if self.amsgrad else None
-        decay, share1, share2, beta2, eps, *bias = rest  # A share is 1 - beta.
-        step_size, inverse_root = _from_count(*bias) if self.counts_on_device else bias
+        grad, weight, exp_avg, exp_avg_sq, *rest = row
+        max_exp_avg_sq = rest.pop(0) if self.amsgrad else None
+        decay, one_minus_beta1, one_minus_beta2, beta2, eps, *corrections = rest
+        if self.counts_on_device:
+            corrections = _from_count(*corrections)
+        step_size, inverse_root = corrections
 
         grad = -grad.float() if self.maximize else grad.float()
         new_weight = weight.float()
@@ -89,15 +91,15 @@ class Adam:
         else:
             new_weight = new_weight * decay  # Here it is the part of the weight that is kept.
 
-        old_mean = mean.float()
-        new_mean = old_mean + (grad - old_mean) * share1
-        new_square = square.float() * beta2 + grad * grad * share2
-        updates = [(mean, new_mean), (square, new_square)]
-        if largest is not None:
-            new_square = torch.maximum(largest.float(), new_square)
-            updates.append((largest, new_square))
-        denominator = new_square.sqrt() * inverse_root + eps
-        return [(weight, new_weight - new_mean * step_size / denominator), *updates]
+        old_avg = exp_avg.float()
+        new_avg = old_avg + (grad - old_avg) * one_minus_beta1
+        new_avg_sq = exp_avg_sq.float() * beta2 + grad * grad * one_minus_beta2
+        updates = [(exp_avg, new_avg), (exp_avg_sq, new_avg_sq)]
+        if max_exp_avg_sq is not None:
+            new_avg_sq = torch.maximum(max_exp_avg_sq.float(), new_avg_sq)
+            updates.append((max_exp_avg_sq, new_avg_sq))
+        denominator = new_avg_sq.sqrt() * inverse_root + eps
+        return [(weight, new_weight - new_avg * step_size / denominator), *updates]
 
 
 def _from_count(*numbers: Tensor) -> list[Tensor]:
@@ -120,7 +122,7 @@ class Sgd:
     def run(self, *row: Tensor) -> Updates:
         grad, weight, *rest = row
         velocity = rest.pop(0) if self.has_momentum else None
-        rate, decay, momentum, share = rest  # The share is 1 - dampening.
+        rate, decay, momentum, one_minus_dampening = rest
 
         grad = -grad.float() if self.maximize else grad.float()
         old_weight = weight.float()
@@ -128,6 +130,6 @@ class Sgd:
             grad = grad + old_weight * decay
         if velocity is None:
             return [(weight, old_weight - grad * rate)]
-        new_velocity = velocity.float() * momentum + grad * share
+        new_velocity = velocity.float() * momentum + grad * one_minus_dampening
         direction = grad + new_velocity * momentum if self.nesterov else new_velocity
         return [(weight, old_weight - direction * rate), (velocity, new_velocity)]

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +14,19 @@ _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_CLASSES = frozenset({Tensor, torch.nn.Parameter})
 
 
-def sharding_of(x: Tensor) -> tuple[Any, tuple[Any, ...]] | None:
-    """The mesh and the placements of a DTensor, such as one of FSDP2's weights."""
+class Sharding(NamedTuple):
+    mesh: Any
+    placements: tuple[Any, ...]
+
+
+def sharding_of(x: Tensor) -> Sharding | None:
+    """That of a DTensor, such as one of FSDP2's weights."""
     if type(x) in _PLAIN_CLASSES:
         return None
     module = sys.modules.get("torch.distributed.tensor")
     if module is None or type(x) is not module.DTensor:
         return None
-    return x.device_mesh, x.placements  # type: ignore[attr-defined]
+    return Sharding(x.device_mesh, x.placements)  # type: ignore[attr-defined]
 
 
 def local_parts(tensors: list[Tensor]) -> list[Tensor]:
@@ -34,7 +39,7 @@ def local_parts(tensors: list[Tensor]) -> list[Tensor]:
 def is_sharded_simply(x: Tensor) -> bool:
     """Whether what this rank holds are elements of `x`, and not terms of a pending sum."""
     sharding = sharding_of(x)
-    return sharding is None or not any(placement.is_partial() for placement in sharding[1])
+    return sharding is None or not any(placement.is_partial() for placement in sharding.placements)
 
 
 def why_not_vectors(tensors: list[Tensor], parts: list[Tensor]) -> str | None:
@@ -47,10 +52,10 @@ def why_not_vectors(tensors: list[Tensor], parts: list[Tensor]) -> str | None:
         is_alike = all(sharding_of(x) == sharding for x in tensors[1:])
         if not is_alike or not is_sharded_simply(tensors[0]):
             return "are not sharded alike"
-    return None if _are_as_usual(parts) else _why_not_packed(parts)
+    return None if _are_alike_and_contiguous(parts) else _why_not_packed(parts)
 
 
-def _are_as_usual(parts: list[Tensor]) -> bool:
+def _are_alike_and_contiguous(parts: list[Tensor]) -> bool:
     first = parts[0]
     shape = first.shape
     dtype = first.dtype

@@ -15,7 +15,7 @@ from .._common.notices import Cause, Reason
 from .._torch_private import optimizers as private
 from . import clipping, formulas, memory
 from .clipping import Clipping
-from .tables import Kernels, Row, Table, host_number, note_eager
+from .tables import Kernels, Row, Table, host_number, note_eager, unfit_rows
 
 Group = dict[str, Any]
 
@@ -91,9 +91,9 @@ def _name_of(optimizer: Optimizer) -> str:
 
 
 def _unfit(weights: list[_Weight]) -> dict[Row, Reason]:
-    """Tied weights are among them: eager steps them one after the other, each from the last."""
+    """The rows that are left to torch. So are tied weights, which it steps one after the other."""
     rows = [weight.row for weight in weights]
-    found = {row: why for row in rows if (why := row.why_not_vectors())}
+    found = unfit_rows(rows)
     touched = [x.row.parts if x.count is None else [*x.row.parts, x.count] for x in weights]
     for position in memory.sharing_memory(touched):
         found[rows[position]] = "share memory with other tensors"
@@ -150,7 +150,9 @@ def _with_gradients(group: Group) -> Iterator[tuple[Tensor, Tensor]]:
 def _adam_weights(optimizer: Optimizer) -> Iterator[_Weight]:
     for group in optimizer.param_groups:
         row_for = _adam_rows(group)
-        names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+        names = ["exp_avg", "exp_avg_sq"]
+        if group["amsgrad"]:
+            names.append("max_exp_avg_sq")
         for parameter, grad in _with_gradients(group):
             state = optimizer.state[parameter]
             if not state:
@@ -170,8 +172,12 @@ def _adam_rows(group: Group) -> Callable[[list[Tensor], Tensor], Row]:
     settings = [decay, 1 - beta1, 1 - beta2, beta2, float(group["eps"])]
     shared = list(map(host_number, settings))
     logarithms = [math.log(max(beta, _SMALLEST_BETA)) for beta in (beta1, beta2)]
-    flags = {"maximize": group["maximize"], "amsgrad": group["amsgrad"]}
-    on_host = formulas.Adam(**flags, decays_gradient=decays_gradient, counts_on_device=False)
+    on_host = formulas.Adam(
+        maximize=group["maximize"],
+        decays_gradient=decays_gradient,
+        counts_on_device=False,
+        amsgrad=group["amsgrad"],
+    )
     on_device = dataclasses.replace(on_host, counts_on_device=True)
     for_device = list(map(host_number, (rate, *logarithms)))
 
@@ -191,18 +197,25 @@ def _adam_rows(group: Group) -> Callable[[list[Tensor], Tensor], Row]:
 
 def _sgd_weights(optimizer: Optimizer) -> Iterator[_Weight]:
     for group in optimizer.param_groups:
-        rate, decay, momentum = (float(group[x]) for x in ("lr", "weight_decay", "momentum"))
-        formula = formulas.Sgd(group["maximize"], decay != 0, momentum != 0, group["nesterov"])
+        rate = float(group["lr"])
+        decay = float(group["weight_decay"])
+        momentum = float(group["momentum"])
+        formula = formulas.Sgd(
+            maximize=group["maximize"],
+            decays_gradient=decay != 0,
+            has_momentum=momentum != 0,
+            nesterov=group["nesterov"],
+        )
         settings = list(map(host_number, (rate, decay, momentum)))
         for parameter, grad in _with_gradients(group):
             vectors = [grad, parameter]
-            share = 1 - group["dampening"]
+            one_minus_dampening = 1 - group["dampening"]
             first_velocity = None
             if momentum:
                 velocity = optimizer.state[parameter].get("momentum_buffer")
                 if velocity is None:  # torch starts from the gradient: an undamped step from zero.
                     velocity = first_velocity = torch.zeros_like(grad)
-                    share = 1
+                    one_minus_dampening = 1
                 vectors.append(velocity)
-            row = Row(formula, vectors, [*settings, host_number(share)])
+            row = Row(formula, vectors, [*settings, host_number(one_minus_dampening)])
             yield _Weight(parameter, group, row, first_velocity=first_velocity)

@@ -33,15 +33,21 @@ class Row:
         self.formula = formula
         self.vectors = vectors
         self.numbers = numbers
-        self.parts = memory.local_parts(vectors)
+        self.parts = memory.local_parts(vectors)  # What this rank holds of each vector.
 
     def kind(self) -> Hashable:
         """Equal for the rows that one kernel serves."""
         first = self.parts[0]
         return self.formula, first.dtype, first.device, *[x.dtype for x in self.numbers]
 
-    def why_not_vectors(self) -> str | None:
-        return memory.why_not_vectors(self.vectors, self.parts)
+
+def unfit_rows(rows: Iterable[Row]) -> dict[Row, str]:
+    """Those whose tensors no kernel can walk as vectors, each with why."""
+    unfit = {}
+    for row in rows:
+        if why := memory.why_not_vectors(row.vectors, row.parts):
+            unfit[row] = why
+    return unfit
 
 
 @functools.lru_cache(1024)
@@ -57,6 +63,8 @@ class _Kernel:
 
 
 class Table:
+    """Rows of one kind, which one launch serves."""
+
     def __init__(self, rows: list[Row], kernel: _Kernel) -> None:
         self.rows = rows
         self._kernel = kernel
@@ -139,7 +147,8 @@ def _kernel_for(row: Row, options: Options) -> _Kernel | Reason:
         result = row.formula.run(*arguments)
         if isinstance(result, Tensor):
             return result
-        for tensor, value in [(x, new.to(x.dtype)) for x, new in result]:
+        rounded = [(tensor, value.to(tensor.dtype)) for tensor, value in result]
+        for tensor, value in rounded:
             tensor.copy_(value)
         return None
 

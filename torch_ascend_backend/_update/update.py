@@ -88,7 +88,7 @@ class Update:
 
     @torch.no_grad()
     def step(self, optimizer: Optimizer) -> None:
-        """Its hooks are not run."""
+        """Scale what `measure` has left, and step. The optimizer's hooks are not run."""
         stepping.step(optimizer, self._kernels, self._take_pending())
 
     def serve(self, optimizer: Optimizer) -> bool:
