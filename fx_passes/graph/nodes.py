@@ -5,7 +5,7 @@ Sizes are given as ints or sympy expressions, never as `SymInt`s, so comparing t
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -78,6 +78,12 @@ def strides_of(node: object) -> tuple[Size, ...]:
 
 def offset_of(node: object) -> Size:
     return size_of(fake_value(node).storage_offset())
+
+
+def memory_order(node: object, shapes: Shapes) -> list[int]:
+    """Its dimensions, from the one with the longest stride to the one with the shortest."""
+    strides = [shapes.hint(stride) for stride in strides_of(node)]
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
 def is_contiguous(node: object) -> bool:
@@ -195,6 +201,25 @@ def reached(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> se
     return found
 
 
+def descendants(start: Iterable[Node]) -> set[Node]:
+    """`start`, and all that is computed from it."""
+    return reached(start, lambda node: node.users)
+
+
+def ancestors_within(start: Iterable[Node], within: Collection[Node]) -> set[Node]:
+    """`start` and what it is computed from, as far as can be reached without leaving `within`."""
+
+    def inside(candidates: Iterable[Node]) -> list[Node]:
+        return [node for node in candidates if node in within]
+
+    return reached(inside(start), lambda node: inside(node.all_input_nodes))
+
+
+def items_of(node: Node) -> list[Node]:
+    """For an operator that has several results, the nodes that each take one."""
+    return [user for user in node.users if user.target is operator.getitem]
+
+
 def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
@@ -298,3 +323,8 @@ def tangents_of(graph: Graph) -> list[Node]:
     """The inputs of a joint or backward graph that are the gradients of the forward's outputs."""
     inputs = graph.find_nodes(op="placeholder")
     return [node for node in inputs if node.name.startswith("tangents")]
+
+
+def backward_of(graph: Graph) -> set[Node]:
+    """The nodes that need the gradient of some output."""
+    return descendants(tangents_of(graph)) - {graph.output_node()}

@@ -42,9 +42,9 @@ class Scopes:
             if match.is_in_place(node):
                 written = tree_leaves(node.kwargs.get("out") or node.args[:1])
                 for x in filter(is_plain, written):
-                    self._writers.setdefault(_storage(x), []).append(node)
+                    self._writers.setdefault(storage_of(x), []).append(node)
             elif node.op == "output":
-                self._returned |= {_storage(x) for x in node.all_input_nodes if is_plain(x)}
+                self._returned |= {storage_of(x) for x in node.all_input_nodes if is_plain(x)}
 
     def _walk(self, graph: Graph, attributes: Mapping[str, object]) -> Iterator[Node]:
         for node in graph.nodes:
@@ -57,7 +57,7 @@ class Scopes:
             yield node
 
     def is_settled(self, node: Node, since: Node | None = None) -> bool:
-        """Whether nothing writes to the tensor's memory, ever or from `since` on."""
+        """Whether nothing writes to the tensor's memory: ever, or if given, from `since` on."""
         if not is_plain(node) or self.has_hidden_writer(node):
             return False
         start = self._positions.get(since, 0)
@@ -73,7 +73,7 @@ class Scopes:
 
     def writers(self, node: Node) -> list[Node]:
         """The nodes that write to the tensor's memory."""
-        return self._writers.get(_storage(node), [])
+        return self._writers.get(storage_of(node), [])
 
     def is_checkpoint(self, node: Node) -> bool:
         """Whether it calls a body whose nodes are listed here."""
@@ -81,7 +81,7 @@ class Scopes:
 
     def is_returned(self, node: Node) -> bool:
         """Whether the tensor's memory leaves the graph, or a body."""
-        return _storage(node) in self._returned
+        return storage_of(node) in self._returned
 
     def caller_of(self, body: Graph) -> Node:
         return self._callers[body]
@@ -134,8 +134,8 @@ class Scopes:
         args = tree_map_only(Node, self.outer, args)
         leaves = tree_leaves(args)
         anchor = self._outermost(user, leaves)
-        plain = (size_of(x) if isinstance(x, torch.SymInt) else x for x in leaves)
-        key = anchor.graph, build, *plain
+        hashable = (size_of(x) if isinstance(x, torch.SymInt) else x for x in leaves)
+        key = anchor.graph, build, *hashable
         if key not in self._shared:
             args = self._readable_by(anchor, args)
             # Ahead of the first layer, which must stay like the others.
@@ -162,6 +162,7 @@ class Scopes:
         return tuple(args)
 
     def _size_for(self, anchor: Node, size: torch.SymInt) -> Node | int:
+        """The size as a number, or as a node that `anchor` could read."""
         if isinstance(plain := size_of(size), int):
             return plain
         if (holder := _holder(anchor, size)) is None:
@@ -189,7 +190,7 @@ class Scopes:
                     self.remove(source)
 
     def drop_input(self, body_input: Node) -> None:
-        """Of a body, which must not read it."""
+        """Take an input that nothing reads from a body, and its argument from the checkpoint."""
         self._drop_argument(body_input)
         body_input.graph.erase_node(body_input)
 
@@ -255,7 +256,8 @@ def _drop_unread_sizes(node: Node) -> None:
                 user.graph.erase_node(user)
 
 
-def _storage(node: object) -> Hashable:
+def storage_of(node: object) -> Hashable:
+    """Equal for plain tensors that share memory."""
     return StorageWeakRef(fake_value(node).untyped_storage())
 
 
@@ -269,6 +271,7 @@ def _position_in_call(body_input: Node) -> int:
 
 
 def _first_step(graph: Graph) -> Node:
+    """The first node after the inputs."""
     inputs = _inputs(graph)
     return inputs[-1].next if inputs else next(iter(graph.nodes))
 

@@ -9,14 +9,13 @@ With `p` the softmax of `scores`, and `mean = sum(p * (scores - peak))`:
     sum(p * scores)       = mean + peak
     sum(one_hot(label) * x) = x[label]
 
-These are all, since each is as precise as the sum that it replaces. Any other takes the second
-walk. In particular a difference that the program takes before it sums, as a KL divergence does, is
-never expanded: the two sums could be far larger than what is left of them.
+Only these are used, since each is as precise as the sum that it replaces. Any other sum takes the
+second walk. In particular a difference that the program takes before it sums, as a KL divergence
+does, is never expanded: the two sums could be far larger than what is left of them.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -57,6 +56,10 @@ class _Term:
     factors: tuple[_Factor, ...] = ()
     scalings: tuple[tuple[Callable[..., object], object], ...] = ()
 
+    @property
+    def has_softmax(self) -> bool:
+        return any(isinstance(factor, Softmax) for factor in self.factors)
+
     def __mul__(self, other: _Term) -> _Term:
         return _Term(self.factors + other.factors, self.scalings + other.scalings)
 
@@ -71,35 +74,38 @@ class Algebra:
     def __init__(self, backward: set[Node]) -> None:
         self._backward = backward
         self._statistics: dict[tuple[Node, int], Softmax] = {}
-        self._meanings: dict[Node, Softmax] = {}
-        self._products: dict[tuple[Node, int], _Term] = {}  # Whose spelling hides their softmax.
+        self._softmaxes: dict[Node, Softmax] = {}
+        # What `scaled_probabilities` has made, whose operators do not show that they are a softmax.
+        self._products: dict[tuple[Node, int], _Term] = {}
 
     def statistics(self, build: Builder, scores: Node, axis: int) -> Softmax:
-        """Of exactly these scores."""
-        scores = plain(scores)
+        """The log-softmax of `scores`. Each row's statistics are computed once for all callers."""
+        scores = unwrapped(scores)
         if (scores, axis) not in self._statistics:
             moments = build(MOMENTS, scores, axis)
-            peak, total, tilt = (build.item(moments, position) for position in range(3))
+            peak = build.item(moments, 0)
+            total = build.item(moments, 1)
+            moment = build.item(moments, 2)
             log_total = build(aten.log.default, total)
-            mean = build(aten.div.Tensor, tilt, total)
+            mean = build(aten.div.Tensor, moment, total)
             self._statistics[scores, axis] = Softmax(scores, axis, peak, log_total, mean)
         return self._statistics[scores, axis]
 
     def log_softmax(self, build: Builder, scores: Node, axis: int) -> Softmax:
-        """It may be that of earlier scores, since normalising twice changes nothing."""
-        known = self._meaning(build, plain(scores), axis)
+        """As `statistics`, but scores that are a log-softmax already are not normalised again."""
+        known = self._as_softmax(build, unwrapped(scores), axis)
         return known if known and known.is_log else self.statistics(build, scores, axis)
 
     def log_probabilities(self, build: Builder, softmax: Softmax) -> Node:
-        """For every class. The peak goes first, or a large one would swallow `log_total`."""
+        """The whole log-softmax. The peak goes first, or a large one would swallow `log_total`."""
         centred = build(CENTRED, softmax.scores, softmax.peak)
         result = build(aten.sub.Tensor, centred, softmax.log_total)
-        self._meanings[result] = softmax
+        self._softmaxes[result] = softmax
         return result
 
     def scaled_probabilities(self, build: Builder, y: Node, scale: Node, axis: int) -> Node | None:
         """`exp(y) * scale` if `y` is a log-softmax, with one step fewer for each class."""
-        softmax = self._meaning(build, plain(y), axis)
+        softmax = self._as_softmax(build, unwrapped(y), axis)
         if softmax is None or not softmax.is_log:
             return None
         weights = build(aten.exp.default, build(CENTRED, softmax.scores, softmax.peak))
@@ -111,12 +117,12 @@ class Algebra:
     def pick(self, build: Builder, x: Node, label: Node, axis: int) -> Node:
         """Each row of `x` at its label, in float32."""
         terms = self._terms(build, x, axis - len(shape(x)), is_picked=True)
-        if not any(isinstance(factor, Softmax) for term in terms for factor in term.factors):
-            terms = [_Term((plain(x),))]
+        if not any(term.has_softmax for term in terms):
+            terms = [_Term((unwrapped(x),))]
         picks = []
         for term in terms:
             picks.append([_picked(build, factor, label, x, axis) for factor in term.factors])
-        return _combined(build, x, axis, terms, picks)
+        return _total_of(build, x, axis, terms, picks)
 
     def sum(self, build: Builder, x: Node, axis: int) -> Node:
         """The sum of each row of `x`, in float32, with the axis kept."""
@@ -131,11 +137,11 @@ class Algebra:
             if factors is None:
                 return None
             sums.append(factors)
-        return _combined(build, x, axis, terms, sums)
+        return _total_of(build, x, axis, terms, sums)
 
-    def _meaning(self, build: Builder, x: Node, axis: int) -> Softmax | None:
+    def _as_softmax(self, build: Builder, x: Node, axis: int) -> Softmax | None:
         """What `x` is, if it is a softmax along `axis` or some rows of one."""
-        if known := self._meanings.get(x):
+        if known := self._softmaxes.get(x):
             return known if known.axis == axis else None
         is_move = packet_of(x) in MOVES and "backward" not in str(x.target) and is_tensor(x)
         if not (is_move or is_cast(x) or kind(x) in ("copy", "detach", "exp")):
@@ -144,7 +150,7 @@ class Algebra:
         if len(operands) != 1 or x.args[0] not in operands:
             return None
         ((operand, operand_axis),) = operands.items()
-        inner = self._meaning(build, operand, operand_axis)
+        inner = self._as_softmax(build, operand, operand_axis)
         if inner is None:
             return None
         if kind(x) == "exp":
@@ -152,6 +158,7 @@ class Algebra:
         if not is_move:
             return inner
 
+        # Move the scores and their statistics as `x` moves the softmax.
         def moved(tensor: Node, classes: Any = 1) -> Node:
             return resized(build, x, axis, {operand: tensor}, 0, classes)
 
@@ -159,23 +166,25 @@ class Algebra:
         log_total = moved(inner.log_total)
         mean = moved(inner.mean)
         scores = moved(inner.scores, build.extent(x, axis))
-        self._meanings[x] = Softmax(scores, axis, peak, log_total, mean, inner.is_log)
-        return self._meanings[x]
+        self._softmaxes[x] = Softmax(scores, axis, peak, log_total, mean, inner.is_log)
+        return self._softmaxes[x]
 
     def _terms(self, build: Builder, x: object, axis: int, is_picked: bool) -> list[_Term]:
         """`x` as a sum of products. `axis` counts from the end, so that operands may broadcast."""
         if not isinstance(x, Node) or len(shape(x)) < -axis or shape(x)[axis] == 1:
             return [_scaling(x)]
-        if softmax := self._meaning(build, x, axis % len(shape(x))):
+        if softmax := self._as_softmax(build, x, axis % len(shape(x))):
             return [_Term((softmax,))]
         if product := self._products.get((x, axis % len(shape(x)))):
             return [product]
-        if any(plain(x) is scores for scores, _ in self._statistics):
-            return [_Term((plain(x),))]
+        if any(unwrapped(x) is scores for scores, _ in self._statistics):
+            return [_Term((unwrapped(x),))]
         expanded = self._expanded(build, x, axis, is_picked)
         return expanded if expanded and len(expanded) <= _MOST_TERMS else [_Term((x,))]
 
     def _expanded(self, build: Builder, x: Node, axis: int, is_picked: bool) -> list[_Term] | None:
+        """The terms of `x` from those of its operands. None if its operator cannot be expanded."""
+
         def terms(position: int) -> list[_Term]:
             return self._terms(build, x.args[position], axis, is_picked)
 
@@ -197,7 +206,7 @@ class Algebra:
         right = terms(1)
         if kind(x) == "mul":
             return [a * b for b in right for a in left]
-        if len(right) > 1 or right[0].factors:
+        if len(right) > 1 or right[0].factors:  # The divisor differs from class to class.
             return None
         inverses = tuple((_INVERSES[op], by) for op, by in right[0].scalings)
         return [term * _Term(scalings=inverses) for term in left]
@@ -221,20 +230,20 @@ class Algebra:
         has_every_row = shape(p.peak) == (*sizes[:axis], 1, *sizes[axis + 1 :])
         if p.is_log or len(factors) > 2 or not has_every_row:
             return None
-        if len(factors) == 1:  # It is 1, or NaN if the row's softmax is.
+        if len(factors) == 1:  # sum(p) is 1, but is computed so as to be NaN if the softmax is.
             zero = build(aten.sub.Tensor, p.peak, p.peak)
             return [build(aten.exp.default, build(aten.mul.Tensor, zero, p.log_total))]
-        if others == [p.scores]:
+        if others == [p.scores]:  # sum(p * scores)
             return [build(aten.add.Tensor, p.mean, p.peak)]
-        if softmaxes[1:] == [replace(p, is_log=True)]:
+        if softmaxes[1:] == [replace(p, is_log=True)]:  # sum(p * log(p))
             return [build(aten.sub.Tensor, p.mean, p.log_total)]
         return None
 
     def _plain_sum(self, build: Builder, factors: list[Node], like: Node, axis: int) -> Node:
-        """Of a product with no softmax among its factors, though one may lie behind a move."""
+        """The sum of a product with no softmax factor. One may still lie behind a view or a cat."""
         if not factors:
             return _filled(build, like, build.extent(like, axis))
-        x = folded(build, aten.mul.Tensor, factors) if len(factors) > 1 else factors[0]
+        x = combined_by(build, aten.mul.Tensor, factors) if len(factors) > 1 else factors[0]
         axis += len(shape(x)) - len(shape(like))
         if packet_of(x) in MOVES and (operands := operand_axes(x, axis)):
             sums = {operand: self.sum(build, operand, dim) for operand, dim in operands.items()}
@@ -242,24 +251,28 @@ class Algebra:
         return _summed(build, x, axis)
 
 
-def plain(x: Node) -> Node:
+def unwrapped(x: Node) -> Node:
     """`x` before any copy or widening."""
     while (is_same_values(x) or kind(x) == "detach") and not keeps_an_input(x):
         x = x.all_input_nodes[0]
     return x
 
 
-def narrow_shape(x: Node, axis: int) -> list[int | torch.SymInt]:
+def keepdim_shape(x: Node, axis: int) -> list[int | torch.SymInt]:
+    """That of `x.sum(axis, keepdim=True)`."""
     return [1 if dim == axis else size for dim, size in enumerate(fake_value(x).shape)]
 
 
-def folded(build: Builder, op: Callable[..., object], operands: list[Node]) -> Node:
+def combined_by(build: Builder, op: Callable[..., object], operands: list[Node]) -> Node:
     """The operands in float32, joined by `op`."""
-    widened = (build.cast(x, FLOAT) for x in operands)
-    return functools.reduce(functools.partial(build, op), widened)
+    result = build.cast(operands[0], FLOAT)
+    for operand in operands[1:]:
+        result = build(op, result, build.cast(operand, FLOAT))
+    return result
 
 
 def _picked(build: Builder, x: _Factor, label: Node, like: Node, axis: int) -> Node:
+    """Each row of a factor at its label. The factor broadcasts to the shape of `like`."""
     if isinstance(x, Node):
         return build(PICK, build.expand(x, fake_value(like).shape), label, axis, 0)
     centred = build(aten.sub.Tensor, _picked(build, x.scores, label, like, axis), x.peak)
@@ -278,17 +291,19 @@ def _summed(build: Builder, x: Node, axis: int) -> Node:
     return build(aten.sum.dim_IntList, build.cast(x, FLOAT), [axis], True)
 
 
-def _combined(
+def _total_of(
     build: Builder, x: Node, axis: int, terms: list[_Term], values: list[list[Node]]
 ) -> Node:
     """The sum of the terms, with these values in place of their factors."""
     parts = []
     for term, factors in zip(terms, values):
-        part = folded(build, aten.mul.Tensor, factors or [_filled(build, x, 1)])
+        part = combined_by(build, aten.mul.Tensor, factors or [_filled(build, x, 1)])
         for op, by in term.scalings:
             if isinstance(by, Node) and shape(by):  # One number may be on the host, and stays so.
                 by = build.cast(by, FLOAT)
             part = build(op, part, by)
         parts.append(part)
-    total = functools.reduce(functools.partial(build, aten.add.Tensor), parts)
-    return build.expand(total, narrow_shape(x, axis))
+    total = parts[0]
+    for part in parts[1:]:
+        total = build(aten.add.Tensor, total, part)
+    return build.expand(total, keepdim_shape(x, axis))

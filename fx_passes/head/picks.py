@@ -12,9 +12,8 @@ from torch.fx import Node
 from ..graph import Builder, kind
 from ..graph.nodes import argument, aten, fake_value
 from ..ops.class_scores import COUNTED
-from . import region
-from .algebra import FLOAT, narrow_shape
-from .region import NLL, NLL_GRADIENTS, shape
+from .algebra import FLOAT, keepdim_shape
+from .region import NLL, NLL_GRADIENTS, are_narrow_on_one_device, reduced_dims, shape
 
 TYPES = (FLOAT, torch.float16, torch.bfloat16)
 # ATen's codes for `reduction`.
@@ -29,7 +28,7 @@ def is_pick(node: Node, axis: int) -> bool:
         return False
     if node.target is aten.index.Tensor:
         return _indexes_rows(node, axis)
-    if node.target not in (*NLL, aten.gather.default) or region.reduced_dims(node) != [axis]:
+    if node.target not in (*NLL, aten.gather.default) or reduced_dims(node) != [axis]:
         return False
     if node.target in NLL:
         has_fixed_ignore_index = isinstance(node.args[4], int)
@@ -46,13 +45,13 @@ def is_one_hot(node: Node, axis: int) -> bool:
         if not (is_on_zeros and _indexes_rows(node, axis)):
             return False
         grad = argument(node, 2, "values")
-        return shape(grad) == shape(node)[:1] and region.is_like(grad, node)
+        return shape(grad) == shape(node)[:1] and are_narrow_on_one_device(grad, node)
     is_scatter = node.target is aten.scatter_add.default and is_on_zeros
     if not (is_scatter or _is_npu_gather_gradient(node)):
         return False
     grad, dim, label = _scattered(node)
     is_along_classes = dim % len(shape(node)) == axis and shape(label)[axis] == 1
-    return is_along_classes and shape(grad) == shape(label) and region.is_like(grad, node)
+    return is_along_classes and shape(grad) == shape(label) and are_narrow_on_one_device(grad, node)
 
 
 def one_hot(build: Builder, node: Node, axis: int) -> tuple[Node, Node]:
@@ -64,7 +63,7 @@ def one_hot(build: Builder, node: Node, axis: int) -> tuple[Node, Node]:
         label = indexed_labels(build, node, node)
     else:
         grad, _, label = _scattered(node)
-    rows = narrow_shape(node, axis)
+    rows = keepdim_shape(node, axis)
     return build.fitted(build.cast(grad, FLOAT), rows), build.fitted(label, rows)
 
 

@@ -9,7 +9,7 @@ Some classes of `scores` can be had from the same classes of `logits`, and those
 """
 
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -72,6 +72,7 @@ class Region:
     is_sample: bool = False  # A shrunken head is treated as the real one is, whatever its size.
 
     def grow(self, seed: Node, axis: int) -> None:
+        """Take in `seed`, which has its classes along `axis`, and all that is connected to it."""
         pending = [(seed, axis)]
         while pending:
             node, axis = pending.pop()
@@ -83,15 +84,18 @@ class Region:
             operands = operand_axes(node, axis)
             if operands is not None or self._is_head(node, axis):
                 self.members[node] = None
-            pending += (operands or {}).items()
+            if operands:
+                pending += operands.items()
             pending += followers(node, axis)
 
     def readers(self) -> Iterator[tuple[Node, Node]]:
         """Each node that reads a member other than class by class, with that member."""
         for member in self.members:
             for user in member.users:
-                operands = operand_axes(user, self.axes[user]) if user in self.members else None
-                if (operands or {}).get(member) != self.axes[member]:
+                is_by_class = user in self.members and _keeps_classes(
+                    user, self.axes[user], member, self.axes[member]
+                )
+                if not is_by_class:
                     yield user, member
 
     def is_large(self, node: Node, shapes: Shapes) -> bool:
@@ -99,7 +103,7 @@ class Region:
         axis = self.axes[node]
         if not isinstance(shape(node)[axis], int):
             return False
-        return self.is_sample or bytes_of(node, axis, shapes) >= _WORTH_SLICING
+        return self.is_sample or likely_bytes(node, axis, shapes) >= _WORTH_SLICING
 
     def is_gradient_product(self, user: Node, node: Node) -> bool:
         """Whether `user` is a matmul of `node` with something narrow, as a head's gradients are."""
@@ -142,12 +146,14 @@ def regions_of(graph: Graph, is_sample: bool = False) -> list[Region]:
 
 
 def _class_axis_read_by(node: Node) -> int | None:
-    """For one of the operators that the rewriting leaves."""
+    """Where its operand has the classes, if it is an operator of a rewritten softmax."""
     if node.target in (MOMENTS, PICK):
         return reduced_dims(node)[0]
     if node.target is CENTRED:
-        pairs = enumerate(zip(*map(shape, node.all_input_nodes)))
-        return next((dim for dim, (scores, peak) in pairs if scores != peak), None)
+        scores, peak = node.all_input_nodes
+        for dim, (size, peak_size) in enumerate(zip(shape(scores), shape(peak))):
+            if size != peak_size:
+                return dim
     return None
 
 
@@ -164,7 +170,8 @@ def shape(node: Node) -> tuple[Size, ...]:
     return () if value is None else tuple(map(size_of, value.shape))
 
 
-def bytes_of(node: Node, axis: int, shapes: Shapes) -> int:
+def likely_bytes(node: Node, axis: int, shapes: Shapes) -> int:
+    """The size of a tensor that has its classes along `axis`, in a typical batch."""
     rows = product(size for dim, size in enumerate(shape(node)) if dim != axis)
     likely_rows = rows if isinstance(rows, int) else max(shapes.hint(rows), _LIKELY_ROWS)
     return likely_rows * shapes.hint(shape(node)[axis]) * int(fake_value(node).element_size())
@@ -175,8 +182,14 @@ def followers(node: Node, axis: int) -> Iterator[tuple[Node, int]]:
     classes = shape(node)[axis]
     for user in node.users:
         for dim, size in enumerate(shape(user)):
-            if size == classes and (operand_axes(user, dim) or {}).get(node) == axis:
+            if size == classes and _keeps_classes(user, dim, node, axis):
                 yield user, dim
+
+
+def _keeps_classes(node: Node, axis: int, operand: Node, operand_axis: int) -> bool:
+    """Whether a slice of `node` along `axis` needs only that of `operand` along `operand_axis`."""
+    operands = operand_axes(node, axis)
+    return operands is not None and operands.get(operand) == operand_axis
 
 
 def operand_axes(node: Node, axis: int) -> dict[Node, int] | None:
@@ -236,7 +249,9 @@ def _through_broadcast(node: Node, axis: int) -> dict[Node, int]:
 
 
 def _is_pointwise(node: Node) -> bool:
-    if keeps_an_input(node) or not all(is_like(x, node) for x in node.all_input_nodes[:1]):
+    if keeps_an_input(node):
+        return False
+    if node.all_input_nodes and not are_narrow_on_one_device(node.all_input_nodes[0], node):
         return False
     is_copy = kind(node) in ("copy", "detach", "expand")
     return is_copy or node.target is CENTRED or rules.is_listed(node.target, rules.ELEMENTWISE)
@@ -247,8 +262,8 @@ def keeps_an_input(node: Node) -> bool:
     return node.target is aten.clone.default and node.all_input_nodes[0].op == "placeholder"
 
 
-def is_like(a: Node, b: Node) -> bool:
-    """Whether they are on one device, and neither is in float64, which would lose precision."""
+def are_narrow_on_one_device(a: Node, b: Node) -> bool:
+    """Whether float32 holds both without loss. A tensor of one number does not count."""
     values = [value for value in map(tensor_of, (a, b)) if value is not None and value.dim()]
     is_wide = any(value.dtype == torch.float64 or value.is_complex() for value in values)
     return not is_wide and len({value.device for value in values}) <= 1
@@ -291,21 +306,3 @@ def reduced_dims(node: Node) -> list[int]:
     else:
         dims = []
     return sorted(dim % rank for dim in dims) if rank else []
-
-
-def ancestors(start: Iterable[Node], within: Collection[Node]) -> set[Node]:
-    """Those of `start`, and of what it is computed from, that can be reached `within`."""
-
-    def inside(candidates: Iterable[Node]) -> list[Node]:
-        return [node for node in candidates if node in within]
-
-    return nodes.reached(inside(start), lambda node: inside(node.all_input_nodes))
-
-
-def descendants(start: Iterable[Node]) -> set[Node]:
-    return nodes.reached(start, lambda node: node.users)
-
-
-def backward_of(graph: Graph) -> set[Node]:
-    """The nodes that need the gradient of some output."""
-    return descendants(nodes.tangents_of(graph)) - {graph.output_node()}

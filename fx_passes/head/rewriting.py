@@ -17,9 +17,19 @@ from ..graph.match import is_cast, kind, source
 from ..graph.nodes import argument, aten, fake_value, is_tensor, packet_of
 from ..npu import matmuls
 from ..ops.class_scores import COUNTED, PLACE
-from . import picks, region
-from .algebra import FLOAT, Algebra, Softmax, narrow_shape, plain
-from .region import NLL, SOFTMAX_GRADIENTS, SOFTMAXES, SUMS, Region, shape
+from . import picks
+from .algebra import FLOAT, Algebra, Softmax, keepdim_shape, unwrapped
+from .region import (
+    NLL,
+    SOFTMAX_GRADIENTS,
+    SOFTMAXES,
+    SUMS,
+    Region,
+    followers,
+    is_product,
+    reduced_dims,
+    shape,
+)
 
 Softmaxes = dict[Node, int]  # Each softmax, log_softmax or logsumexp, with its axis.
 
@@ -33,31 +43,31 @@ def find_softmaxes(graph: Graph, context: Context) -> Softmaxes:
     candidates = [node for node in graph.nodes if node.target in _NORMALISERS]
     if not candidates:
         return {}
-    backward = region.backward_of(graph)
+    backward = nodes.backward_of(graph)
     softmaxes = {}
     for node in candidates:
         axis = None if node in backward else _class_axis(node, context)
         if axis is not None and _is_part_of_a_loss(node, axis, backward):
             softmaxes[node] = axis
     # A region has one axis of classes. Sinkhorn's scores, or CLIP's, are normalised along two.
-    axes = surroundings(softmaxes).axes
+    axes = region_around(softmaxes).axes
     has_one_axis = all(axes[node.all_input_nodes[0]] == axis for node, axis in softmaxes.items())
     return softmaxes if has_one_axis else {}
 
 
-def surroundings(softmaxes: Softmaxes) -> Region:
+def region_around(softmaxes: Softmaxes) -> Region:
     """The tensors with an axis of classes on both sides of each, and of its gradient."""
-    around = Region()
+    region = Region()
     for node, axis in softmaxes.items():
-        around.grow(node.all_input_nodes[0], axis)
+        region.grow(node.all_input_nodes[0], axis)
         if node.target in SOFTMAXES:
-            around.grow(node, axis)
-    for x, axis in list(around.axes.items()):
+            region.grow(node, axis)
+    for x, axis in list(region.axes.items()):
         for user in x.users:
             if _is_softmax_gradient(user, axis):
-                around.grow(user, axis)
-                around.grow(user.all_input_nodes[0], axis)
-    return around
+                region.grow(user, axis)
+                region.grow(user.all_input_nodes[0], axis)
+    return region
 
 
 def rewrite(graph: Graph, softmaxes: Softmaxes) -> None:
@@ -69,8 +79,9 @@ def rewrite(graph: Graph, softmaxes: Softmaxes) -> None:
 
 
 def _class_axis(node: Node, context: Context) -> int | None:
+    """The axis that the node normalises, if it has enough classes to be worth rewriting."""
     scores = node.all_input_nodes[0]
-    dims = region.reduced_dims(node)
+    dims = reduced_dims(node)
     if len(dims) != 1 or len(shape(scores)) < 2 or 0 in shape(scores):
         return None
     if context.shapes.hint(shape(scores)[dims[0]]) < MANY_CLASSES:
@@ -83,10 +94,11 @@ def _class_axis(node: Node, context: Context) -> int | None:
 def _is_part_of_a_loss(node: Node, axis: int, backward: set[Node]) -> bool:
     if node.target in SOFTMAXES:
         return _is_only_reduced(node, axis, backward)
-    around = Region()
-    around.grow(node.all_input_nodes[0], axis)
-    is_picked = any(user.target is aten.gather.default for x in around.axes for user in x.users)
-    return is_picked or any(map(region.is_product, around.axes))
+    # A `logsumexp` is, if its scores come from a head or are picked from.
+    region = Region()
+    region.grow(node.all_input_nodes[0], axis)
+    is_picked = any(user.target is aten.gather.default for x in region.axes for user in x.users)
+    return is_picked or any(map(is_product, region.axes))
 
 
 def _is_only_reduced(softmax: Node, axis: int, backward: set[Node]) -> bool:
@@ -95,11 +107,11 @@ def _is_only_reduced(softmax: Node, axis: int, backward: set[Node]) -> bool:
     seen = set[Node]()
     while pending:
         x, axis = pending.pop()
-        followers = dict(region.followers(x, axis))
+        next_axes = dict(followers(x, axis))
         for user in x.users.keys() - backward - seen:
-            if user in followers:
+            if user in next_axes:
                 seen.add(user)
-                pending.append((user, followers[user]))
+                pending.append((user, next_axes[user]))
             elif not _reduces(user, x, axis):
                 return False
     return True
@@ -109,7 +121,7 @@ def _reduces(user: Node, x: Node, axis: int) -> bool:
     if packet_of(user) in _SIZE_QUERIES:
         return True
     if user.target in SUMS:
-        return axis in region.reduced_dims(user)
+        return axis in reduced_dims(user)
     return user.args[0] is x and picks.is_pick(user, axis)
 
 
@@ -122,10 +134,10 @@ class _Rewriter:
         self.replaced: list[Node] = []
         self._graph = graph
         self._softmaxes = softmaxes
-        self._algebra = Algebra(region.backward_of(graph))
-        self._from_softmaxes = region.descendants(softmaxes)
+        self._algebra = Algebra(nodes.backward_of(graph))
+        self._from_softmaxes = nodes.descendants(softmaxes)
         self._totals: dict[Node, Softmax] = {}  # By the node that stands in for a `logsumexp`.
-        self._axes = surroundings(softmaxes).axes
+        self._axes = region_around(softmaxes).axes
         self._has_probabilities = any(
             x.target in (aten._softmax.default, aten.exp.default) for x in self._axes
         )
@@ -133,7 +145,11 @@ class _Rewriter:
     def run(self) -> None:
         axes = self._axes
         # Noted first, as rewriting changes the operands.
-        operand_axes = {user: axes[x] for x in axes for user in x.users if user.args[:1] == (x,)}
+        operand_axes = {}
+        for x, axis in axes.items():
+            for user in x.users:
+                if user.args and user.args[0] is x:
+                    operand_axes[user] = axis
         for node in [node for node in self._graph.nodes if node in axes or node in operand_axes]:
             if node.op == "call_function" and not node._erased:
                 self._visit(node, axes.get(node), operand_axes.get(node))
@@ -146,7 +162,7 @@ class _Rewriter:
                 nodes.replace(node, size)
         elif node in self._softmaxes:
             self._softmax(build, node, self._softmaxes[node])
-        elif node.target is aten.matmul.default and region.is_product(node) and axis is not None:
+        elif node.target is aten.matmul.default and is_product(node) and axis is not None:
             matmuls.flatten(node)
         elif node.target is aten.matmul_backward.default and operand_axis is not None:
             if len(shape(argument(node, 2))) == 2:
@@ -186,13 +202,13 @@ class _Rewriter:
         else:
             given = picks.indexed_labels(build, node, x)
         # `gather` allows fewer labels than rows, so two dynamic lengths are not known to agree.
-        label = build.fitted(given, narrow_shape(x, axis))
+        label = build.fitted(given, keepdim_shape(x, axis))
         counted = build(COUNTED, label, build.extent(x, axis), None)
         picked = build(aten.mul.Tensor, self._algebra.pick(build, x, label, axis), counted)
         self._replace(node, build.fitted(picked, fake_value(given).shape))
 
     def _nll_loss(self, build: Builder, node: Node, x: Node) -> None:
-        target, weights, reduction, ignored = (argument(node, at) for at in (1, 2, 3, 4))
+        target, weights, reduction, ignored = (argument(node, at) for at in range(1, 5))
         rows = picks.nll_rows(build, x, target, weights, ignored)
         loss = rows.loss(build, self._algebra.pick(build, x, rows.label, 1))
         total_weight = build(aten.sum.default, rows.weight)
@@ -202,12 +218,13 @@ class _Rewriter:
             loss = build(aten.sum.default, loss)
         if reduction == picks.MEAN:
             loss = build(aten.div.Tensor, loss, total_weight)
+        results = loss, total_weight
         for item in list(node.users):
-            self._replace(item, (loss, total_weight)[argument(item, 1, "index")])
+            self._replace(item, results[argument(item, 1, "index")])
 
     def _sum(self, build: Builder, node: Node, axis: int) -> None:
         x = node.all_input_nodes[0]
-        dims = region.reduced_dims(node)
+        dims = reduced_dims(node)
         is_float = all(fake_value(value).dtype in picks.TYPES for value in (x, node))
         if node not in self._from_softmaxes or not is_float or axis not in dims:
             return
@@ -217,7 +234,7 @@ class _Rewriter:
             self._replace(node, total)
 
     def _pointwise_form(self, build: Builder, node: Node, axis: int) -> Node | None:
-        """Of a tensor with the classes along `axis`, if it needs one."""
+        """The node again, in a form that treats each class alone. None if it needs no other."""
         if _is_softmax_gradient(node, axis):
             return self._softmax_gradient(build, node, axis)
         if softmax := self._normalised_by_hand(node, axis):
@@ -235,7 +252,7 @@ class _Rewriter:
             return build(aten.mul.Tensor, y, build(aten.sub.Tensor, grad, total))
         total = self._algebra.sum(build, grad, axis)
         shares = None
-        if not self._has_probabilities:  # Or their exponential serves here too.
+        if not self._has_probabilities:  # If the graph has them, their exponential is shared.
             shares = self._algebra.scaled_probabilities(build, y, total, axis)
         if shares is None:
             shares = build(aten.mul.Tensor, build(aten.exp.default, y), total)
@@ -248,7 +265,7 @@ class _Rewriter:
         x = argument(node, 0)
         total = argument(node, 1)
         softmax = self._totals.get(source(total, _keeps_values))
-        if softmax is None or plain(x) is not softmax.scores or softmax.axis != axis:
+        if softmax is None or unwrapped(x) is not softmax.scores or softmax.axis != axis:
             return None
         return softmax if shape(total) == ex.resized(shape(x), axis, 1) else None
 

@@ -21,8 +21,8 @@ from ..._torch_private import layers, real_tensors
 from ...kernels.ir.sizes import Shapes
 from ..graph import Context, modules, nodes
 from ..graph.nodes import argument, aten, fake_value, is_tensor
-from . import picks, region, rewriting, slicing
-from .region import NLL, NLL_GRADIENTS, Region
+from . import picks, rewriting, slicing
+from .region import NLL, NLL_GRADIENTS, Region, is_product, regions_of, shape
 
 _CLASSES = 600  # Enough to be rewritten, and to end in a slice that is narrower than the others.
 _DISTINCT_VALUES = 65_521  # A larger input repeats. This is a prime, so its rows still differ.
@@ -50,8 +50,8 @@ def find_mismatch(graph: Graph, softmaxes: rewriting.Softmaxes, context: Context
     if not (found := rewriting.find_softmaxes(rewritten, context)):
         raise CannotSample
     rewriting.rewrite(rewritten, found)
-    for around in region.regions_of(rewritten, is_sample=True):
-        slicing.slice_region(rewritten, around, context.shapes)
+    for region in regions_of(rewritten, is_sample=True):
+        slicing.slice_region(rewritten, region, context.shapes)
     with real_tensors():
         return disagreement(original, _results(rewritten, inputs), wanted, nudged)
 
@@ -59,6 +59,7 @@ def find_mismatch(graph: Graph, softmaxes: rewriting.Softmaxes, context: Context
 def disagreement(
     original: Graph, got: list[Tensor], wanted: list[Tensor], nudged: list[Tensor]
 ) -> str | None:
+    """`nudged` are the original's results on slightly other inputs, which show its own noise."""
     tolerance = _TOLERANCES[_coarsest(original)]
     results = argument(original.output_node(), 0)
     for node, ours, theirs, moved in zip(results, got, wanted, nudged):
@@ -72,8 +73,8 @@ def disagreement(
     return None
 
 
-def _norm(x: Tensor, counts: Tensor) -> float:
-    return float(x.where(counts, 0).norm())
+def _norm(x: Tensor, is_counted: Tensor) -> float:
+    return float(x.where(is_counted, 0).norm())
 
 
 class _Sampler:
@@ -82,11 +83,12 @@ class _Sampler:
     def __init__(self, graph: Graph, softmaxes: rewriting.Softmaxes, shapes: Shapes) -> None:
         self._original = graph
         self._shapes = shapes
-        self._backward = region.backward_of(graph)
-        self._included = _nodes_of_heads(rewriting.surroundings(softmaxes))
+        self._backward = nodes.backward_of(graph)
+        self._included = _nodes_of_heads(rewriting.region_around(softmaxes))
         scores = [(node.all_input_nodes[0], axis) for node, axis in softmaxes.items()]
-        counts = sorted({shapes.hint(region.shape(x)[axis]) for x, axis in scores})
-        self._fewer = {count: min(count, _CLASSES + n) for n, count in enumerate(counts)}
+        counts = sorted({shapes.hint(shape(x)[axis]) for x, axis in scores})
+        # Counts that differ stay different, so that no two axes are taken for one.
+        self._fewer_classes = {count: min(count, _CLASSES + n) for n, count in enumerate(counts)}
         self._any_fake = fake_value(scores[0][0])
         self._graph = Graph()
         self._copies: dict[Node, Node] = {}
@@ -121,11 +123,10 @@ class _Sampler:
         return node
 
     def _argument(self, arg: object) -> Any:
+        """What stands for it in the sample. A node from outside the heads becomes an input."""
         if isinstance(arg, list | tuple):  # Of tensors, of dimensions, or a shape.
-            items = map(self._argument, arg)
-            return [
-                self._fewer.get(item, item) if isinstance(item, int) else item for item in items
-            ]
+            items = [self._argument(item) for item in arg]
+            return [self._fewer_classes.get(x, x) if isinstance(x, int) else x for x in items]
         if not isinstance(arg, Node):
             return arg
         value = fake_value(arg)
@@ -139,14 +140,13 @@ class _Sampler:
 
     def _size(self, size: int | torch.SymInt) -> int:
         fixed = self._shapes.hint(nodes.size_of(size))
-        return self._fewer.get(fixed, fixed)
+        return self._fewer_classes.get(fixed, fixed)
 
     def _input_for(self, node: Node) -> Node:
         if not is_tensor(node):
             raise ValueError(f"{node} is not a plain tensor")
         value = fake_value(node)
-        steps = [self._shapes.hint(step) for step in nodes.strides_of(node)]
-        order = sorted(range(value.dim()), key=lambda dim: -steps[dim])
+        order = nodes.memory_order(node, self._shapes)
         sizes = [self._size(size) for size in value.shape]
         # By its name the rewriting knows a gradient.
         name = f"tangents_{node.name}" if node in self._backward else f"given_{node.name}"
@@ -158,25 +158,25 @@ class _Sampler:
         return given
 
 
-def _nodes_of_heads(around: Region) -> set[Node]:
+def _nodes_of_heads(region: Region) -> set[Node]:
     """The nodes that make or read a tensor of the region, and any others that lie between them."""
-    makers = [x for x in around.axes if x in around.members or region.is_product(x)]
-    makers += [x for x, axis in around.axes.items() if picks.is_one_hot(x, axis)]
-    readers = [user for x in around.axes for user in x.users if user.op == "call_function"]
-    # Those of `scatter_add` and its like, by which a pick's gradient is known.
+    makers = [x for x in region.axes if x in region.members or is_product(x)]
+    makers += [x for x, axis in region.axes.items() if picks.is_one_hot(x, axis)]
+    readers = [user for x in region.axes for user in x.users if user.op == "call_function"]
+    # A pick's gradient is recognised by the zeros that it is scattered into.
     zeros = [x for node in makers for x in node.all_input_nodes[:1] if "zeros" in nodes.op_name(x)]
     core = {*makers, *readers, *zeros}
-    between = region.descendants(core) & nodes.reached(core, lambda node: node.all_input_nodes)
+    between = nodes.descendants(core) & nodes.reached(core, lambda node: node.all_input_nodes)
     included = {
         node
         for node in between
-        if node.target is not operator.getitem and _can_run_on_made_up_inputs(node, around)
+        if node.target is not operator.getitem and _can_run_on_made_up_inputs(node, region)
     }
-    items = (user for node in included for user in node.users if user.target is operator.getitem)
+    items = [item for node in included for item in nodes.items_of(node)]
     return included | {item for item in items if is_tensor(item)}
 
 
-def _can_run_on_made_up_inputs(node: Node, around: Region) -> bool:
+def _can_run_on_made_up_inputs(node: Node, region: Region) -> bool:
     """An index out of range would stop the device, so every integer is an input, and a label."""
     results = nodes.tensors_of(node)
     if node.op != "call_function" or not nodes.is_pure(node) or not results:
@@ -186,10 +186,10 @@ def _can_run_on_made_up_inputs(node: Node, around: Region) -> bool:
     operands = [value for x in node.all_input_nodes for value in nodes.tensors_of(x)]
     if all(x.is_floating_point() or x.dtype == torch.bool for x in operands):
         return "index" not in nodes.op_name(node)  # A mask may be one, for a size of its own.
-    if node in around.axes:
-        return node in around.members or picks.is_one_hot(node, around.axes[node])
+    if node in region.axes:
+        return node in region.members or picks.is_one_hot(node, region.axes[node])
     scores = node.all_input_nodes[0]
-    return scores in around.axes and picks.is_pick(node, around.axes[scores])
+    return scores in region.axes and picks.is_pick(node, region.axes[scores])
 
 
 def _inputs_for(sample: Graph) -> list[Tensor]:
@@ -201,7 +201,7 @@ def _made_up(node: Node, generator: torch.Generator) -> Tensor:
     value = fake_value(node)
     count = max(1, min(value.numel(), _DISTINCT_VALUES))
     uniform = torch.rand(count, generator=generator, dtype=torch.float32, device="cpu")
-    products = [user for user in node.users if region.is_product(user)]
+    products = [user for user in node.users if is_product(user)]
     if value.dtype == torch.bool:
         values = uniform < 0.25
     elif not value.is_floating_point():
@@ -219,18 +219,20 @@ def _made_up(node: Node, generator: torch.Generator) -> Tensor:
 def _labels(node: Node, uniform: Tensor) -> Tensor:
     """Among the classes of every tensor that they meet. Some are ignored, if all readers allow."""
     labels = (uniform * rewriting.MANY_CLASSES).long()
-    positions = dict.fromkeys(NLL, 4) | dict.fromkeys(NLL_GRADIENTS, 5)
-    ignored = {
-        user.args[positions[user.target]] if user.target in positions else None
-        for user in node.users
-    }
+    ignored = {_ignore_index_of(user) for user in node.users}
     if len(ignored) == 1 and isinstance(label := ignored.pop(), int):
         labels[1::4] = label
     return labels
 
 
+def _ignore_index_of(node: Node) -> object:
+    if node.target in NLL:
+        return node.args[4]
+    return node.args[5] if node.target in NLL_GRADIENTS else None
+
+
 def _nudged(inputs: list[Tensor], coarsest: torch.dtype) -> list[Tensor]:
-    """Each float a last bit larger or smaller."""
+    """The inputs, with each float tensor larger or smaller by one unit in the last place."""
     step = torch.finfo(coarsest).eps
     factors = itertools.cycle((1 + step, 1 - step))
     return [x * next(factors) if x.is_floating_point() else x for x in inputs]
@@ -243,5 +245,11 @@ def _coarsest(sample: Graph) -> torch.dtype:
 
 def _results(graph: Graph, inputs: list[Tensor]) -> list[Tensor]:
     results = Interpreter(torch.nn.Module(), graph=graph).run(*inputs)
-    flat = [result.cpu().flatten() for result in results]
-    return [x[:: len(x) // _COMPARED | 1].double() for x in flat]
+    return [_thinned(result.cpu().flatten()).double() for result in results]
+
+
+def _thinned(x: Tensor) -> Tensor:
+    step = len(x) // _COMPARED
+    if step % 2 == 0:  # An even step could miss the same columns in every row.
+        step += 1
+    return x[::step]

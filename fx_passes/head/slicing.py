@@ -3,7 +3,7 @@
     for start in range(0, classes, width):                  # Unrolled.
         scores = hidden @ weight[start : start + width].T
         parts.append(softmax_moments(scores))
-    peak, total, tilt = joined(parts)
+    peak, total, moment = joined(parts)
 
 A *sink* is a reader of the region whose result can be put together from its results for each slice.
 One *walk* over the slices serves all the sinks that do not need each other's results.
@@ -21,9 +21,18 @@ from ...kernels.ir.sizes import Shapes
 from ..graph import Builder, leave_in_eager, nodes
 from ..graph.nodes import argument, aten, fake_value
 from ..ops.class_scores import MATMUL_INTO, MOMENTS, PICK
-from . import region
-from .algebra import FLOAT, folded
-from .region import SUMS, Region, shape
+from .algebra import FLOAT, combined_by
+from .region import (
+    PRODUCTS,
+    SUMS,
+    Region,
+    are_narrow_on_one_device,
+    likely_bytes,
+    operand_axes,
+    reduced_dims,
+    resized,
+    shape,
+)
 
 _SLICE_BYTES = 2**30
 _FEWEST_SLICES = 4
@@ -46,37 +55,37 @@ def slices_of(classes: int, size: int) -> list[Classes]:
     return [Classes(start, min(width, classes - start)) for start in range(0, classes, width)]
 
 
-def slice_region(graph: Graph, around: Region, shapes: Shapes) -> list[Classes]:
-    """Gives the slices, or none if the region is small or must be in memory anyway."""
-    readers = list(around.readers())
-    needed_whole = (x for user, x in readers if not _is_sink(user, x, around))
-    whole = region.ancestors(needed_whole, around.members)
+def slice_region(graph: Graph, region: Region, shapes: Shapes) -> list[Classes]:
+    """Unroll the region. Gives its slices, or none if it is small or must be in memory anyway."""
+    readers = list(region.readers())
+    needed_whole = (x for user, x in readers if not _is_sink(user, x, region))
+    whole = nodes.ancestors_within(needed_whole, region.members)
     sinks = {user: x for user, x in readers if x not in whole}
-    heads = [x for x in around.members if x.target in region.PRODUCTS and x not in whole]
+    heads = [x for x in region.members if x.target in PRODUCTS and x not in whole]
     gradients = [x for user, x in sinks.items() if user.target is aten.mm.default]
-    large = next((x for x in (*heads, *gradients) if around.is_large(x, shapes)), None)
-    if large is None or not region.descendants(sinks).isdisjoint(heads):
+    large = next((x for x in (*heads, *gradients) if region.is_large(x, shapes)), None)
+    if large is None or not nodes.descendants(sinks).isdisjoint(heads):
         return []
-    axis = around.axes[large]
-    slices = slices_of(int(shape(large)[axis]), region.bytes_of(large, axis, shapes))
+    axis = region.axes[large]
+    slices = slices_of(int(shape(large)[axis]), likely_bytes(large, axis, shapes))
     waiting = set(sinks)
     while waiting:  # A sum that needs an earlier one takes another walk.
-        later = region.descendants(user for sink in waiting for user in sink.users)
+        later = nodes.descendants(user for sink in waiting for user in sink.users)
         ready = [node for node in graph.nodes if node in waiting and node not in later]
         if not _bring_operands_forward(ready):
             return []
-        _walk(around, whole, ready, slices)
+        _walk(region, whole, ready, slices)
         waiting &= later
     return slices
 
 
-def _is_sink(user: Node, x: Node, around: Region) -> bool:
+def _is_sink(user: Node, x: Node, region: Region) -> bool:
     if user.target is aten.mm.default:
-        members_read = [operand for operand in user.all_input_nodes if operand in around.members]
-        return len(members_read) == 1 and around.is_gradient_product(user, x)
+        members_read = [operand for operand in user.all_input_nodes if operand in region.members]
+        return len(members_read) == 1 and region.is_gradient_product(user, x)
     if user.target in SUMS:
-        return bool(fake_value(user).is_floating_point()) and region.is_like(user, x)
-    return user.target in (MOMENTS, PICK) and region.reduced_dims(user) == [around.axes[x]]
+        return bool(fake_value(user).is_floating_point()) and are_narrow_on_one_device(user, x)
+    return user.target in (MOMENTS, PICK) and reduced_dims(user) == [region.axes[x]]
 
 
 def _bring_operands_forward(sinks: list[Node]) -> bool:
@@ -85,7 +94,7 @@ def _bring_operands_forward(sinks: list[Node]) -> bool:
     first = position[sinks[0]]
     last = position[sinks[-1]]
     between = dict.fromkeys(node for node, number in position.items() if first < number <= last)
-    needed = region.ancestors(sinks[1:], between) - set(sinks)
+    needed = nodes.ancestors_within(sinks[1:], between) - set(sinks)
     if not all(nodes.is_pure(node) or _is_size_arithmetic(node) for node in needed):
         return False
     if any(written in needed for node in between for written in nodes.written_by(node)):
@@ -100,20 +109,21 @@ def _is_size_arithmetic(node: Node) -> bool:
     return not nodes.is_tensor(node) and not hasattr(node.target, "_schema")
 
 
-def _walk(around: Region, whole: set[Node], sinks: list[Node], slices: list[Classes]) -> None:
+def _walk(region: Region, whole: set[Node], sinks: list[Node], slices: list[Classes]) -> None:
+    """Compute these sinks slice by slice. The members in `whole` exist anyway, and are only cut."""
     graph = sinks[0].graph
     build = Builder(sinks[0])
     operands = [x for sink in sinks for x in sink.all_input_nodes]
-    sliced = region.ancestors(operands, around.members) - whole
+    sliced = nodes.ancestors_within(operands, region.members) - whole
     members = [node for node in graph.nodes if node in sliced]
     parts: dict[Node, list[Node]] = {sink: [] for sink in sinks}
     for classes in slices:
-        current = _Slice(build, around, classes)
+        current = _Slice(build, region, classes)
         for node in members:
             current.compute(node)
         for sink, earlier in parts.items():
             earlier.append(current.part_of(sink, earlier))
-    results = {sink: _joined(build, around, sink, parts[sink]) for sink in sinks}
+    results = {sink: _joined(build, region, sink, parts[sink]) for sink in sinks}
     for sink, joined in results.items():
         if sink.target is MOMENTS:
             for item in list(sink.users):
@@ -123,65 +133,67 @@ def _walk(around: Region, whole: set[Node], sinks: list[Node], slices: list[Clas
     nodes.remove_unused(graph, [node for joined in results.values() for node in joined])
 
 
-def _wide_operand(around: Region, sink: Node) -> tuple[Node, int]:
+def _wide_operand(region: Region, sink: Node) -> tuple[Node, int]:
     """The sink's operand that has the classes, and where."""
-    x = next(x for x in sink.all_input_nodes if x in around.members)
-    return x, around.axes[x]
+    x = next(x for x in sink.all_input_nodes if x in region.members)
+    return x, region.axes[x]
 
 
-def _sums_over_classes(around: Region, sink: Node) -> bool:
-    x, axis = _wide_operand(around, sink)
+def _sums_over_classes(region: Region, sink: Node) -> bool:
+    x, axis = _wide_operand(region, sink)
     if sink.target is aten.mm.default:
         return axis == (1 if sink.args[0] is x else 0)
-    return axis in region.reduced_dims(sink)
+    return axis in reduced_dims(sink)
 
 
 class _Slice:
     """The tensors of a region, for some of the classes."""
 
-    def __init__(self, build: Builder, around: Region, classes: Classes) -> None:
+    def __init__(self, build: Builder, region: Region, classes: Classes) -> None:
         self._build = build
-        self._around = around
+        self._region = region
         self._start, self._width = classes
         self._computed: dict[Node, Node] = {}
 
     def compute(self, node: Node) -> None:
-        axis = self._around.axes[node]
-        axes = region.operand_axes(node, axis)
+        axis = self._region.axes[node]
+        axes = operand_axes(node, axis)
         if axes is None:  # A head: its weight, and its bias if it has one.
             axes = {argument(node, -1): 1}
             bias = argument(node, 0, "self")
             if node.target is aten.addmm.default and shape(bias)[-1:] == shape(node)[-1:]:
                 axes[bias] = len(shape(bias)) - 1
-        operands = {x: self._of(x, dim) for x, dim in axes.items()}
-        new = region.resized(self._build, node, axis, operands, self._start, self._width)
+        operands = {x: self._slice_of(x, dim) for x, dim in axes.items()}
+        new = resized(self._build, node, axis, operands, self._start, self._width)
         new.meta["stack_trace"] = node.meta.get("stack_trace")
         self._computed[node] = new
 
     def part_of(self, sink: Node, earlier: list[Node]) -> Node:
         """What `sink` gives for this slice, after `earlier` for those before it."""
         build = self._build
-        x, axis = _wide_operand(self._around, sink)
-        part = self._of(x, axis)
+        x, axis = _wide_operand(self._region, sink)
+        part = self._slice_of(x, axis)
         if sink.target is MOMENTS:
             return build(MOMENTS, part, axis)
         if sink.target is PICK:
             return build(PICK, part, sink.args[1], axis, self._start)
         if sink.target in SUMS:
-            dims = region.reduced_dims(sink)
+            dims = reduced_dims(sink)
             return build(aten.sum.dim_IntList, build.cast(part, FLOAT), dims, True)
         left, right = sink.all_input_nodes
         # Writing in place also keeps the fuser from starting on the next slice.
-        if _sums_over_classes(self._around, sink):
-            operands = (part, self._of(right, 0)) if left is x else (self._of(left, 1), part)
-            return build(MATMUL_INTO, self._empty_like(sink), *operands, 0)
+        if _sums_over_classes(self._region, sink):
+            left_part = part if left is x else self._slice_of(left, 1)
+            right_part = self._slice_of(right, 0) if left is x else part
+            return build(MATMUL_INTO, self._empty_like(sink), left_part, right_part, 0)
         if left is x:  # Some rows of the weight's gradient.
             gradient = earlier[-1] if earlier else self._empty_like(sink)
             return build(MATMUL_INTO, gradient, part, right, self._start)
         return build(aten.mm.default, left, part)
 
-    def _of(self, x: Node, axis: int) -> Node:
-        if x in self._computed and self._around.axes[x] == axis:
+    def _slice_of(self, x: Node, axis: int) -> Node:
+        """This slice of `x`."""
+        if x in self._computed and self._region.axes[x] == axis:
             return self._computed[x]
         part = self._build(aten.slice.Tensor, x, axis, self._start, self._start + self._width)
         if x.op == "placeholder":  # A kernel is then given, and checked on, only what it reads.
@@ -194,13 +206,13 @@ class _Slice:
         return self._build(aten.empty.memory_format, sizes, dtype=value.dtype, device=value.device)
 
 
-def _joined(build: Builder, around: Region, sink: Node, parts: list[Node]) -> list[Node]:
+def _joined(build: Builder, region: Region, sink: Node, parts: list[Node]) -> list[Node]:
     """The sink's results, from those for each slice."""
     if sink.target is MOMENTS:
         return _joined_moments(build, parts)
-    if _sums_over_classes(around, sink):
-        return [folded(build, aten.add.Tensor, parts)]
-    x, axis = _wide_operand(around, sink)
+    if _sums_over_classes(region, sink):
+        return [combined_by(build, aten.add.Tensor, parts)]
+    x, axis = _wide_operand(region, sink)
     if sink.target is not aten.mm.default:
         return [build(aten.cat.default, parts, axis)]
     is_written_in_place = sink.args[0] is x
@@ -210,16 +222,20 @@ def _joined(build: Builder, around: Region, sink: Node, parts: list[Node]) -> li
 def _joined_moments(build: Builder, parts: list[Node]) -> list[Node]:
     """Each slice's sums are about its own peak, and are moved to the highest."""
     peaks = [build.item(part, 0) for part in parts]
-    highest = folded(build, aten.maximum.default, peaks)
+    highest = combined_by(build, aten.maximum.default, peaks)
     totals = []
-    tilts = []
+    moments = []
     for part, peak in zip(parts, peaks):
         gap = build(aten.sub.Tensor, peak, highest)  # Not a number if both are infinite.
         gap = build(aten.masked_fill.Scalar, gap, build(aten.eq.Tensor, peak, highest), 0)
         weight = build(aten.exp.default, gap)
         total = build(aten.mul.Tensor, build.item(part, 1), weight)
-        tilt = build(aten.mul.Tensor, build.item(part, 2), weight)
+        moment = build(aten.mul.Tensor, build.item(part, 2), weight)
         # `total` is weighted first: for a slice that is masked out, `gap` times more overflows.
-        tilts.append(build(aten.add.Tensor, tilt, build(aten.mul.Tensor, gap, total)))
+        moments.append(build(aten.add.Tensor, moment, build(aten.mul.Tensor, gap, total)))
         totals.append(total)
-    return [highest, folded(build, aten.add.Tensor, totals), folded(build, aten.add.Tensor, tilts)]
+    return [
+        highest,
+        combined_by(build, aten.add.Tensor, totals),
+        combined_by(build, aten.add.Tensor, moments),
+    ]

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..._common.notices import VerificationError, warn_once
 from ..graph import Context, nodes
-from ..head import region, rewriting, sample
-from ..head.region import Region
+from ..head import rewriting, sample
+from ..head.region import Region, is_product, likely_bytes, reduced_dims, regions_of
 
 # Returned logits are saved as a copy, which is quicker than to compute them again, up to this size.
 _MOST_COPIED = 2**31  # Bytes.
@@ -31,8 +31,8 @@ def run(graph: Graph, context: Context) -> Graph:
     rewriting.rewrite(graph, softmaxes)
     context.record(description)
     if context.phase == "joint":
-        for around in region.regions_of(graph):
-            _choose_what_is_saved(graph, around, context)
+        for region in regions_of(graph):
+            _choose_what_is_saved(graph, region, context)
     return graph
 
 
@@ -53,21 +53,23 @@ def _refuse(mismatch: str, context: Context) -> None:
     )
 
 
-def _choose_what_is_saved(joint: Graph, around: Region, context: Context) -> None:
+def _choose_what_is_saved(joint: Graph, region: Region, context: Context) -> None:
     """The scores if they exist anyway, or are small. Otherwise nothing with an axis of classes."""
-    backward = region.backward_of(joint)
-    readers = (pair for pair in around.readers() if backward.isdisjoint(pair))
-    read_whole = (x for user, x in readers if not region.reduced_dims(user))
-    in_memory = region.ancestors(read_whole, around.members)
+    backward = nodes.backward_of(joint)
+    read_whole = []  # By the forward.
+    for user, member in region.readers():
+        if user not in backward and member not in backward and not reduced_dims(user):
+            read_whole.append(member)
+    in_memory = nodes.ancestors_within(read_whole, region.members)
     returned = nodes.returned_from(joint)
     if any(node in returned and _is_too_large_to_copy(node, context) for node in in_memory):
         in_memory = set()
-    for node in around.members:
+    for node in region.members:
         if node in backward or node in in_memory:
             continue
-        if not region.is_product(node) or around.is_large(node, context.shapes):
+        if not is_product(node) or region.is_large(node, context.shapes):
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def _is_too_large_to_copy(node: Node, context: Context) -> bool:
-    return region.is_product(node) and region.bytes_of(node, 1, context.shapes) > _MOST_COPIED
+    return is_product(node) and likely_bytes(node, 1, context.shapes) > _MOST_COPIED

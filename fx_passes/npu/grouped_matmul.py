@@ -9,7 +9,6 @@ for the rest of the process, so there would be no falling back.
 """
 
 import functools
-import operator
 
 import torch
 from torch.fx import Graph, Node
@@ -126,6 +125,7 @@ def _product(build: Builder, a: Node, b: Node, ends: Node) -> Node:
 
 
 def _replace_loop(build: Builder, node: Node, ends: Node) -> None:
+    """For transformers' operator, or its gradient."""
     x = argument(node, 0)
     weight = argument(node, 1)
 
@@ -142,7 +142,7 @@ def _replace_loop(build: Builder, node: Node, ends: Node) -> None:
         build.replace(node, by_rows(x, weight))
     else:
         grad = argument(node, 3, "grad_output")
-        for result in [user for user in node.users if user.target is operator.getitem]:
+        for result in nodes.items_of(node):
             if result.args[1] == 0:
                 build.replace(result, by_rows(grad, _transposed(build, weight)))
             elif nodes.is_contiguous(result):

@@ -102,7 +102,8 @@ def _is_listed(op: OpOverload, cpu_ops: tuple[str, ...]) -> bool:
         listed_family, lists_gradient = _family(f"{namespace}.{packet}")
         if listed_family != family:
             continue
-        if is_gradient or (not overload and (is_inseparable or not lists_gradient)):
+        covers_forward = not overload and (is_inseparable or not lists_gradient)
+        if is_gradient or covers_forward:
             return True
     return False
 

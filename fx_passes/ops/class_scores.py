@@ -20,8 +20,8 @@ def _moments(scores: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     centred = scores - peak
     weights = centred.exp()
     total = weights.sum(dim, keepdim=True).masked_fill_(peak.isinf(), 1)
-    tilt = weights.mul_(centred).sum(dim, keepdim=True)
-    return peak.contiguous(), total.contiguous(), tilt.contiguous()
+    moment = weights.mul_(centred).sum(dim, keepdim=True)
+    return peak.contiguous(), total.contiguous(), moment.contiguous()
 
 
 def _pick(scores: Tensor, label: Tensor, dim: int, start: int) -> Tensor:
@@ -56,6 +56,7 @@ def _matmul_into(whole: Tensor, a: Tensor, b: Tensor, start: int) -> Tensor:
 
 
 def _along(x: Tensor, dim: int, extent: int = 1) -> Tensor:
+    """An empty float32 tensor of the shape of `x`, but for its extent along `dim`."""
     return x.new_empty([*x.shape[:dim], extent, *x.shape[dim + 1 :]], dtype=_FLOAT)
 
 
@@ -64,7 +65,7 @@ MOMENTS = define(
     _moments,
     lambda scores, dim: tuple(_along(scores, dim) for _ in range(3)),
 )
-# A difference with a name of its own, by which the backward's region is found.
+# `scores - peak`. It has a name of its own so that the scores can be found in the backward.
 CENTRED = define("centred(Tensor scores, Tensor peak) -> Tensor", Tensor.__sub__, Tensor.__sub__)
 PICK = define(
     "pick(Tensor scores, Tensor label, int dim, int start) -> Tensor",

@@ -1,7 +1,7 @@
 """`ascend::gather_rows` and `ascend::spread_rows`: some rows of a tensor, and the way back.
 
-The index is on the host, and rises. No row is taken twice, so each is the other's gradient.
-`index_select`'s own gradient cannot know that, and adds the rows up one by one.
+The index is on the host, and in increasing order. No row is taken twice, so each operator is the
+other's gradient. `index_select`'s own cannot know that, and adds the rows up one by one.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ _on_device = Memo[Tensor](16)
 
 
 def _moved(index: Tensor, device: torch.device) -> Tensor:
-    """It is sent once a step, however many layers use it."""
+    """The index on `device`. It is sent once a step, however many layers use it."""
     if index.device == device:
         return index
     return _on_device.get(device, [index], lambda: index.to(device))
@@ -29,7 +29,8 @@ def _gather(x: Tensor, index: Tensor) -> Tensor:
 
 def _spread(rows: Tensor, index: Tensor, count: int) -> Tensor:
     """Each sequence is a run of rows, so the result is mostly a few runs with zeros between."""
-    gaps = index.diff(prepend=index.new_full([1], -1), append=index.new_full([1], count)) - 1
+    steps = index.diff(prepend=index.new_full([1], -1), append=index.new_full([1], count))
+    gaps = steps - 1  # The rows of zeros before each row, and after the last.
     cuts = gaps.nonzero().squeeze(1).tolist()  # The rows that have zeros before them.
     if len(cuts) > _MOST_RUNS:
         whole = rows.new_zeros(count, *rows.shape[1:])

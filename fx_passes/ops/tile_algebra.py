@@ -113,17 +113,21 @@ def _holds(valid: Sizes, old: Sizes, wanted: Sizes, new: Sizes) -> bool:
     return _positions(wanted, new) <= _positions(valid, old)
 
 
+def _holds_in_every_group(valid: Sizes, old: Sizes, wanted: Sizes, new: Sizes) -> bool:
+    for before, after in reshape_groups(old, new):
+        source = _pick(valid, before), _pick(old, before)
+        result = _pick(wanted, after), _pick(new, after)
+        if not _holds(*source, *result):
+            return False
+    return True
+
+
 def _reshape_within(valid: Sizes, old: Sizes, numbers: Sizes) -> list[int]:
     """A reshape for which the user has chosen the valid shape."""
     new, wanted = _halves(numbers)
     is_inside = all(0 <= extent <= size for extent, size in zip(wanted, new))
     if is_inside and 0 not in wanted:
-        is_inside = 0 not in valid and all(
-            _holds(
-                _pick(valid, before), _pick(old, before), _pick(wanted, after), _pick(new, after)
-            )
-            for before, after in reshape_groups(old, new)
-        )
+        is_inside = 0 not in valid and _holds_in_every_group(valid, old, wanted, new)
     if not is_inside:
         raise ValidShapeError(
             f"cannot reshape a tile of shape {list(old)} with valid shape {list(valid)} to {new} "

@@ -47,15 +47,16 @@ class Reusable(NamedTuple):
 
     @property
     def is_routing(self) -> bool:
-        """Such as a router's choice of experts, which decides where the rows of later results lie.
+        """Whether it decides where the rows of later results lie, as a choice of experts does.
 
-        A second run may round otherwise and choose otherwise, so those are good only with this one.
+        A second run may round otherwise, and so choose otherwise. Those later results can be
+        reused only together with this one.
         """
         return self.worth == math.inf
 
 
 def is_costly(node: Node) -> bool:
-    """And computes the same each time."""
+    """Whether it is a matmul, a convolution or an attention that gives the same each time."""
     name = nodes.op_name(node)
     is_product = kind(node) in (*_PRODUCTS, *_PRODUCTS_WITH_BIAS, "convolution")
     is_known = is_product or name == _PRODUCT_OF_EXPERTS or name.startswith(_ATTENTION)
@@ -66,8 +67,7 @@ def forward_of(joint: Graph, returned: int) -> list[Node]:
     """The operators that the first `returned` outputs need, in order."""
 
     def needed_by(node: Node) -> list[Node]:
-        items = [user for user in node.users if user.target is operator.getitem]
-        return [*node.all_input_nodes, *items]
+        return [*node.all_input_nodes, *nodes.items_of(node)]
 
     outputs = tree_leaves(joint.output_node().args)[:returned]
     needed = nodes.reached((x for x in outputs if isinstance(x, Node)), needed_by)
@@ -75,10 +75,10 @@ def forward_of(joint: Graph, returned: int) -> list[Node]:
 
 
 def name_results(graph: Graph, returned: int, context: Context) -> None:
-    """Call this on a joint graph, or one with no backward, as it was traced."""
+    """Note a `Reusable` on each costly node of the forward. The graph must be as it was traced."""
     inputs = filter(nodes.tensors_of, graph.find_nodes(op="placeholder"))
     names = {node: f"input {position}" for position, node in enumerate(inputs)}
-    draws = itertools.count()
+    random_calls = itertools.count()
 
     def text_of(argument: object) -> str:
         if isinstance(argument, Node) and nodes.tensors_of(argument):
@@ -94,7 +94,7 @@ def name_results(graph: Graph, returned: int, context: Context) -> None:
         else:
             call = [str(node.target), map_aggregate((node.args, node.kwargs), text_of)]  # type: ignore[arg-type]
         if quirks.draws_random_numbers(node):
-            call.append(next(draws))
+            call.append(next(random_calls))
         names[node] = hashlib.sha256(repr(call).encode()).hexdigest()[:24]
         if kind(node) in _ORDERINGS:
             node.meta[REUSABLE] = Reusable(names[node], math.inf)
@@ -104,7 +104,7 @@ def name_results(graph: Graph, returned: int, context: Context) -> None:
 
 
 def _multiplications(node: Node, context: Context) -> int:
-    """For each element of the result."""
+    """How many it takes for each element of the result."""
     hint = context.shapes.hint
     first, second, *_ = (shape_of(x) for x in node.args if is_tensor(x))
     if kind(node) in _PRODUCTS_WITH_BIAS:
@@ -128,7 +128,7 @@ def note_what_is_repeated(forward: Graph, backward: Graph, context: Context) -> 
 
 
 def results_of(graph: Graph, context: Context) -> dict[Node, Reusable]:
-    """Of a graph that is about to be printed: the nodes that are to ask for their results."""
+    """The nodes whose calls are to go through the budget, once all passes have run."""
     found = _named(graph)
     if not found:
         return found
@@ -142,7 +142,7 @@ def results_of(graph: Graph, context: Context) -> dict[Node, Reusable]:
 
 
 def _named(graph: Graph) -> dict[Node, Reusable]:
-    """But for those that a head, or the user's own policy, wants computed again at any cost."""
+    """The nodes with a `Reusable`, but for those that a head or the user wants computed again."""
     return {
         node: node.meta[REUSABLE]
         for node in graph.nodes
@@ -153,7 +153,7 @@ def _named(graph: Graph) -> dict[Node, Reusable]:
 
 
 def _changeable(graph: Graph, context: Context) -> set[Node]:
-    """The makers of what the graph changes in place, and of what its caller may."""
+    """The nodes whose results the graph changes in place, or its caller may."""
     outputs = tree_leaves(graph.output_node().args)
     if context.phase == "forward":
         outputs = outputs[: returned_count(len(outputs))]
@@ -168,22 +168,26 @@ def _after_the_pause(graph: Graph) -> set[Node]:
 
 
 def _after_other_routing(graph: Graph, reused: dict[Node, Reusable]) -> set[Node]:
-    """All that depends on indices which are computed from a product, and which are not kept."""
-    inexact: set[Node] = set()
-    found: set[Node] = set()
+    """All that depends on indices which are computed from a product, and which are not kept.
+
+    A product may round otherwise the second time, and so those indices may differ too.
+    """
+    may_differ: set[Node] = set()  # Products, and the floats that are computed from them.
+    misplaced: set[Node] = set()
     for node in graph.nodes:
         operands = node.all_input_nodes
-        if not found.isdisjoint(operands):
-            found.add(node)
+        if not misplaced.isdisjoint(operands):
+            misplaced.add(node)
         if node.meta.get(REUSABLE):
-            inexact.add(node)
-        if inexact.isdisjoint(operands):
+            may_differ.add(node)
+        if may_differ.isdisjoint(operands):
             continue
+        is_kept = node.target is operator.getitem and operands[0] in reused
         if not _holds_indices(node):
-            inexact.add(node)
-        elif node.target is not operator.getitem or operands[0] not in reused:
-            found.add(node)
-    return found
+            may_differ.add(node)
+        elif not is_kept:
+            misplaced.add(node)
+    return misplaced
 
 
 def _holds_indices(node: Node) -> bool:

@@ -28,7 +28,7 @@ _TRAINED = "ascend_trained"
 
 
 def mark_what_eager_saves(joint: Graph, returned: int) -> None:
-    """Call this on the graph as it was traced. Its first `returned` outputs are the forward's."""
+    """The graph must be as it was traced. Its first `returned` outputs are the forward's."""
     outputs = tree_leaves(joint.output_node().args)
     forward = _needed_for(outputs[:returned])
     for node in _needed_for(outputs[returned:]):
@@ -43,7 +43,7 @@ def mark_what_eager_saves(joint: Graph, returned: int) -> None:
 
 
 def mark_trained_inputs(joint: Graph) -> None:
-    """Call this after the joint passes."""
+    """Mark the inputs that have a gradient, and need no copy. The joint passes must have run."""
     around_heads = (node for region in regions_of(joint) for node in region.axes)
     read = (x for node in around_heads for x in (node, *node.all_input_nodes))
     read_by_heads = set(map(storage_root, read))
@@ -79,7 +79,7 @@ def copy_changeable(forward: GraphModule, returned: int) -> None:
 
 
 def _needed_for(outputs: list[object]) -> set[Node]:
-    """With their sizes' sources left out: to measure a tensor is not to read it."""
+    """The nodes that compute these. A tensor that is only asked for its size is not needed."""
 
     def operands(node: Node) -> list[Node]:
         is_size = isinstance(nodes.fake_value(node), torch.SymInt)

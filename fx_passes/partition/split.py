@@ -6,7 +6,6 @@ operators and a memory budget (`stretches.py`).
 """
 
 import math
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +21,8 @@ from . import reusable, saved_copies, stretches
 Halves = tuple[GraphModule, GraphModule]
 
 _RECOMPUTED = (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
-_WORTH_CHECKPOINTS = 0.75  # Of the bytes that a graph saves without them.
+# Checkpoints are added only if the graph then saves less than this share of what it did.
+_WORTH_CHECKPOINTS = 0.75
 
 
 def partition(
@@ -53,16 +53,16 @@ def partition(
     halves = split(joint)
     may_add = not checkpoints.is_inside_any()
     if may_add and stretches.add_checkpoints(checkpointed.graph, returned, context):
-        leaner = split(checkpointed)
+        with_checkpoints = split(checkpointed)
         limit = _WORTH_CHECKPOINTS * _saved_bytes(halves, returned, context)
-        if _saved_bytes(leaner, returned, context) < limit:
-            halves = leaner
+        if _saved_bytes(with_checkpoints, returned, context) < limit:
+            halves = with_checkpoints
     reusable.note_what_is_repeated(halves[0].graph, halves[1].graph, context)
     return halves
 
 
 def _saved_bytes(halves: Halves, returned: int, context: Context) -> int:
-    """Beyond the inputs."""
+    """What the forward saves for the backward, not counting its inputs."""
     saved = nodes.argument(halves[0].graph.output_node(), 0)[returned:]
     owners = set(map(nodes.storage_root, saved))
     return nodes.bytes_of((x for x in owners if x.op != "placeholder"), context.shapes)
@@ -89,7 +89,6 @@ def _pin_random_draws(joint: Graph, context: Context) -> None:
         can_restore = not nodes.is_on_npu(node) or operators.can_draw_again_on_npu()
         draws_the_same_again = nodes.is_random(node) and can_restore
         if node.meta.get("recompute") in _RECOMPUTED and not draws_the_same_again:
-            items = [user for user in node.users if user.target is operator.getitem]
-            for result in (node, *items):
+            for result in (node, *nodes.items_of(node)):
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             context.record(f"kept the results of {nodes.op_name(node)}, since it is random")

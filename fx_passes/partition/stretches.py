@@ -44,11 +44,10 @@ def add_checkpoints(joint: Graph, returned: int, context: Context) -> bool:
     repeatable = {node for node in forward if _can_repeat(node, written, context)}
     spans = _spans(forward)
     cuts = _best_cuts(_candidates(forward, spans, context))
-    saved = {
-        _maker_of(owner)
-        for owner, (made, last_read) in spans.items()
-        if any(made < cut <= last_read for cut in cuts)
-    }
+    saved = set()
+    for owner, (made, last_read) in spans.items():
+        if any(made < cut <= last_read for cut in cuts):
+            saved.add(_maker_of(owner))
     for node in forward:
         if _maker_of(node) in saved:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
@@ -58,6 +57,7 @@ def add_checkpoints(joint: Graph, returned: int, context: Context) -> bool:
 
 
 def _maker_of(node: Node) -> Node:
+    """The operator that gives this result, which may be one of several."""
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
@@ -83,8 +83,7 @@ def _is_at_hand(root: Node, written: set[Node]) -> bool:
 
 
 def _bytes_of_results(node: Node, context: Context) -> int:
-    items = [user for user in node.users if user.target is operator.getitem]
-    return nodes.bytes_of([node, *items], context.shapes)
+    return nodes.bytes_of([node, *nodes.items_of(node)], context.shapes)
 
 
 def _spans(forward: list[Node]) -> dict[Node, tuple[int, int]]:
@@ -103,6 +102,7 @@ def _candidates(
     forward: list[Node], spans: dict[Node, tuple[int, int]], context: Context
 ) -> list[_Cut]:
     """The start, the narrowest place between each two costly operators, and the end."""
+    # The bytes that are alive at each place are a running sum of what is made and freed.
     changes = [0] * (len(forward) + 1)
     for owner, (made, last_read) in spans.items():
         size = nodes.bytes_of([owner], context.shapes)

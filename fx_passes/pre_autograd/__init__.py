@@ -1,1 +1,1 @@
-"""Passes on Dynamo's graph, which replace a region by one operator that has a gradient."""
+"""Passes on Dynamo's graph. Autograd traces what they add, so they write no backward."""

@@ -81,7 +81,7 @@ def _dependants(graph: Graph) -> dict[object, int]:
 
 
 def _operands_stay_unchanged(adapters: list[Node], scopes: Scopes) -> bool:
-    """From the first adapter on, where all of them will now be read."""
+    """Whether nothing writes to them from the first adapter on, where all will now be read."""
     operands = (operand for node in adapters for operand in node.all_input_nodes)
     read = (x for operand in operands for x in match.sources(operand, match.is_same_values))
     return all(scopes.is_settled(x, since=adapters[0]) for x in read)

@@ -3,15 +3,16 @@
 from torch.fx import Graph
 
 from ..graph import Context
-from ..head import region, slicing
+from ..head import slicing
+from ..head.region import regions_of
 from ..joint import head_and_loss
 
 
 def run(graph: Graph, context: Context) -> Graph:
     if context.phase == "forward":  # With no gradient there was no joint graph.
         head_and_loss.run(graph, context)
-    for around in region.regions_of(graph):
-        if slices := slicing.slice_region(graph, around, context.shapes):
+    for region in regions_of(graph):
+        if slices := slicing.slice_region(graph, region, context.shapes):
             classes = sum(part.width for part in slices)
             context.record(f"computed the scores of {classes} classes in {len(slices)} slices")
     return graph

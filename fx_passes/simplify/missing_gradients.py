@@ -112,6 +112,7 @@ def _is_number(node: Node) -> bool:
 
 
 def _stays_zero(node: Node, missing: set[Node]) -> bool:
+    """Whether it gives zeros when those of its operands that are `missing` are zeros."""
     if kind(node) in ("add", "sub"):
         return missing.issuperset(node.args[:2])
     if kind(node) == "div" or "_backward" in nodes.op_name(node):

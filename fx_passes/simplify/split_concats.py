@@ -40,7 +40,8 @@ def _split(node: Node, context: Context) -> None:
         return
     leave_in_eager(node, "it joins more pieces than one kernel can", Cause.LIBRARY)
     # Parts pay only if each has several pieces, and the pieces take some computing.
-    if len(pieces) < 2 * count or len(pieces) > 2 * operators or not _are_alike(pieces, node):
+    pays = 2 * count <= len(pieces) <= 2 * operators
+    if not pays or not _are_alike(pieces, node):
         return
 
     build = Builder(node)

@@ -48,22 +48,21 @@ def _is_left_to_a_kernel(place: Any, result: Node, context: Context) -> bool:
         is_static = all(isinstance(size, int) for size in (*starts, *box))
         return is_static or not _is_assembled(out)  # A new tensor has to be filled once anyway.
 
+    is_only_written_back = [user.target for user in result.users] == [aten.copy_.default]
+    has_no_other_reader = all(user in (place, result, *result.users) for user in out.users)
+    if out is not root or not (is_only_written_back and has_no_other_reader):
+        return False
     value = fake_value(out)
+    has_known_type = str(value.dtype).removeprefix("torch.") in ITEM_BYTES
+    if not (has_known_type and context.has_kernels(value.device)):
+        return False
     extents = sizes_of(box)
     # A dimension of size 1 has no loop that could run for no elements.
     has_loops = all(
         extent == 1 or 1 not in (tile_size, out_size)
         for extent, tile_size, out_size in zip(extents, shape_of(tile), shape_of(out))
     )
-    return (
-        out is root
-        and [user.target for user in result.users] == [aten.copy_.default]
-        and str(value.dtype).removeprefix("torch.") in ITEM_BYTES
-        and context.has_kernels(value.device)
-        and 0 not in extents
-        and has_loops
-        and all(user in (place, result, *result.users) for user in out.users)
-    )
+    return has_loops and 0 not in extents
 
 
 def _is_assembled(node: Any) -> bool:

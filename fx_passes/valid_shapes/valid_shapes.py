@@ -5,7 +5,8 @@ each extent becomes a symbol, and each marker its `box` overload, which lowering
 
     tile_mask(x, 0, [rows, None])    ->    tile_mask.box(x, 0, [u0, 12])
 
-With sizes that can be compared, `masks` then removes work on padding, and `assembly` copies.
+With sizes that can be compared, `masks.py` then removes work on padding, and `assembly.py` removes
+copies.
 """
 
 from torch.fx import Graph, Node

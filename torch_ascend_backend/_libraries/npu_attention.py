@@ -134,7 +134,7 @@ def _with_our_operator(given: dict[str, Any], facts: Tensor | None) -> tuple[Any
     query, key, value, pse, sink, mask = (given.pop(name, None) for name in _TENSORS)
     keep_prob = given.pop("keep_prob", 1.0)
     operands = Operands(query, key, value, pse, sink, facts, mask)
-    result, maxima, sums, _ = attend(operands, keep_prob, Settings(given, is_third=False))
+    result, maxima, sums, _ = attend(operands, keep_prob, Settings(given, is_v3=False))
     return result, maxima, sums, result.new_empty(0), 0, 0, 0
 
 

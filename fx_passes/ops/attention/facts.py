@@ -72,6 +72,8 @@ CAUSAL = Band(after=0)
 
 
 class Form(enum.IntEnum):
+    """How the operator is told which keys are hidden."""
+
     BAND = 0  # The band, and the ends if there are any, say everything.
     DENSE = 1  # A mask tensor says which keys are hidden. Those outside the band all are.
     BIAS = 2  # A tensor is added to the scores.
@@ -87,7 +89,11 @@ class EmptyRows(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Facts:
-    """With ends, the batch's rows lie end to end, and the band holds within each sequence."""
+    """Which keys each query sees, as far as the host knows.
+
+    If there are ends, the sequences are *packed*: the batch's rows lie end to end, each sequence
+    stops at its end, and the band holds within it.
+    """
 
     form: Form = Form.BAND
     band: Band = EVERYTHING
@@ -126,6 +132,7 @@ class Facts:
         return (positions(keys) >= first[:, None]) & (positions(keys) <= last[:, None])
 
     def encoded(self) -> tuple[int, ...]:
+        """As numbers that a tensor can carry through a graph. `decoded` is the inverse."""
         header = self.form, *self.band, len(self.query_ends)
         return *map(int, header), *self.query_ends, *self.key_ends
 
@@ -164,6 +171,7 @@ def plan_of(
 
 
 def traced_plan(like: Tensor) -> Plan:
+    """The fake values that stand for every plan."""
     return Plan(
         facts=like.new_empty(1, dtype=torch.int64, device="cpu"),
         mask=like.new_empty(1, dtype=torch.bool),

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...._torch_private import padding as private
 from .facts import Facts, Form
+from .vendor import STATISTICS_WIDTH
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_STATISTICS = 8  # As torch_npu's operator has for each row. Only the first is used.
 
 
 def can_attend(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
@@ -26,7 +26,7 @@ def can_attend(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) ->
 
 @dataclass(frozen=True)
 class HostCall:
-    """As a `Call` in the layout BSND."""
+    """Does what a `Call` does. The operands are (batch, length, heads, width)."""
 
     query: Tensor
     key: Tensor
@@ -39,7 +39,8 @@ class HostCall:
     def forward(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         batch, length, heads, _ = self.query.shape
         result = self.query.new_empty(self.query.shape)
-        totals = self.query.new_empty(batch, heads, length, _STATISTICS, dtype=torch.float32)
+        # In the shape of torch_npu's statistics. Only each row's first number is used.
+        totals = self.query.new_empty(batch, heads, length, STATISTICS_WIDTH, dtype=torch.float32)
         for place, mode in self._sequences():
             operands = self._operands(place)
             attended, log_total = private.attention_on_cpu(*operands, 0.0, **mode)

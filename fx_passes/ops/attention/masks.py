@@ -24,6 +24,8 @@ _plans = Memo[Plan](8)  # These may hold a dense mask.
 
 
 class Request(NamedTuple):
+    """All that is known of a mask when it is traced. The operator is given it as JSON."""
+
     recipe: str
     empty_rows: EmptyRows
     may_pack: bool
@@ -58,7 +60,7 @@ class _Mask:
         return visible.expand(self._shape)
 
     def unread(self) -> Reading:
-        """What holds for any mask."""
+        """What holds for any mask, and so needs no look at this one."""
         return Reading(Facts(Form.BIAS if self._is_added else Form.DENSE), has_empty_rows=True)
 
     def read(self) -> Reading:
@@ -70,6 +72,7 @@ class _Mask:
         return self.unread() if self._is_added and found.has_empty_rows else found
 
     def is_as_read(self, facts: Facts) -> bool:
+        """Whether some of its rows agree with the facts, if a check is due."""
         if facts == self.unread().facts:
             return True
 
@@ -81,6 +84,7 @@ class _Mask:
 
     @functools.cached_property
     def _only_hides(self) -> bool:
+        """Whether an added mask leaves each score as it is, or else takes away all its weight."""
         return bool(((self._mask == 0) | (self._mask <= dense.HIDING)).all())
 
     def plan(self, found: Reading) -> Plan:
@@ -100,12 +104,16 @@ class _Mask:
     def _bias(self) -> Tensor:
         """In the operands' type if that loses nothing, and else in float32."""
         dtype = getattr(torch, self._request.operand_type)
-        is_exact = dtype == torch.bfloat16 and (
-            self._mask.dtype == dtype or (not vendor.is_capturing() and self._only_hides)
-        )
+        if not (dtype == torch.bfloat16 and self._fits_in_bfloat16()):
+            dtype = torch.float32
         shape = dense.bias_shape(self._scores, [self._mask])
         summed_in = getattr(torch, self._request.sum_type)
-        return dense.bias_of(self._mask, shape, dtype if is_exact else torch.float32, summed_in)
+        return dense.bias_of(self._mask, shape, dtype, summed_in)
+
+    def _fits_in_bfloat16(self) -> bool:
+        if self._mask.dtype == torch.bfloat16:
+            return True
+        return not vendor.is_capturing() and self._only_hides  # A capture cannot read the mask.
 
 
 def _plan(
@@ -126,9 +134,10 @@ def _plan(
     found = _readings.get(question, sources, mask.read)
     if not mask.is_as_read(found.facts):
         found = mask.unread()
-    # A dense mask is not kept for the sake of a small source, such as a preloaded batch.
-    is_covered = any(source.numel() >= given.numel() for source in sources)
-    holders = () if is_covered else (given,)
+    # A plan may hold a dense mask. If its sources are small, such as a preloaded batch that lives
+    # for long, it is forgotten as soon as the mask itself is freed.
+    has_large_source = any(source.numel() >= given.numel() for source in sources)
+    holders = () if has_large_source else (given,)
     return _plans.get((question, found), sources, lambda: mask.plan(found), holders)
 
 

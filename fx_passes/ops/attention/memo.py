@@ -41,6 +41,8 @@ def note_forward(graph: object, inputs: Sequence[object]) -> None:
 
 
 class Memo(Generic[Value]):
+    """Answers, by a question and the tensors that it is asked of. The oldest go first."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         # Each value with its weak references.
@@ -78,6 +80,7 @@ class Memo(Generic[Value]):
         return value
 
     def _forget_step(self) -> None:
+        """An answer that was read from no tensor stays true."""
         for key, (_, references) in self._entries.copy().items():
             if references:
                 self._entries.pop(key, None)

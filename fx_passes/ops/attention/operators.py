@@ -25,21 +25,22 @@ class Settings(NamedTuple):
     """All that is known of a call when it is traced."""
 
     arguments: vendor.Arguments  # Those of torch_npu's that are not tensors.
-    is_third: bool
+    is_v3: bool  # Whether to call `npu_fusion_attention_v3`.
     # Those that hold if there is no plan. None for a user's own call, which is passed on as it is.
     facts: Facts | None = None
     empty_rows: EmptyRows = EmptyRows.ZERO
     checks: Checks = Checks()
 
     def encoded(self) -> str:
-        return json.dumps(self._replace(facts=self.facts and self.facts.encoded()))  # type: ignore[arg-type]
+        facts = self.facts.encoded() if self.facts else None
+        return json.dumps([self.arguments, self.is_v3, facts, self.empty_rows, self.checks])
 
 
 @functools.lru_cache(256)
 def settings_in(text: str) -> Settings:
-    arguments, is_third, facts, empty_rows, checks = json.loads(text)
-    facts = facts and decoded(tuple(facts))
-    return Settings(arguments, is_third, facts, EmptyRows(empty_rows), Checks(*checks))
+    arguments, is_v3, facts, empty_rows, checks = json.loads(text)
+    facts = decoded(tuple(facts)) if facts else None
+    return Settings(arguments, is_v3, facts, EmptyRows(empty_rows), Checks(*checks))
 
 
 class Operands(NamedTuple):
@@ -54,6 +55,11 @@ class Operands(NamedTuple):
     mask: Tensor | None = None
     empty_rows: Tensor | None = None
     order: Tensor | None = None
+
+    @classmethod
+    def with_plan(cls, query_key_value: Sequence[Tensor], plan: Sequence[Any]) -> "Operands":
+        query, key, value = query_key_value
+        return cls(query, key, value, None, None, *plan)
 
     @property
     def differentiable(self) -> Sequence[Tensor | None]:
@@ -73,9 +79,16 @@ def _facts_in(operands: Operands) -> Facts | None:
     return None if operands.facts is None else decoded(tuple(operands.facts.tolist()))
 
 
+def _unless_empty(x: Tensor | None) -> Tensor | None:
+    return x if x is not None and x.numel() else None
+
+
 def _call(operands: Operands, keep_prob: float, settings: Settings, known: Facts) -> Attending:
+    """What attends on this device. The facts of the batch's plan go before those `known`."""
     facts = _facts_in(operands) or known
-    mask, empty_rows, order = (x if x is not None and x.numel() else None for x in operands[-3:])
+    mask = _unless_empty(operands.mask)
+    empty_rows = _unless_empty(operands.empty_rows)
+    order = _unless_empty(operands.order)
     is_spread_out = order is not None and not facts.is_packed
 
     def call_on(query: Tensor, key: Tensor, value: Tensor) -> Attending:
@@ -87,7 +100,7 @@ def _call(operands: Operands, keep_prob: float, settings: Settings, known: Facts
             key=key,
             value=value,
             arguments={**settings.arguments, "keep_prob": keep_prob},
-            is_third=settings.is_third,
+            is_v3=settings.is_v3,
             facts=facts,
             empty_rows_give=settings.empty_rows,
             mask=mask,
@@ -104,6 +117,7 @@ def _call(operands: Operands, keep_prob: float, settings: Settings, known: Facts
 
 
 def _as_given(operands: Operands, keep_prob: float, settings: Settings) -> vendor.Arguments:
+    """The arguments of a user's own call."""
     arguments = {**settings.arguments, "keep_prob": keep_prob, "atten_mask": operands.mask}
     arguments |= zip(Operands._fields, operands.differentiable)
     if facts := _facts_in(operands):
@@ -113,7 +127,7 @@ def _as_given(operands: Operands, keep_prob: float, settings: Settings) -> vendo
 
 def _forward(operands: Operands, keep_prob: float, settings: Settings) -> tuple[Tensor, ...]:
     if settings.facts is None:
-        return vendor.forward(settings.is_third, _as_given(operands, keep_prob, settings))
+        return vendor.forward(settings.is_v3, _as_given(operands, keep_prob, settings))
     return _call(operands, keep_prob, settings, settings.facts).forward()
 
 
@@ -126,11 +140,12 @@ def _traced_forward(operands: Operands, keep_prob: float, settings: Settings) ->
     result = query.new_empty(*query.shape[:-1], width)
 
     sizes = {"N": settings.arguments["head_num"]} | dict(zip(layout, query.shape))
-    rows = [sizes[axis] for axis in ("TN" if layout == "TND" else "BNS")]
-    maxima = query.new_empty(*rows, 8, dtype=torch.float32)
+    row_axes = "TN" if layout == "TND" else "BNS"
+    rows = [sizes[axis] for axis in row_axes]
+    maxima = query.new_empty(*rows, vendor.STATISTICS_WIDTH, dtype=torch.float32)
     state = query.new_empty(0)
     if keep_prob != 1:
-        state = query.new_empty(2 if settings.is_third else 3, dtype=torch.int64, device="cpu")
+        state = query.new_empty(2 if settings.is_v3 else 3, dtype=torch.int64, device="cpu")
     return result, maxima, torch.empty_like(maxima), state
 
 
@@ -141,7 +156,7 @@ def _gradient(
     if settings.facts is not None:
         return _call(operands, keep_prob, settings, settings.facts).gradient(upstream, saved)
     arguments = _as_given(operands, keep_prob, settings)
-    gradients = vendor.gradient(settings.is_third, arguments, upstream, saved)
+    gradients = vendor.gradient(settings.is_v3, arguments, upstream, saved)
     return [grad for grad, x in zip(gradients, operands.differentiable) if x is not None]
 
 
@@ -161,10 +176,13 @@ def _backward(ctx: Any, upstream: Tensor, *_: object) -> tuple[Tensor | None, ..
     saved = tensors[_TENSORS:]
     found = iter(torch.ops.ascend.fusion_attention_grad(*operands, *ctx.constants, upstream, saved))
     gradients = [None if x is None else next(found) for x in operands.differentiable]
-    return *gradients, *[None] * (_TENSORS + len(ctx.constants) - len(gradients))
+    others = _TENSORS + len(ctx.constants) - len(gradients)
+    return *gradients, *[None] * others
 
 
 def _define(name: str, ending: str, compute: Kernel, fake: Kernel, *tags: torch.Tag) -> Any:
+    """An operator whose schema has `Operands`, `keep_prob` and `settings`, and then `ending`."""
+
     def unpacking(kernel: Kernel) -> Kernel:
         def unpacked(*arguments: Any) -> object:
             keep_prob, text, *rest = arguments[_TENSORS:]

@@ -55,16 +55,19 @@ def read(visible: Tensor, batch: int, empty_rows: EmptyRows, may_pack: bool) -> 
 def reading_of(
     spans: Spans, keys: int, batch: int, empty_rows: EmptyRows, may_pack: bool
 ) -> Reading:
+    """The most specific mode that fits: a band, else packed sequences, else a dense mask."""
     _, heads, queries = spans.count.shape
     is_empty = spans.count == 0
     has_empty_rows = bool(is_empty.any())
-    has_gaps = not (is_empty | (spans.count == spans.last - spans.first + 1)).all()
+    is_unbroken = spans.count == spans.last - spans.first + 1
+    has_gaps = not (is_empty | is_unbroken).all()
 
     if not (has_gaps or has_empty_rows) and (band := _band_of(spans, keys)):
         return Reading(Facts(band=band), False)
     # Unless they give zeros, empty rows are made to see every key.
     has_open_rows = has_empty_rows and empty_rows is not EmptyRows.ZERO
-    if may_pack and queries == keys and heads == 1 and not (has_gaps or has_open_rows):
+    may_be_sequences = queries == keys and heads == 1 and not (has_gaps or has_open_rows)
+    if may_pack and may_be_sequences:
         rows = Spans(*(x[:, 0].expand(batch, -1) for x in spans))
         if facts := _sequences_of(rows):
             return Reading(facts, has_empty_rows)
@@ -73,12 +76,14 @@ def reading_of(
 
 
 def spans_of(visible: Tensor) -> Spans:
-    """This is the wait for the device."""
+    """Each query's first visible key, its last, and their count. This waits for the device."""
     shape = visible.shape
     keys = shape[3]
     for axis in range(3):
         if visible.stride(axis) == 0:
             visible = visible.narrow(axis, 0, 1)
+    # With the keys numbered from 1, the largest visible number gives the last key. Numbered from
+    # the other end, it gives the first.
     rising = positions(keys).int() + 1
     rising, falling = torch.stack([rising, rising.flip(0)]).to(visible.device)
 
@@ -94,6 +99,7 @@ def spans_of(visible: Tensor) -> Spans:
 
 
 def _band_of(spans: Spans, keys: int) -> Band | None:
+    """The band that has exactly these spans, if there is one."""
     queries = spans.first.size(-1)
     candidates = [EVERYTHING, CAUSAL]
     if keys >= queries:
@@ -140,6 +146,7 @@ def _sequences_of(rows: Spans) -> Facts | None:
     if not is_same.all() or band.before < 0 or band.after < 0:
         return None
 
+    # A run of empty rows becomes a few sequences, instead of one for each row.
     continues_padding = is_empty & follows_empty & (tokens % LONGEST_PADDING != 0)
     ends = (*tokens[is_start & ~continues_padding][1:].tolist(), len(tokens))
     if len(ends) > MOST_SEQUENCES or len(tokens) > MOST_PACKED_TOKENS:

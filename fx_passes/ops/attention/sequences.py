@@ -6,8 +6,8 @@ sequence of its own, and the padding's results are then set to zero:
     a a a a .        sequences  aaaa | . . | bbb | .
     . b b b .        ends          4     6     9   10
 
-A sequence with a gap has to be joined up, and so the tokens are put in another order. They are with
-dropout too, since eager gathers them, and a seed gives the same mask only in that order.
+A sequence with a gap has to be joined up, so then the real tokens are put first. That is also done
+with dropout: eager gathers them, and a seed gives eager's mask only in that order.
 """
 
 import math
@@ -20,7 +20,12 @@ from .facts import LONGEST_PADDING, MOST_SEQUENCES, Band, Facts, Form, Plan, pla
 
 
 def plan_for_padding(
-    real: Tensor, ends: list[int], shape: torch.Size, band: Band, drops: bool, device: torch.device
+    real: Tensor,
+    ends: list[int],
+    shape: torch.Size,
+    band: Band,
+    has_dropout: bool,
+    device: torch.device,
 ) -> Plan:
     """`real` numbers the real tokens of a (batch, length) grid. `ends` cuts it into sequences."""
     batch, length = shape
@@ -33,10 +38,11 @@ def plan_for_padding(
 
     order = None
     places = real.tolist()
+    # For each sequence, the tokens of the grid from its first to its last.
     stretches = [(places[start], places[end - 1] + 1) for start, end in sequences]
     has_gaps = sum(end - start for start, end in stretches) != len(real)
     all_ends = _with_padding(stretches, tokens)
-    if has_gaps or drops or len(all_ends) > MOST_SEQUENCES:
+    if has_gaps or has_dropout or len(all_ends) > MOST_SEQUENCES:
         joined = torch.cat([real, positions(tokens)[is_padding]])
         order = torch.stack([joined, joined.argsort()]).to(device)
         all_ends = _with_padding(sequences, tokens)

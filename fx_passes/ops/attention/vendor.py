@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 MOST_PACKED_HEADS = 256
+STATISTICS_WIDTH = 8  # The operator gives each row's maximum and sum as this many numbers.
 HIDDEN_ROWS = 2  # The `inner_precise` under which a row may see no key, and then gives zeros.
 
-_ASCEND_950 = 260
+_ASCEND_950 = 260  # The first of its numbers in `get_soc_version`.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_HEADS = 2048
 _WIDEST = 512
@@ -47,18 +48,18 @@ def can_fuse(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> b
     return 0 < groups <= heads <= _MOST_HEADS and heads % groups == 0 and widths[0] <= _WIDEST
 
 
-def forward(is_third: bool, arguments: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def forward(is_v3: bool, arguments: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result, each row's maximum and sum, and the generator's state if there is dropout."""
-    results = _call("npu_fusion_attention", is_third, arguments)
-    result, maxima, sums, _, *drawn = results
+    results = _call("npu_fusion_attention", is_v3, arguments)
+    result, maxima, sums, _, *generator_state = results
     if arguments["keep_prob"] == 1:
         return result, maxima, sums, result.new_empty(0)
-    state = torch.cat(drawn) if is_third else torch.tensor(drawn, device="cpu")
+    state = torch.cat(generator_state) if is_v3 else torch.tensor(generator_state, device="cpu")
     return result, maxima, sums, state
 
 
 def gradient(
-    is_third: bool, arguments: Arguments, upstream: Tensor, saved: Sequence[Tensor]
+    is_v3: bool, arguments: Arguments, upstream: Tensor, saved: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """Those of the query, key, value, bias and sink. `saved` is what `forward` gave."""
     result, maxima, sums, state = saved
@@ -66,15 +67,15 @@ def gradient(
     arguments["scale_value"] = arguments.pop("scale", 1.0)
     arguments |= {"attention_in": result, "softmax_max": maxima, "softmax_sum": sums}
     if arguments["keep_prob"] != 1:
-        drawn = state.split(1) if is_third else state.tolist()
-        arguments |= zip(("seed", "offset", "numels"), drawn)
-    return _call("npu_fusion_attention_grad", is_third, arguments)
+        generator_state = state.split(1) if is_v3 else state.tolist()
+        arguments |= zip(("seed", "offset", "numels"), generator_state)
+    return _call("npu_fusion_attention_grad", is_v3, arguments)
 
 
-def _call(name: str, is_third: bool, arguments: Arguments) -> Any:
+def _call(name: str, is_v3: bool, arguments: Arguments) -> Any:
     # Older releases have fewer parameters.
     given = {key: x for key, x in arguments.items() if x is not None}
-    if is_third:
+    if is_v3:
         given |= {key: torch.tensor(given[key], device="cpu") for key in _ENDS if key in given}
         return getattr(torch.ops.npu, f"{name}_v3").default(**given)
     return getattr(torch.ops.npu, name).default(**on_one_stream(given))

@@ -1,7 +1,7 @@
 """Checks on the device that each mode of attention computes what the mask that it replaces says.
 
 Before a mode is first used, a small sample goes through it, forward and backward, and is compared
-with softmax written out on the host. What was read from a mask is held against some of its rows.
+with softmax written out on the host. The facts read from a mask are compared with some of its rows.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from .facts import UNLIMITED, Band, EmptyRows, Facts, Form, positions
 
 _BATCH = 2
 _QUERIES = 12
-_CACHED = 4  # More keys than queries, if the real call has other keys than queries.
+_CACHED = 4  # More keys than queries, if the sampled call has other keys than queries.
 _ENDS = (5, 6, 12, 21, 24)
 _WIDEST = 128
 _SAMPLED_ROWS = 16
@@ -56,7 +56,7 @@ def checked(call: Call, checks: Checks) -> Call:
     what = f"attention with {call.facts.name}"
     if checks.passes(_mode_of(call), what, lambda: _mismatch_in_mode(call)):
         return call
-    return dataclasses.replace(call, avoids_mode=True)
+    return dataclasses.replace(call, uses_dense_mask=True)
 
 
 def _is_as_in_eager(facts: Facts) -> bool:
@@ -65,9 +65,10 @@ def _is_as_in_eager(facts: Facts) -> bool:
 
 
 def _mode_of(call: Call) -> Hashable:
+    """Equal for calls that one sample can check."""
     widths = call.query.size(3), call.value.size(3)
     operands = call.query.device, call.query.dtype, call.layout, _is_grouped(call), widths
-    return operands, call.is_third, _sample_facts(call.facts), _sample_keys(call)
+    return operands, call.is_v3, _sample_facts(call.facts), _sample_keys(call)
 
 
 def _is_grouped(call: Call) -> bool:
@@ -112,7 +113,9 @@ def _mismatch_in_mode(call: Call) -> str | None:
     mask = None
     bias = torch.zeros_like(visible, dtype=torch.float32)
     if facts.form is Form.DENSE:
-        visible = visible & ((noise(_BATCH, 1, _QUERIES, keys) > 0) | (positions(keys) == 0))
+        at_random = noise(_BATCH, 1, _QUERIES, keys) > 0
+        is_first_key = positions(keys) == 0  # So that no row is empty.
+        visible = visible & (at_random | is_first_key)
         mask = (~visible).to(device)
     elif facts.form is Form.BIAS:
         bias = noise(_BATCH, 2, _QUERIES, keys)
@@ -125,7 +128,7 @@ def _mismatch_in_mode(call: Call) -> str | None:
 
     query, key, value, upstream = (in_layout(x).to(device) for x in (query, key, value, upstream))
     arguments = {"head_num": 2, "input_layout": call.layout, "scale": scale, "keep_prob": 1.0}
-    sample = Call(query, key, value, arguments, call.is_third, facts, EmptyRows.ZERO, mask)
+    sample = Call(query, key, value, arguments, call.is_v3, facts, EmptyRows.ZERO, mask)
     saved = sample.forward()
     results = saved[0], *sample.gradient(upstream, saved)
 
@@ -164,19 +167,19 @@ def _written_out(
 
 
 def mismatch_in_reading(facts: Facts, visible: Tensor, batch: int) -> str | None:
-    """Whether some rows of a (1 or batch, 1 or heads, queries, keys) mask belie the facts."""
+    """Says so if rows of the (1 or batch, 1 or heads, queries, keys) mask contradict the facts."""
     queries, keys = visible.shape[2:]
     step = max(1, queries // _SAMPLED_ROWS)
     rows = slice((queries - 1) % step, None, step)
-    real = visible[:, :, rows].cpu()
+    sampled = visible[:, :, rows].cpu()
 
     first, last = (x.view(-1, 1, queries, 1)[:, :, rows] for x in facts.spans(queries, keys))
     columns = positions(batch * keys if facts.is_packed else keys).view(-1, 1, 1, keys)
     implied = (columns >= first) & (columns <= last)
     if facts.form is Form.DENSE:
-        is_wrong = real & ~implied
+        is_wrong = sampled & ~implied
     else:
-        is_wrong = real != implied
+        is_wrong = sampled != implied
         if facts.is_packed:
-            is_wrong &= real.any(-1, keepdim=True)  # An empty row's result is discarded.
+            is_wrong &= sampled.any(-1, keepdim=True)  # An empty row's result is discarded.
     return f"the mask was read as {facts.name}, which it is not" if is_wrong.any() else None

@@ -50,7 +50,8 @@ def _attention_in(call: Node) -> Attention | None:
         return None
     if mask is not None and not (is_plain(mask) and fake_value(mask).dtype == torch.bool):
         return None
-    if not vendor.can_fuse(*map(fake_value, (query, key, value)), fake_value(call).dtype):  # type: ignore[call-arg]
+    dtype = fake_value(call).dtype
+    if not vendor.can_fuse(fake_value(query), fake_value(key), fake_value(value), dtype):
         return None
     if isinstance(is_causal, Node) or any(isinstance(x, torch.Tensor) for x in (scale, dropout)):
         return None

@@ -25,6 +25,8 @@ Fuser = Callable[[Node, Scopes, Context], str | None]
 
 @dataclass(frozen=True)
 class Attention:
+    """One that was found in the graph, however it was spelled there."""
+
     result: Operand
     query: Operand
     key: Operand
@@ -49,20 +51,21 @@ def fuse_each(kind: str, fuse: Fuser, what: str, graph: Graph, context: Context)
 
 
 def replace(found: Attention, scopes: Scopes, context: Context) -> str | None:
-    """As a `Fuser`."""
-    found = _with_grouped_heads(found, scopes)
+    """Says what the operator was given. None, with the graph unchanged, if the mask is unfit."""
+    key, value = layouts.with_grouped_heads(found.key, found.value, scopes)
+    found = dataclasses.replace(found, key=key, value=value)
     result = found.result
     # One query is laid out alike both ways, and the keys in a cache are BNSD.
     is_one_query = shape_of(found.query.value)[2] == 1
     copies = [] if is_one_query else layouts.copies_into_bsnd(result)
     layout = BSND if copies else BNSD
-    given = masks.operands_for(found.masking, _scores_of(found, layout), scopes, context)
-    if given is None:
+    mask = masks.operands_for(found.masking, _scores_of(found, layout), scopes, context)
+    if mask is None:
         return None
 
     layout_name = "BSND" if copies else "BNSD"
     # With a bias the query must be scaled first, and here that can join another kernel.
-    scales_query = given.facts.form is Form.BIAS
+    scales_query = mask.facts.form is Form.BIAS
     arguments = {
         "head_num": found.query.heads,
         "input_layout": layout_name,
@@ -71,7 +74,7 @@ def replace(found: Attention, scopes: Scopes, context: Context) -> str | None:
     settings = Settings(
         arguments,
         vendor.has_third_version(),
-        given.facts,
+        mask.facts,
         found.masking.empty_rows,
         masks.checks_in(context),
     )
@@ -86,25 +89,14 @@ def replace(found: Attention, scopes: Scopes, context: Context) -> str | None:
         query, key, value = (_arranged(*pair, layout, dtype) for pair in zip(tensors, operands))
         if scales_query:
             query = (query * found.scale).contiguous()
-        call = Operands(query, key, value, None, None, *plan)
+        call = Operands.with_plan((query, key, value), plan)
         return attend(call, found.keep_prob, settings)[0]
 
     tensors = [operand.node for operand in operands]
-    (fused,) = add(result.node, result.node, build, tensors, list(given.plan), list(found.factors))
+    (fused,) = add(result.node, result.node, build, tensors, list(mask.plan), list(found.factors))
     _hand_over(fused, found, layout, copies, scopes)
     groups = f" in {found.key.heads} groups" if found.key.heads < found.query.heads else ""
-    return f"{found.query.heads} heads{groups}, {layout_name}, {given.description}"
-
-
-def _with_grouped_heads(found: Attention, scopes: Scopes) -> Attention:
-    key = layouts.unrepeated(found.key, scopes)
-    value = layouts.unrepeated(found.value, scopes)
-    if not (key and value and key.heads == value.heads):
-        return found
-    for before, after in ((found.key, key), (found.value, value)):
-        if fake_value(before.node).requires_grad != fake_value(after.node).requires_grad:
-            return found
-    return dataclasses.replace(found, key=key, value=value)
+    return f"{found.query.heads} heads{groups}, {layout_name}, {mask.description}"
 
 
 def _scores_of(found: Attention, layout: Order) -> Scores:
@@ -113,14 +105,14 @@ def _scores_of(found: Attention, layout: Order) -> Scores:
     may_pack = (
         layout == BSND
         and found.keep_prob == 1  # In another layout, a seed would give another dropout mask.
-        and found.query.heads <= vendor.MOST_PACKED_HEADS
-        and int(found.value.value.size(3)) <= int(found.key.value.size(3))
+        and layouts.can_pack_sequences(found.query, found.key, found.value)
         and shape_of(found.query.value)[0] == shape_of(found.key.value)[0]
     )
     return Scores(found.result.node, shape, found.result.has_heads, may_pack)
 
 
 def _arranged(x: Tensor, operand: Operand, layout: Order, dtype: torch.dtype) -> Tensor:
+    """The operand `x` in the layout and the type that the operator is called with."""
     if operand.has_heads:
         x = x.permute([operand.order[axis] for axis in layout])
     else:
@@ -144,6 +136,7 @@ def _hand_over(
     old = result.node
 
     def is_exposed(node: Node) -> bool:
+        """Whether the graph or its caller may write to it."""
         return scopes.is_returned(node) or not scopes.is_settled(node)
 
     def as_before(x: Tensor) -> Tensor:
@@ -154,7 +147,9 @@ def _hand_over(
 
     views = [copy.all_input_nodes[0] for copy in copies]
     for copy, view in zip(copies, views):
-        (source,) = add(old, old, lambda x: x.clone(), fused) if is_exposed(copy) else (fused,)
+        source = fused
+        if is_exposed(copy):
+            (source,) = add(old, old, lambda x: x.clone(), fused)
         copy.replace_input_with(view, source)
     (new,) = add(old, old, as_before, fused)
     old.replace_all_uses_with(new)

@@ -10,6 +10,7 @@ from torch.fx import Node
 from ...graph import match, nodes
 from ...graph.nodes import argument, fake_value, is_tensor, shape_of
 from ...graph.scopes import Scopes, is_sliced, readers
+from ...ops.attention import vendor
 
 Order = tuple[int, ...]  # As `permute` takes it.
 # The letters are torch_npu's: batch, number of heads, sequence, depth.
@@ -36,6 +37,15 @@ class Operand:
     @property
     def heads(self) -> int:
         return int(self.value.size(1))
+
+    @property
+    def width(self) -> int:
+        return int(self.value.size(3))
+
+
+def can_pack_sequences(query: Operand, key: Operand, value: Operand) -> bool:
+    """Whether they are within CANN's limits for the variable-length layout, TND."""
+    return query.heads <= vendor.MOST_PACKED_HEADS and value.width <= key.width
 
 
 def inverse(order: Sequence[int]) -> Order:
@@ -69,8 +79,20 @@ def _permutation_of(node: Node) -> Order | None:
     return None
 
 
-def unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
-    """The heads that `operand` repeats, each for a run of neighbours."""
+def with_grouped_heads(key: Operand, value: Operand, scopes: Scopes) -> tuple[Operand, Operand]:
+    """The key and the value from before their heads were repeated, or else as they are."""
+    grouped_key = _unrepeated(key, scopes)
+    grouped_value = _unrepeated(value, scopes)
+    if not (grouped_key and grouped_value and grouped_key.heads == grouped_value.heads):
+        return key, value
+    for repeated, grouped in ((key, grouped_key), (value, grouped_value)):
+        if fake_value(repeated.node).requires_grad != fake_value(grouped.node).requires_grad:
+            return key, value
+    return grouped_key, grouped_value
+
+
+def _unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
+    """The heads that `operand` repeats, if it has each several times in a row."""
     node = operand.node
     source = node.args[0] if node.args else None
     if not (operand.has_heads and isinstance(source, Node) and is_tensor(source)):
@@ -79,7 +101,7 @@ def unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
         return None
     if permutation := _permutation_of(node):
         order = tuple(permutation[axis] for axis in operand.order)
-        return unrepeated(Operand(source, order), scopes)
+        return _unrepeated(Operand(source, order), scopes)
 
     axis = operand.order[1]
     if match.kind(node) == "expand" and _has_heads(source, operand, 1):
@@ -120,10 +142,13 @@ def _has_heads(node: Node, like: Operand, *heads: object) -> bool:
 def copies_into_bsnd(result: Operand) -> list[Node]:
     """The calls that copy the result into BSND, through any views. Empty if it has another use."""
     uses = list(_uses(result))
-    return [] if None in uses else [use for use in uses if use]
+    if None in uses:
+        return []
+    return [use for use in uses if use]
 
 
 def _uses(result: Operand) -> Iterator[Node | None]:
+    """For each use of the result, the call if it is a copy into BSND, and else None."""
     for user in readers(result.node):
         is_first_argument = user.args[:1] == (result.node,)
         makes_dense = match.kind(user) in ("copy", "reshape") and nodes.is_contiguous(user)

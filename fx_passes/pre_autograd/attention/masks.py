@@ -76,6 +76,8 @@ def operands_for(
 
 
 class _Builder:
+    """Adds a mask to the graph in one of three ways: read at run time, dense, or as a bias."""
+
     def __init__(self, masking: Masking, scores: Scores, scopes: Scopes, context: Context) -> None:
         self._masking = masking
         self._scores = scores
@@ -98,11 +100,12 @@ class _Builder:
             return node
         is_whole_slice = is_sliced(node) and shape_of(node) == shape_of(source)
         is_wrapper = is_whole_slice or match.kind(node) in ("cast", "bool", "copy", "expand")
-        forms = {(x.dtype, x.device) for x in map(fake_value, (node, source))}
-        return self._unwrapped(source) if is_wrapper and len(forms) == 1 else node
+        keeps_type = fake_value(node).dtype == fake_value(source).dtype
+        keeps_device = fake_value(node).device == fake_value(source).device
+        return self._unwrapped(source) if is_wrapper and keeps_type and keeps_device else node
 
     def recipe_to_read(self) -> Recipe | None:
-        """If looking at the mask can pay for the wait."""
+        """The mask's recipe, if to read it at run time is worth the wait for the device."""
         options = self._context.options
         if size_of(self._scores.shape[2]) == 1:
             return None
@@ -156,16 +159,19 @@ def _with_heads(mask: Tensor, has_heads: bool) -> Tensor:
 
 # These are traced into the graph.
 
-_Mask = tuple[_Terms, Sequence[Tensor], bool]
+_Mask = tuple[_Terms, Sequence[Tensor], bool]  # Terms, addends, and whether the scores have heads.
 
 
 def _joined(mask: _Mask) -> Tensor:
     """One tensor that is true where a key is visible, or else one to add to the scores."""
     terms, addends, has_heads = mask
     visibles = [x if means_visible else ~x for x, means_visible in terms]
-    joined = functools.reduce(operator.add if addends else operator.and_, addends or visibles)
-    for visible in visibles if addends else ():
-        joined = torch.where(visible, joined, -math.inf)
+    if addends:
+        joined = functools.reduce(operator.add, addends)
+        for visible in visibles:
+            joined = torch.where(visible, joined, -math.inf)
+    else:
+        joined = functools.reduce(operator.and_, visibles)
     if has_heads:
         return joined
     return torch.atleast_2d(joined).unsqueeze(-3)

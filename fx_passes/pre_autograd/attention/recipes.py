@@ -38,7 +38,7 @@ class Recipe:
     numbers: list[torch.SymInt] = field(default_factory=list)
 
 
-class _Unsteady(Exception):
+class _DiffersByLayer(Exception):
     """The mask may differ in every layer."""
 
 
@@ -47,13 +47,15 @@ def recipe_of(masks: Sequence[Node], scopes: Scopes) -> Recipe | None:
     writer = _Writer(scopes, [scopes.outer(mask) for mask in masks])
     try:
         names = [writer.name_of(mask) for mask in writer.masks]
-    except _Unsteady:
+    except _DiffersByLayer:
         return None
     writer.recipe.digest = hashlib.sha256(repr((writer.steps, names)).encode()).hexdigest()[:32]
     return writer.recipe
 
 
 class _Writer:
+    """Lists the steps that make the masks, each with the names of its operands."""
+
     def __init__(self, scopes: Scopes, masks: list[Node]) -> None:
         self.masks = masks
         self.recipe = Recipe()
@@ -65,7 +67,7 @@ class _Writer:
         if node not in self._names:
             self._names[node] = f"%{len(self._names)}"
             if len(self._names) > _MOST_STEPS:
-                raise _Unsteady
+                raise _DiffersByLayer
             self.steps.append(self._step(node))
         return self._names[node]
 
@@ -74,7 +76,7 @@ class _Writer:
         if isinstance(value, int | torch.SymInt | torch.Size):
             return self._numbers(value if isinstance(value, torch.Size) else [value])
         if not self._scopes.is_settled(node) or value.requires_grad:
-            raise _Unsteady
+            raise _DiffersByLayer
         if match.kind(node) not in REPEATABLE or not self._reads_known_values(node):
             return self._source(node)
 
@@ -101,6 +103,6 @@ class _Writer:
         # A float that several calls read is more likely to be one layer's activation.
         is_mask = not fake_value(node).is_floating_point() or fake_value(node).dim() == 4
         if not (is_argument or (is_mask and len(readers(origin)) > 1)):
-            raise _Unsteady
+            raise _DiffersByLayer
         self.recipe.sources.append(node)
         return "source"

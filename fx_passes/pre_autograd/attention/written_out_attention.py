@@ -53,7 +53,8 @@ def _fuse(softmax: Node, scopes: Scopes, context: Context) -> str | None:
     steps = _Steps()
     second = _follow_weights(softmax, steps)
     first = _follow_scores(softmax, steps, scopes)
-    if not (first and second and (found := _attention(first, second, steps))):
+    found = _attention(first, second, steps) if first and second else None
+    if first is None or found is None:
         return None
 
     # The operator reads all of these where the second product stood.
@@ -62,7 +63,8 @@ def _fuse(softmax: Node, scopes: Scopes, context: Context) -> str | None:
     read += [factor for factor, _ in steps.factors]
     if not all(scopes.is_settled(node, since=first) for node in read):
         return None
-    if not (description := fusing.replace(found, scopes, context)):
+    description = fusing.replace(found, scopes, context)
+    if description is None:
         return None
     for node in steps.nodes:  # Those that change a tensor or draw numbers would still run.
         if not node._erased and (match.is_in_place(node) or match.kind(node) == "dropout"):
@@ -95,6 +97,7 @@ def _follow_weights(node: Node, steps: _Steps) -> Node | None:
 
 
 def _passes_on(node: Node) -> bool:
+    """Whether it gives its operand's values, but for rounding."""
     return match.is_cast(node) or match.is_same_values(node)
 
 
@@ -107,7 +110,8 @@ def _follow_scores(softmax: Node, steps: _Steps, scopes: Scopes) -> Node | None:
     node = softmax.args[0] if softmax.args else None
     while isinstance(node, Node) and is_tensor(node) and shape_of(node) == shape_of(softmax):
         # After the statement `x.mul_(2)`, Dynamo's nodes go on reading `x`.
-        for edit in sorted((user for user in readers(node) if user is not reader), reverse=True):
+        other_readers = [user for user in readers(node) if user is not reader]
+        for edit in sorted(other_readers, reverse=True):
             is_statement = match.is_in_place(edit) and not edit.users and edit < reader
             if not is_statement or _step(edit, steps, scopes) is not node:
                 return None
@@ -130,8 +134,10 @@ def _step(node: Node, steps: _Steps, scopes: Scopes) -> Node | None:
         return _fill_step(node, steps, scopes)
     if kind not in ("mul", "div", "add") or len(node.args) != 2:
         return None
-    commutes = kind != "div" and not match.is_in_place(node)
-    for scores, other in [node.args, node.args[::-1]] if commutes else [node.args]:
+    orders = [node.args]
+    if kind != "div" and not match.is_in_place(node):
+        orders.append(node.args[::-1])
+    for scores, other in orders:
         if not (isinstance(scores, Node) and _is_scores(scores)):
             continue
         is_taken = _add_step(other, steps) if kind == "add" else _scale_step(other, kind, steps)
@@ -179,9 +185,9 @@ def _constant(value: Any, scopes: Scopes) -> float | None:
 
 
 def _add_step(addend: object, steps: _Steps) -> bool:
-    if not (isinstance(addend, Node) and is_plain(addend) and steps.scale == 1) or steps.factors:
-        return False
-    if not fake_value(addend).is_floating_point():
+    """Take in a mask that is added, unless the sum is scaled afterwards."""
+    is_float = is_plain(addend) and fake_value(addend).is_floating_point()
+    if not (isinstance(addend, Node) and is_float) or steps.scale != 1 or steps.factors:
         return False
     steps.addends.append(addend)
     softmax = next(node for node in steps.nodes if match.kind(node) == "softmax")
@@ -192,6 +198,7 @@ def _add_step(addend: object, steps: _Steps) -> bool:
 
 
 def _scale_step(factor: object, kind: str, steps: _Steps) -> bool:
+    """Take in a product or a quotient, if it is with one number."""
     value = fake_value(factor)
     is_one_number = is_plain(factor) and value.dim() == 0
     if isinstance(factor, Node) and is_one_number and not value.requires_grad:
@@ -241,7 +248,8 @@ class _Labelled(NamedTuple):
         last = [label for label in self.labels if label not in leading]
         if len(last) != 1:
             return None
-        return Operand(self.node, tuple(map(self.labels.index, leading + last)))
+        order = tuple(self.labels.index(label) for label in leading + last)
+        return Operand(self.node, order)
 
     def width_in(self, operand: Operand) -> str:
         return self.labels[operand.order[-1]]
@@ -260,7 +268,8 @@ def _labelled(product: Node) -> list[_Labelled] | None:
     found = [_Labelled(*pair) for pair in zip((*factors, product), labels)]
     for node, letters in found:
         has_rank = is_plain(node) and fake_value(node).dim() == rank
-        if not (has_rank and letters.isalpha() and len(set(letters)) == len(letters) == rank):
+        has_a_letter_an_axis = letters.isalpha() and len(set(letters)) == len(letters) == rank
+        if not (has_rank and has_a_letter_an_axis):
             return None
     return found
 
@@ -270,7 +279,9 @@ def _query_and_key(first: Node) -> tuple[Operand, Operand] | None:
         return None
     *factors, scores = labelled
     *outer, rows, columns = list(scores.labels)
-    queries, keys = sorted(factors, key=lambda factor: rows not in factor.labels)
+    queries, keys = factors
+    if rows in keys.labels and rows not in queries.labels:
+        keys, queries = factors
     query = queries.operand([*outer, rows])
     key = keys.operand([*outer, columns])
     if not (query and key) or queries.width_in(query) != keys.width_in(key):
@@ -282,7 +293,9 @@ def _value_and_result(second: Node, weights_node: Node) -> tuple[Operand, Operan
     if not (labelled := _labelled(second)):
         return None
     *factors, results = labelled
-    weights, values = sorted(factors, key=lambda factor: factor.node is not weights_node)
+    weights, values = factors
+    if values.node is weights_node and weights.node is not weights_node:
+        values, weights = factors
     *outer, rows, columns = list(weights.labels)
     value = values.operand([*outer, columns])
     result = results.operand([*outer, rows])
@@ -309,8 +322,17 @@ def _attention(first: Node, second: Node, steps: _Steps) -> Attention | None:
         return None
     if not _fits(query.value, key.value, value.value, dtype):
         return None
-    given = steps.scale, steps.keep_prob, masking, steps.factors
-    return Attention(result, query, key, value, *given, is_written_out=True)
+    return Attention(
+        result=result,
+        query=query,
+        key=key,
+        value=value,
+        scale=steps.scale,
+        keep_prob=steps.keep_prob,
+        masking=masking,
+        factors=steps.factors,
+        is_written_out=True,
+    )
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> bool:

@@ -15,7 +15,10 @@ and it is given their indices: one graph serves every batch.
 | `attentions.py` | reads a call of attention, which is the one operator that may mix rows     |
 | `known.py`      | finds what can be computed before the graph: masks and labels              |
 | `conditions.py` | recognises the operators that need only some rows, and says which          |
-| `analysis.py`   | decides from all that which nodes are packed, or why none can be           |
+| `analysis.py`   | decides from all that which nodes are packed                               |
+| `padding.py`    | is the pass: it packs those, or says why none can be                       |
 | `packing.py`    | rewrites the graph                                                         |
-| `live_rows.py`  | finds a batch's live rows, at each call                                    |
+| `row_inputs.py` | adds the graph's new inputs, such as the indices of the live rows          |
+| `live_rows.py`  | finds a batch's live rows and makes those inputs, before each call         |
+| `sequences.py`  | reads a batch's attention mask for that                                    |
 """

@@ -11,25 +11,24 @@ rows that needed rows attend to. The head and what follows it hold only the need
     body     x x x x . . .      the last token predicts nothing
     head     . . x x . . .      only the answer has labels
 
-After the head, a stage is named by a window, such as `[:, :-1]`, and has all needed rows within it.
+A *window* is a slice of the positions, such as `[:, :-1]`. Each stage but the body is named by one,
+and has all the needed rows within it.
 """
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from ...._torch_private import StorageWeakRef
 from ...graph import match, nodes
 from ...graph.nodes import fake_value, is_tensor, shape_of
-from ...graph.scopes import Scopes, is_plain, readers
+from ...graph.scopes import Scopes, is_plain, readers, storage_of
 from ...head.rewriting import MANY_CLASSES
 from . import attentions
 from .attentions import Attention
 from .axes import Axes, Grid, Window
-from .conditions import Condition, Everything, Need, condition_on
+from .conditions import AllRows, Condition, Need, condition_on
 from .known import Known
 from .row_wise import (
     LOSSES,
@@ -47,6 +46,7 @@ BODY: Stage = None
 
 @dataclass
 class Analysis:
+    scopes: Scopes
     grid: Grid
     known: Known
     before_attention: set[Node]  # The attentions, and all that they are computed from.
@@ -59,8 +59,28 @@ class Analysis:
     needs: dict[Node, Need] = field(default_factory=lambda: defaultdict(frozenset))
     stages: dict[Node, Stage] = field(default_factory=dict)  # Of the nodes that are packed.
 
-    def needing_everything(self, node: Node) -> list[Node]:
-        return [need.by for need in self.needs[node] if isinstance(need, Everything)]
+    @property
+    def output(self) -> Node:
+        """That of the whole graph, and not of a checkpoint's body."""
+        return self.scopes.nodes[-1]
+
+    @property
+    def packs_body(self) -> bool:
+        return BODY in self.stages.values()
+
+    def has_padding_masks(self) -> bool:
+        """Whether each attention has a mask that comes with the batch, and so shows its padding."""
+        masks = {attention.visibility.source for attention in self.attentions.values()}
+        if not masks:
+            return False
+        return all(isinstance(mask, Node) and self.known.depends_on_data(mask) for mask in masks)
+
+    def readers_of_all_rows(self, node: Node) -> list[Node]:
+        """The later nodes for whose sake every row of this one must be computed."""
+        return [need.reader for need in self.needs[node] if isinstance(need, AllRows)]
+
+    def needs_only_some_rows(self, node: Node) -> bool:
+        return bool(self.needs[node]) and not self.readers_of_all_rows(node)
 
     def windows_of(self, node: Node) -> set[Window]:
         """Those of its result and of the operands whose rows it reads."""
@@ -78,75 +98,89 @@ class Analysis:
 
     def conditions(self, stage: Stage) -> list[Condition]:
         """The stage's rows are those that any of these needs."""
-        # The body has the rows of every later stage too.
-        packed = [node for node, at in self.stages.items() if stage is BODY or at is not BODY]
-        needs = {self.needs[node] for node in packed}
-        found = {x for need in needs for x in need if isinstance(x, Condition)}
-        return [x for x in found if stage is None or x.axes.window[: len(stage)] == stage]
+        if stage is None:  # The body has the rows of every later stage too.
+            return self._conditions_on(self.stages)
+        later_nodes = [node for node in self.stages if self.stages[node] is not BODY]
+        conditions = self._conditions_on(later_nodes)
+        return [x for x in conditions if x.axes.window[: len(stage)] == stage]
+
+    def _conditions_on(self, packed: Iterable[Node]) -> list[Condition]:
+        needs = {self.needs[node] for node in packed}  # Most nodes share theirs.
+        return _conditions_in(frozenset().union(*needs))
 
 
 def grid_in(scopes: Scopes) -> Grid | None:
-    """That of the first attention, or else of the head."""
-    grid = next(filter(None, map(attentions.grid_of, scopes.nodes)), None)
-    if grid is None and (heads := [node for node in scopes.nodes if _is_wide_product(node)]):
-        leading = shape_of(heads[-1])[:-1]
-        if len(leading) in (1, 2):
-            grid = Grid(1, *leading, is_flat=True) if len(leading) == 1 else Grid(*leading)
-    return grid if grid and grid.length not in (0, 1) and grid.batch != 0 else None
+    """The batch's shape, as the first attention has it, or else the head."""
+    grid = _grid_of_first_attention(scopes) or _grid_of_head(scopes)
+    if grid is None or grid.batch == 0 or grid.length in (0, 1):
+        return None
+    return grid
+
+
+def _grid_of_first_attention(scopes: Scopes) -> Grid | None:
+    for node in scopes.nodes:
+        if grid := attentions.grid_of(node):
+            return grid
+    return None
+
+
+def _grid_of_head(scopes: Scopes) -> Grid | None:
+    heads = [node for node in scopes.nodes if _is_wide_product(node)]
+    if not heads:
+        return None
+    rows = shape_of(heads[-1])[:-1]
+    if len(rows) == 1:
+        return Grid(batch=1, length=rows[0], is_flat=True)
+    return Grid(*rows) if len(rows) == 2 else None
 
 
 def analyse(scopes: Scopes, grid: Grid, results_may_be_zeros: bool) -> Analysis:
     """With `results_may_be_zeros`, the graph's outputs are not needed at padded positions."""
-    before_attention = _ancestors(filter(attentions.grid_of, scopes.nodes), scopes)
-    analysis = Analysis(grid, Known(scopes, grid), before_attention)
+    attention_calls = [node for node in scopes.nodes if attentions.grid_of(node)]
+    analysis = Analysis(scopes, grid, Known(scopes, grid), _ancestors(attention_calls, scopes))
     for node in scopes.nodes:
-        _follow_rows(node, analysis, scopes)
-    results_may_be_zeros &= has_masks(analysis)
+        _follow_rows(node, analysis)
+    _mark_results_needed(analysis, results_may_be_zeros and analysis.has_padding_masks())
     for node in reversed(scopes.nodes):
-        if node is scopes.nodes[-1]:
-            _need_results(node, analysis, results_may_be_zeros)
-        else:
-            _need_operands(node, analysis, scopes)
-    _choose_stages(analysis, scopes)
+        _mark_operands_needed(node, analysis)
+    _choose_stages(analysis)
     return analysis
-
-
-def has_masks(analysis: Analysis) -> bool:
-    """Whether each attention has a mask that comes with the batch, and so tells what is padding."""
-    masks = {found.sight.source for found in analysis.attentions.values()}
-    depends_on_data = analysis.known.depends_on_data
-    return bool(masks) and all(isinstance(x, Node) and depends_on_data(x) for x in masks)
 
 
 # Forwards
 
 
-def _follow_rows(node: Node, analysis: Analysis, scopes: Scopes) -> None:
-    origin = _origin_of(node, scopes)
+def _follow_rows(node: Node, analysis: Analysis) -> None:
+    """Note where the node's result has the rows, and by which rule it keeps them apart."""
+    origin = _origin_of(node, analysis.scopes)
     if origin in analysis.axes:
         analysis.origins[node] = origin
         analysis.axes[node] = analysis.axes[origin]
         return
-    rule = _rule_of(node, analysis, scopes)
-    if rule and _is_undisturbed(node, rule, scopes):
+    if attentions.grid_of(node) == analysis.grid:
+        rule = _rule_of_attention(node, analysis)
+    else:
+        rule = _rule_of(node, analysis)
+    if rule and _is_safe_from_writes(node, rule, analysis.scopes):
         analysis.rules[node] = rule
         if rule.axes:
             analysis.axes[node] = rule.axes
         return
     if analysis.attentions.pop(node, None):
         analysis.refusals[node] = "has an operand that is changed in place"
-    may_be_hidden = _may_be_a_hidden_state(node, analysis, scopes)
-    if may_be_hidden and (axes := analysis.grid.axes_of(shape_of(node))):
+    # No rows lead here, but they may start here, as they do after an embedding.
+    if axes := _axes_if_hidden_state(node, analysis):
         analysis.axes[node] = axes
 
 
 def _origin_of(node: Node, scopes: Scopes) -> Node | None:
+    """The node whose value this one only hands on, if there is one."""
     if node.op == "placeholder":
         return scopes.argument_for(node)
     if not is_one_of_several(node):
         return None
-    several = node.all_input_nodes[0]
-    return scopes.result_of(node) if scopes.is_checkpoint(several) else several
+    call = node.all_input_nodes[0]
+    return scopes.result_of(node) if scopes.is_checkpoint(call) else call
 
 
 def _ancestors(start: Iterable[Node], scopes: Scopes) -> set[Node]:
@@ -159,29 +193,32 @@ def _ancestors(start: Iterable[Node], scopes: Scopes) -> set[Node]:
     return nodes.reached(start, operands)
 
 
-def _rule_of(node: Node, analysis: Analysis, scopes: Scopes) -> RowWise | None:
-    grid = analysis.grid
-    if attentions.grid_of(node) == grid:
-        found = attentions.attention_in(node, grid, scopes, analysis.known)
-        if isinstance(found, str):
-            analysis.refusals[node] = found
-            return None
-        analysis.attentions[node] = found
-        operands = {x.node: attentions.axes_of(x, grid) for x in found.operands}
-        return RowWise(attentions.axes_of(found.operands[0], grid), operands)
+def _rule_of_attention(node: Node, analysis: Analysis) -> RowWise | None:
+    """It is row-wise too, once each row's keys are among the live rows."""
+    attention = attentions.attention_in(node, analysis.known)
+    if isinstance(attention, str):
+        analysis.refusals[node] = attention
+        return None
+    analysis.attentions[node] = attention
+    operands = {x.node: attentions.axes_of(x, analysis.grid) for x in attention.operands}
+    query = attention.operands[0]
+    return RowWise(attentions.axes_of(query, analysis.grid), operands)
+
+
+def _rule_of(node: Node, analysis: Analysis) -> RowWise | None:
     if not node.op.startswith("call"):
         return None
     source = next((x for x in value_operands(node) if x in analysis.axes), None)
     if source is None:
         return None
-    rule = rule_for(node, source, analysis.axes[source], grid)
+    rule = rule_for(node, source, analysis.axes[source], analysis.grid)
     # The body has no windows. Work inside one would be left to run on the zeros of dead rows.
     if rule and rule.axes and rule.axes.window and node in analysis.before_attention:
         return None
     return rule
 
 
-def _is_undisturbed(node: Node, rule: RowWise, scopes: Scopes) -> bool:
+def _is_safe_from_writes(node: Node, rule: RowWise, scopes: Scopes) -> bool:
     """Packing makes copies, so a write must not be meant for anyone who reads the original."""
     if not all(map(is_plain, value_operands(node))):
         return False
@@ -195,135 +232,163 @@ def _is_unshared(node: Node) -> bool:
     is_new = is_plain(node) and node.op.startswith("call") and not is_one_of_several(node)
     if not is_new or len(readers(node)) != 1:
         return False
-    viewed = [x for x in node.all_input_nodes if is_plain(x) and _storage(x) == _storage(node)]
+    viewed = [x for x in node.all_input_nodes if is_plain(x) and storage_of(x) == storage_of(node)]
     return all(map(_is_unshared, viewed))
 
 
-def _storage(value: object) -> object:
-    return StorageWeakRef(fake_value(value).untyped_storage()) if is_plain(value) else None
-
-
-def _may_be_a_hidden_state(node: Node, analysis: Analysis, scopes: Scopes) -> bool:
+def _axes_if_hidden_state(node: Node, analysis: Analysis) -> Axes | None:
+    """For a float tensor of the batch's shape, if it is no mask. A wrong guess costs only speed."""
     if not (is_plain(node) and shape_of(node) and fake_value(node).is_floating_point()):
-        return False
-    return scopes.argument_for(node) is None and not analysis.known.has(node, node.next)
+        return None
+    if analysis.scopes.argument_for(node) or analysis.known.has(node, node.next):
+        return None
+    return analysis.grid.axes_of(shape_of(node))
 
 
 # Backwards
 
 
-def _need_results(output: Node, analysis: Analysis, may_be_zeros: bool) -> None:
+def _mark_results_needed(analysis: Analysis, may_be_zeros: bool) -> None:
+    output = analysis.output
     inputs = output.graph.find_nodes(op="placeholder")
-    holders = Counter(map(_storage, {*output.all_input_nodes, *inputs}))
+    visible = {*output.all_input_nodes, *inputs}
+    tensors_per_storage = Counter(storage_of(x) for x in visible if is_plain(x))
     for result in output.all_input_nodes:
-        if result in analysis.axes:
-            # Unpacking gives a new tensor, so it must have shared its memory with none.
-            is_alone = holders[_storage(result)] == 1 and result not in inputs
-            is_spared = may_be_zeros and is_alone
-            need = Condition(output, analysis.axes[result]) if is_spared else Everything(output)
-            analysis.needs[result] |= {need}
+        if result not in analysis.axes:
+            continue
+        # Unpacking gives a new tensor, so the result must have shared its memory with none.
+        is_alone = is_plain(result) and tensors_per_storage[storage_of(result)] == 1
+        if may_be_zeros and is_alone and result not in inputs:
+            analysis.needs[result] |= {Condition(output, analysis.axes[result])}
+        else:
+            analysis.needs[result] |= {AllRows(output)}
 
 
-def _need_operands(node: Node, analysis: Analysis, scopes: Scopes) -> None:
+def _mark_operands_needed(node: Node, analysis: Analysis) -> None:
+    """Pass on what is needed of the node, which is complete by now, to its operands."""
+    needs = analysis.needs
     if node in analysis.origins:
-        analysis.needs[analysis.origins[node]] |= analysis.needs[node]
+        needs[analysis.origins[node]] |= needs[node]
         return
-    if node.op == "output" or scopes.is_checkpoint(node):
+    if node.op == "output" or analysis.scopes.is_checkpoint(node):
         return
     rule = analysis.rules.get(node)
-    if rule and rule.axes is None:
-        analysis.needs[node] = frozenset([Everything(node)])
-    need = analysis.needs[node]
-    needs_all = rule is None or bool(analysis.needing_everything(node))
-    for operand in value_operands(node):
+    if rule and rule.axes is None:  # A loss that is summed up.
+        needs[node] = frozenset([AllRows(node)])
+    is_needed_whole = rule is None or bool(analysis.readers_of_all_rows(node))
+
+    for operand in _operands_with_rows(node, analysis):
         axes = analysis.axes.get(operand)
-        if axes is None or _is_repeated_head(operand, node, analysis):
-            continue
         condition = None
-        if needs_all:
+        if axes and is_needed_whole:
             condition = condition_on(operand, axes, node, rule, analysis.known)
-        if condition and kind_of(node) in LOSSES:
-            # It gives 0 for a row with no label, as unpacking does, so it can be packed itself.
-            need = frozenset([condition, *(x for x in need if isinstance(x, Condition))])
-            analysis.needs[node] = need
         if condition and kind_of(node) not in LOSSES:
-            analysis.needs[operand] |= {condition}
-        elif rule and rule.operands.get(operand) == axes:
-            analysis.needs[operand] |= _in_brief(need)
+            needs[operand] |= {condition}
+            continue
+        if condition:
+            # A loss gives 0 for a row with no label, as unpacking does, so it can be packed itself.
+            needs[node] = frozenset([condition, *_conditions_in(needs[node])])
+        if rule and axes and rule.operands.get(operand) == axes:
+            needs[operand] |= _simplified(needs[node])
         else:
-            analysis.needs[operand] |= {Everything(node)}
-    if found := analysis.attentions.get(node):
-        for operand in set(analysis.rules[node].operands) - set(value_operands(node)):
-            is_followed = analysis.axes.get(operand) == analysis.rules[node].operands[operand]
-            analysis.needs[operand] |= _in_brief(need) if is_followed else {Everything(found.node)}
+            needs[operand] |= {AllRows(node)}
 
 
-def _is_repeated_head(operand: Node, node: Node, analysis: Analysis) -> bool:
-    """Whether a packed attention will read its key or value from before they are repeated."""
-    if node not in analysis.attentions or analysis.needing_everything(node):
-        return False
-    return operand not in analysis.rules[node].operands
+def _operands_with_rows(node: Node, analysis: Analysis) -> list[Node]:
+    """Those that the node reads, or will read once it is packed."""
+    given = [x for x in value_operands(node) if x in analysis.axes]
+    if node not in analysis.attentions:
+        return given
+    # A packed attention reads its key and its value from before their heads are repeated.
+    packed = analysis.rules[node].operands
+    unrepeated = [x for x in packed if x not in value_operands(node)]
+    if not analysis.readers_of_all_rows(node):
+        given = [x for x in given if x in packed]
+    return given + unrepeated
 
 
-def _in_brief(need: Need) -> Need:
+def _conditions_in(need: Need) -> list[Condition]:
+    return [x for x in need if isinstance(x, Condition)]
+
+
+def _simplified(need: Need) -> Need:
     """One reason to need all the rows is enough, and it is kept for `explain`."""
-    reasons = [x for x in need if isinstance(x, Everything)]
-    return frozenset([min(reasons, key=lambda x: x.by.name)]) if reasons else need
+    reasons = [x for x in need if isinstance(x, AllRows)]
+    if not reasons:
+        return need
+    return frozenset([min(reasons, key=lambda reason: reason.reader.name)])
 
 
 # The stages
 
 
-def _choose_stages(analysis: Analysis, scopes: Scopes) -> None:
-    def can_be_packed(node: Node) -> bool:
-        return bool(analysis.needs[node]) and not analysis.needing_everything(node)
-
-    packs_body = bool(analysis.attentions) and not analysis.refusals
-    packs_body &= all(map(can_be_packed, analysis.attentions))
-    heads = _heads(scopes)
-    for node in filter(lambda x: x in analysis.rules or x in analysis.origins, scopes.nodes):
+def _choose_stages(analysis: Analysis) -> None:
+    stages = analysis.stages
+    packs_body = _can_pack_attentions(analysis)
+    heads = _heads(analysis.scopes)
+    for node in analysis.scopes.nodes:
+        if node not in analysis.rules and node not in analysis.origins:
+            continue
         origin = analysis.origins.get(node)
-        if origin and node.op != "placeholder":
-            if origin in analysis.stages:
-                analysis.stages[node] = analysis.stages[origin]
-            continue
-        if not can_be_packed(node):
-            continue
-        conditions = [x for x in analysis.needs[node] if isinstance(x, Condition)]
-        operands = [origin] if origin else analysis.rules[node].operands
-        follows_head = any(analysis.stages.get(x, BODY) is not BODY for x in operands)
-        # Returned logits have about the body's rows, so they need no stage of their own.
-        is_head = node in heads and all(x.test for x in conditions)
-        has_window = any(analysis.windows_of(node))
-        if node not in analysis.before_attention and (is_head or follows_head or has_window):
-            analysis.stages[node] = _window_around([x.axes.window for x in conditions])
-        elif packs_body:
-            analysis.stages[node] = BODY
-    if not packs_body and heads.isdisjoint(analysis.stages):
-        analysis.stages.clear()
+        if origin and node.op != "placeholder":  # One of several results is packed if they are.
+            if origin in stages:
+                stages[node] = stages[origin]
+        elif analysis.needs_only_some_rows(node):
+            if _is_after_the_body(node, heads, analysis):
+                conditions = _conditions_in(analysis.needs[node])
+                stages[node] = _common_prefix([x.axes.window for x in conditions])
+            elif packs_body:
+                stages[node] = BODY
+    if not packs_body and heads.isdisjoint(stages):
+        stages.clear()  # Without a matmul among it, the rest would not repay its gathers.
 
 
-def _window_around(windows: list[Window]) -> Window:
-    """The slices with which all of them begin."""
-    shared = itertools.takewhile(lambda slices: len(set(slices)) == 1, zip(*windows))
-    return tuple(slices[0] for slices in shared)
+def _can_pack_attentions(analysis: Analysis) -> bool:
+    if analysis.refusals or not analysis.attentions:
+        return False
+    return all(map(analysis.needs_only_some_rows, analysis.attentions))
+
+
+def _is_after_the_body(node: Node, heads: set[Node], analysis: Analysis) -> bool:
+    """Whether it can do with the needed rows, without those that they attend to."""
+    if node in analysis.before_attention:
+        return False
+    # Returned logits have about the body's rows, so they need no stage of their own.
+    is_returned = any(need.is_result for need in analysis.needs[node])
+    if (node in heads and not is_returned) or any(analysis.windows_of(node)):
+        return True
+    origin = analysis.origins.get(node)
+    operands = [origin] if origin else analysis.rules[node].operands
+    return any(analysis.stages.get(x, BODY) is not BODY for x in operands)
+
+
+def _common_prefix(windows: list[Window]) -> Window:
+    """The slices with which all of them begin. That window holds each of them."""
+    shared = []
+    for slices in zip(*windows):
+        if len(set(slices)) > 1:
+            break
+        shared.append(slices[0])
+    return tuple(shared)
 
 
 def _is_wide_product(node: Node) -> bool:
-    """Whether it gives many more classes than it is given features."""
+    """Whether it is a matmul that gives many more classes than it is given features."""
     if kind_of(node) not in PRODUCTS or not is_tensor(node) or len(shape_of(node)) < 2:
         return False
     position = 1 if kind_of(node) == "addmm" else 0  # That has its bias first.
-    features = node.args[position] if node.args else None
-    if not is_tensor(features):
+    hidden = node.args[position] if node.args else None
+    if not is_tensor(hidden):
         return False
-    sizes = shape_of(features)[-1], shape_of(node)[-1]
-    are_fixed = all(isinstance(size, int) for size in sizes)
-    return are_fixed and sizes[1] >= max(MANY_CLASSES, 2 * sizes[0])
+    features = shape_of(hidden)[-1]
+    classes = shape_of(node)[-1]
+    if not (isinstance(features, int) and isinstance(classes, int)):
+        return False
+    return classes >= max(MANY_CLASSES, 2 * features)
 
 
 def _heads(scopes: Scopes) -> set[Node]:
     """The wide products that no other product follows."""
     products = [node for node in scopes.nodes if kind_of(node) in PRODUCTS]
-    operands = (x for node in products for x in node.all_input_nodes)
+    operands = [x for node in products for x in node.all_input_nodes]
     return set(filter(_is_wide_product, products)) - _ancestors(operands, scopes)

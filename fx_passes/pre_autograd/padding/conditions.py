@@ -23,18 +23,19 @@ from .axes import Axes, rows_first, size_at
 from .known import Known
 from .row_wise import LOSSES, RowWise, kind_of
 
-# Given the axes, the shape of the rows inside their window, and the condition's values.
+# Gives (batch, length) truth values: which rows are needed. It is called with the condition's axes,
+# that shape inside their window, and the condition's values.
 Test = Callable[..., Tensor]
 
 
 @dataclass(frozen=True, eq=False)
 class Condition:
-    """Some rows are needed."""
+    """`reader` needs the rows for which `test` holds."""
 
-    by: Node
+    reader: Node
     axes: Axes
     test: Test | None = None  # None for a result, of which the rows that are no padding are needed.
-    values: tuple[Any, ...] = ()
+    values: tuple[Any, ...] = ()  # Nodes and constants. The test is given each batch's.
 
     @property
     def is_result(self) -> bool:
@@ -42,14 +43,14 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class Everything:
-    """All rows are needed."""
+class AllRows:
+    """`reader` needs every row."""
 
-    by: Node
+    reader: Node
     is_result = False
 
 
-Need = frozenset[Condition | Everything]  # A row is needed if any of these says so.
+Need = frozenset[Condition | AllRows]  # A row is needed if any of these says so.
 
 
 def _differs(axes: Axes, shape: torch.Size, x: Tensor, number: int) -> Tensor:
@@ -61,7 +62,7 @@ def _equals(axes: Axes, shape: torch.Size, x: Tensor, number: int) -> Tensor:
 
 
 def _in_any_column(truths: Tensor, axes: Axes, shape: torch.Size) -> Tensor:
-    return rows_first(truths, truths.dim(), axes.places, *shape).reshape(*shape, -1).any(-1)
+    return rows_first(truths, truths.dim(), axes.dims, *shape).reshape(*shape, -1).any(-1)
 
 
 def _picked(axes: Axes, shape: torch.Size, *index: Any) -> Tensor:
@@ -81,6 +82,11 @@ def condition_on(
         return None
     if kind in LOSSES:
         return _of_labels(operand, node, rule, known)
+    return _of_mask(operand, axes, node, known)
+
+
+def _of_mask(operand: Node, axes: Axes, node: Node, known: Known) -> Condition | None:
+    kind = kind_of(node)
     if node.args.count(operand) != 1 or node.kwargs:
         return None
     if kind == "mul":
@@ -114,7 +120,7 @@ def _keeps_zeros(node: Node, scopes: Scopes) -> bool:
 
 def has_one_value_a_row(mask: Node, axes: Axes) -> bool:
     shape = shape_of(mask)
-    others = (shape[axis] for axis in range(-len(shape), 0) if axis not in axes.places)
+    others = (shape[axis] for axis in range(-len(shape), 0) if axis not in axes.dims)
     return size_at(shape, axes.position) != 1 and all(size == 1 for size in others)
 
 
@@ -131,13 +137,13 @@ def _of_index(operand: Node, axes: Axes, node: Node, known: Known) -> Condition 
     # The result may be a view. A write through it would not reach the operand's packed rows.
     if not known.scopes.is_settled(operand, since=node):
         return None
-    grid = known.grid
     index = node.args[1]
-    rank = len(shape_of(operand))
-    leads = axes.position == 1 - rank and (axes.batch == -rank or grid.batch == 1)
-    if node.args[0] is not operand or not (leads and isinstance(index, tuple) and len(index) > 1):
+    if node.args[0] is not operand or not isinstance(index, tuple) or len(index) < 2:
         return None
-    if grid.batch == 1 and shape_of(operand)[0] != 1:
+    shape = shape_of(operand)
+    has_batch_first = shape[0] == 1 if known.grid.batch == 1 else axes.batch == -len(shape)
+    has_positions_second = axes.position == 1 - len(shape)
+    if not (has_batch_first and has_positions_second):
         return None
 
     def takes_one_axis(item: object) -> bool:

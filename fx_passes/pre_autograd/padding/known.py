@@ -33,37 +33,41 @@ _HOST = torch.device("cpu")
 
 
 class Known:
+    """The nodes whose values follow from the inputs alone, and so can be computed beforehand."""
+
     def __init__(self, scopes: Scopes, grid: Grid) -> None:
         self.scopes = scopes
         self.grid = grid
         self._inputs = list(scopes.nodes[-1].graph.find_nodes(op="placeholder"))
         self.symbols = Symbols(self._inputs)
-        self._writers = [node for node in scopes.nodes if match.is_in_place(node)]
-        self._forms: dict[Node, int] = {}
-        self._numbers: dict[Hashable, int] = {}
-        # What an unknown operator writes to is unknown too, and so is all that is made from it.
-        self._spoilt: set[Node] = set()
+        self._number_of_node: dict[Node, int] = {}
+        self._number_of_key: dict[Hashable, int] = {}
+        self._nodes: set[Node] = set()
+        self._unknown_writers: set[Node] = set()
+        self._find_nodes()
+
+    def _find_nodes(self) -> None:
+        """A tensor that an unknown node writes to is unknown too, so this takes several rounds."""
+        writers = {node for node in self.scopes.nodes if match.is_in_place(node)}
         while True:
-            self._nodes: set[Node] = set()
-            for node in scopes.nodes:
+            self._nodes = set()
+            for node in self.scopes.nodes:
                 if self._is_known(node):
                     self._nodes.add(node)
-            spoilt = set(self._writers) - self._nodes
-            if spoilt == self._spoilt:
-                break
-            self._spoilt = spoilt
+            if writers - self._nodes == self._unknown_writers:
+                return
+            self._unknown_writers = writers - self._nodes
 
     def __contains__(self, node: Node) -> bool:
         return node in self._nodes
 
     def has(self, value: Any, user: Node) -> bool:
-        """Whether it can be computed beforehand, just as `user` sees it."""
-        found: list[Node] = []
-        map_arg(value, found.append)
-        return all(
-            node in self._nodes and (not is_plain(node) or self.scopes.is_settled(node, user))
-            for node in found
-        )
+        """Whether each node in `value` can be computed beforehand, just as `user` sees it."""
+        for node in _nodes_in(value):
+            is_changed_later = is_plain(node) and not self.scopes.is_settled(node, since=user)
+            if node not in self._nodes or is_changed_later:
+                return False
+        return True
 
     def _is_known(self, node: Node) -> bool:
         value = fake_value(node)
@@ -78,7 +82,7 @@ class Known:
         if isinstance(value, Tensor):
             if value.requires_grad or self.scopes.has_hidden_writer(node):
                 return False
-            if not self._spoilt.isdisjoint(self.scopes.writers(node)):
+            if not self._unknown_writers.isdisjoint(self.scopes.writers(node)):
                 return False
         is_operator = not _OPERATORS.isdisjoint((match.kind(node), kind_of(node)))
         return is_operator and not node.meta.get("unbacked_bindings")
@@ -86,23 +90,29 @@ class Known:
     def _is_known_input(self, node: Node) -> bool:
         if not self.scopes.is_settled(node) or fake_value(node).requires_grad:
             return False
-        is_float = fake_value(node).is_floating_point()
-        is_activation = bool(shape_of(node) and self.grid.axes_of(shape_of(node)))
-        return not (is_float and (is_activation or tensors.is_module_state(node)))
+        if not fake_value(node).is_floating_point():
+            return True
+        # A float may be a mask, but not if it looks like a hidden state or is a frozen weight.
+        is_hidden_state = bool(shape_of(node) and self.grid.axes_of(shape_of(node)))
+        return not (is_hidden_state or tensors.is_module_state(node))
 
-    def form_of(self, node: Node) -> int:
+    def value_number(self, node: Node) -> int:
         """Equal for nodes that are made alike, as a mask is that each layer makes for itself."""
         node = self.scopes.outer(node)
-        if node not in self._forms:
-            form: Hashable = node
-            is_written = is_plain(node) and self.scopes.writers(node)
-            if _is_size(node):
-                form = size_of(fake_value(node))
-            elif node.op != "placeholder" and not is_written:
-                arguments = map_arg((node.args, node.kwargs), lambda x: f"%{self.form_of(x)}")
-                form = node.target, repr(arguments)
-            self._forms[node] = self._numbers.setdefault(form, len(self._numbers))
-        return self._forms[node]
+        if node not in self._number_of_node:
+            key = self._key_of(node)
+            number = self._number_of_key.setdefault(key, len(self._number_of_key))
+            self._number_of_node[node] = number
+        return self._number_of_node[node]
+
+    def _key_of(self, node: Node) -> Hashable:
+        if _is_size(node):
+            return size_of(fake_value(node))
+        is_written = is_plain(node) and self.scopes.writers(node)
+        if node.op == "placeholder" or is_written:
+            return node
+        arguments = map_arg((node.args, node.kwargs), lambda x: f"%{self.value_number(x)}")
+        return node.target, repr(arguments)
 
     def sources_of(self, values: Any) -> set[Node]:
         """All the nodes that it takes to compute those among `values`."""
@@ -113,9 +123,7 @@ class Known:
             writers = self.scopes.writers(node) if is_plain(node) else ()
             return self.scopes.outer(node), *node.all_input_nodes, *writers
 
-        found: list[Node] = []
-        map_arg(values, found.append)
-        return nodes.reached(found, earlier)
+        return nodes.reached(_nodes_in(values), earlier)
 
     def depends_on_data(self, node: Node) -> bool:
         """Whether it differs between batches of one shape."""
@@ -127,15 +135,19 @@ class Known:
         needed = self.sources_of(values)
         graph = Graph()
         all_inputs = graph.placeholder("inputs")
-        positions = [
-            at for at, node in enumerate(self._inputs) if node in needed and is_plain(node)
-        ]
-        copies = {self._inputs[at]: graph.placeholder(f"input_{at}") for at in positions}
+        positions = []
+        copies = {}
+        for position, node in enumerate(self._inputs):
+            if node in needed and is_plain(node):
+                positions.append(position)
+                copies[node] = graph.placeholder(f"input_{position}")
 
         def copy_of(node: Node) -> Node:
             return copies[node if _is_size(node) else self.scopes.outer(node)]
 
-        for node in filter(needed.__contains__, self.scopes.nodes):
+        for node in self.scopes.nodes:
+            if node not in needed:
+                continue
             if _is_size(node):
                 evaluate = self.symbols.evaluator(size_of(fake_value(node)))
                 copies[node] = graph.call_function(evaluate, (all_inputs,))
@@ -149,6 +161,8 @@ class Known:
 
 
 class Prelude:
+    """A small graph that runs before the real one, and is called with the same inputs."""
+
     def __init__(self, module: GraphModule, positions: list[int], is_on_host: bool) -> None:
         self._module = module
         self._positions = positions
@@ -160,15 +174,20 @@ class Prelude:
 
     def __call__(self, inputs: Sequence[object]) -> Any:
         read = self.tensors(inputs)
-        return self._module.forward(inputs, *(x.cpu() if self._is_on_host else x for x in read))
+        if self._is_on_host:
+            read = [x.cpu() for x in read]
+        return self._module.forward(inputs, *read)
 
 
 class Symbols:
     """Works out sizes from the symbols that the graph is given."""
 
     def __init__(self, inputs: Sequence[Node]) -> None:
-        sizes = {at: size_of(fake_value(node)) for at, node in enumerate(inputs) if _is_size(node)}
-        self._positions = {size: at for at, size in sizes.items() if isinstance(size, sympy.Symbol)}
+        self._positions: dict[sympy.Symbol, int] = {}  # Among the inputs.
+        for position, node in enumerate(inputs):
+            size = size_of(fake_value(node)) if _is_size(node) else None
+            if isinstance(size, sympy.Symbol):
+                self._positions[size] = position
 
     def can_evaluate(self, size: Size) -> bool:
         return isinstance(size, int) or size.free_symbols <= self._positions.keys()
@@ -181,6 +200,13 @@ class Symbols:
             return int(size.xreplace(values))
 
         return evaluate
+
+
+def _nodes_in(value: Any) -> list[Node]:
+    """At any depth of lists, tuples and slices."""
+    found: list[Node] = []
+    map_arg(value, found.append)
+    return found
 
 
 def _is_size(node: Node) -> bool:

@@ -13,7 +13,7 @@ from ...ops.attention.facts import traced_plan
 from .analysis import Stage
 from .axes import Axes, Grid, Window
 
-_LEAST_HINT = 16
+_LEAST_HINT = 16  # The graph is planned as if it had at least this many rows.
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Gathered:
 
 @dataclass(frozen=True)
 class PlanPart:
-    """One tensor of the plan for the attentions that have this sight."""
+    """One tensor of the `Plan` that the attentions with one mask share."""
 
-    sight: int
-    position: int
+    visibility: int  # Which of the graph's distinct masks.
+    position: int  # In the plan.
     device: torch.device
 
 
@@ -69,7 +69,7 @@ RowInput = Count | Extent | Index | Subset | Gathered | PlanPart
 
 
 class RowInputs:
-    """Adds each to the graph when it is first asked for."""
+    """Adds each input to the graph when it is first asked for. `like` is any of its fake values."""
 
     def __init__(self, graph: Graph, grid: Grid, shapes: Shapes, like: Tensor) -> None:
         self.nodes: dict[RowInput, Node] = {}
@@ -94,18 +94,19 @@ class RowInputs:
 
     def gathered(self, node: Node, axes: Axes, stage: Stage) -> Node:
         value = fake_value(node)
-        shape: list[object] = [1] * max(value.dim(), -min(axes.places))
+        shape: list[object] = [1] * max(value.dim(), -min(axes.dims))
         shape[axes.position] = self.count(stage)
         wanted = Gathered(node, axes, stage, value.device)
         return self._tensor(wanted, "live_labels", shape, value.dtype, value.device)
 
-    def plan(self, sight: int, device: torch.device) -> list[Node]:
+    def plan(self, visibility: int, device: torch.device) -> list[Node]:
         with layers.calling_on_fakes(self._like):
             parts = traced_plan(torch.empty(0, device=device))
-        return [
-            self._tensor(PlanPart(sight, at, device), "attention_plan", x.shape, x.dtype, x.device)
-            for at, x in enumerate(parts)
-        ]
+        inputs = []
+        for position, x in enumerate(parts):
+            wanted = PlanPart(visibility, position, device)
+            inputs.append(self._tensor(wanted, "attention_plan", x.shape, x.dtype, x.device))
+        return inputs
 
     def _tensor(
         self, wanted: RowInput, name: str, shape: object, dtype: torch.dtype, device: object

@@ -10,7 +10,7 @@ An operator with no rule here is taken to mix the rows. Rules read traced shapes
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,24 +49,31 @@ _ALONG: dict[str, tuple[int, int | None]] = {
 _WHOLE = slice(None)
 
 
+class MethodCall(NamedTuple):
+    """Such as `.reshape([1, -1, 4, 128])`."""
+
+    name: str
+    argument: Any
+
+
 @dataclass(frozen=True)
 class RowWise:
     """How one node works on packed operands."""
 
     axes: Axes | None  # Of its result or results. None for a loss that is summed up.
     operands: Mapping[Node, Axes]  # Those that differ from row to row.
-    # Where its arguments name the batch's sizes: the method, and those that follow the tensor.
-    respelled: tuple[str, object] | None = None
+    # What to call on the packed operand instead, if the node's arguments name the batch's sizes.
+    packed_call: MethodCall | None = None
 
 
 def kind_of(node: Node) -> str:
-    """Also for an operator that works in place."""
+    """`match.kind`, but the same for `mul_` as for `mul`."""
     kind = match.kind(node) or ""
     return kind if kind in POINTWISE else kind.removesuffix("_")
 
 
 def value_operands(node: Node) -> list[Node]:
-    """Not those that give only a type or a shape."""
+    """The tensors whose values it reads, and not those that give only a type or a shape."""
     kind = match.kind(node) or ""
     if kind == "size" or kind.startswith("new_") or kind.endswith("_like"):
         return []
@@ -81,29 +88,37 @@ def rule_for(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None
     values = [*tensors_of(node), *tensors_of(source)]
     if node.kwargs.get("out") is not None or len({x.device for x in values}) != 1:
         return None
-    rule = _RULES.get(kind)
-    found = rule(node, source, axes, grid) if rule and is_tensor(source) else None
-    return found if found and _fits(found, node, grid) else None
+    if kind not in _RULES or not is_tensor(source):
+        return None
+    rule = _RULES[kind](node, source, axes, grid)
+    return rule if rule and _fits(rule, node, grid) else None
 
 
 def _fits(rule: RowWise, node: Node, grid: Grid) -> bool:
     """Whether each result has all the rows, and each operand has or broadcasts them."""
-    results = tensors_of(node) if rule.axes else []
-    wanted = rule.axes.sizes(grid).items() if rule.axes else ()
-    if any(size_at(shape_of(x), axis) != size for x in results for axis, size in wanted):
-        return False
-    return all(
-        is_tensor(operand) and size_at(shape_of(operand), axis) in (1, size)
-        for operand, axes in rule.operands.items()
-        for axis, size in axes.sizes(grid).items()
-    )
+    if rule.axes:
+        for axis, size in rule.axes.sizes(grid).items():
+            if any(size_at(shape_of(result), axis) != size for result in tensors_of(node)):
+                return False
+    for operand, axes in rule.operands.items():
+        if not is_tensor(operand):
+            return False
+        for axis, size in axes.sizes(grid).items():
+            if size_at(shape_of(operand), axis) not in (1, size):
+                return False
+    return True
 
 
 def _varying(operands: Sequence[Node], axes: Axes) -> dict[Node, Axes]:
+    """Those that differ from row to row. The others broadcast over packed rows as they are."""
+
     def varies(operand: Node) -> bool:
-        return any(size_at(shape_of(operand), axis) != 1 for axis in axes.places)
+        return any(size_at(shape_of(operand), axis) != 1 for axis in axes.dims)
 
     return dict.fromkeys(filter(varies, operands), axes)
+
+
+# The rules. Each is called as `rule_for` is.
 
 
 def _pointwise(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
@@ -129,7 +144,7 @@ def dropout_rate(node: Node) -> float | None:
 def _on_last_axes(node: Node, source: Node, axes: Axes, count: int) -> RowWise | None:
     """For an operator that mixes the last `count` axes of its first operand, and has weights."""
     is_only_first = node.args[:1] == (source,) and source not in node.args[1:]
-    if is_only_first and max(axes.places) < -count:
+    if is_only_first and max(axes.dims) < -count:
         return RowWise(axes, {source: axes})
     return None
 
@@ -152,16 +167,19 @@ def _norm(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
 
 
 def _rotary(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
-    return _pointwise(node, source, axes, grid) if -1 not in axes.places else None
+    return _pointwise(node, source, axes, grid) if -1 not in axes.dims else None
 
 
 def _matmul(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
-    is_biased = kind_of(node) == "addmm"
-    if len(node.args) != 2 + is_biased or match.is_in_place(node):
+    operand_count = 3 if kind_of(node) == "addmm" else 2
+    if len(node.args) != operand_count or match.is_in_place(node):
         return None
     *bias, left, right = node.args
-    weight, summed = (right, -1) if source is left else (left, -2)
-    if source not in (left, right) or weight is source or summed in axes.places:
+    if source not in (left, right) or left is right:
+        return None
+    weight = right if source is left else left
+    summed_axis = -1 if source is left else -2
+    if summed_axis in axes.dims:
         return None
     if len(shape_of(weight)) != 2 or len(shape_of(source)) < 2:
         return None
@@ -169,6 +187,7 @@ def _matmul(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
 
 
 def _along(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
+    """For an operator with a `dim`, which must be none of the axes of the rows."""
     kind = kind_of(node)
     position, default = _ALONG[kind]
     given = argument(node, position, "dim", node.kwargs.get("axis", default))
@@ -185,18 +204,24 @@ def _along(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
 
     rank = len(shape_of(source))
     result_rank = tensors_of(node)[0].dim()
-    count = max(rank, result_rank)
-    dims = [dim % count - count for dim in dims]
-    moved = axes
-    if result_rank > rank:  # A stack.
-        moved = axes.moved(lambda axis: axis - (axis <= dims[0]))
-    elif set(dims) & set(axes.places):
+    larger_rank = max(rank, result_rank)
+    dims = [dim % larger_rank - larger_rank for dim in dims]
+    if result_rank > rank:  # A stack. The axes before the new one lie further from the end.
+        moved = axes.moved(lambda axis: axis - 1 if axis <= dims[0] else axis)
+    elif set(dims) & set(axes.dims):
         return None
     elif result_rank < rank:
-        moved = axes.moved(lambda axis: axis + sum(dim > axis for dim in dims))
+        moved = _after_dropping(axes, dims)
+    else:
+        moved = axes
     if any(len(shape_of(x)) != rank for x in operands):
         return None
     return RowWise(moved, _varying(operands, axes))
+
+
+def _after_dropping(axes: Axes, dropped: Sequence[int]) -> Axes:
+    """An axis comes one nearer the end for each later one that is dropped."""
+    return axes.moved(lambda axis: axis + len([dim for dim in dropped if dim > axis]))
 
 
 def _permuted(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
@@ -216,23 +241,30 @@ def _permuted(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | Non
 
 
 def _reshaped(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
-    """An axis survives a reshape if one has its size, and as many elements before it."""
+    """An axis survives a reshape if the result has one of its size after the same outer size.
+
+    The *outer size* is the product of the sizes before an axis. The batch and the positions may
+    also merge into one axis, as in `flatten(0, 1)`, or come out of one.
+    """
     if not match.is_reshape(node):
         return None
     before = shape_of(source)
     after = shape_of(node)
-    outside_batch = product(before[: axes.places[0]])
-    outside_positions = product(before[: axes.position])
+    outer_of_batch = product(before[: axes.dims[0]])
+    outer_if_adjacent = product((outer_of_batch, grid.batch))
     if axes.batch is None:
-        outside_positions = product((outside_batch, grid.batch))
-    found = {(product(after[:axis]), after[axis]): axis for axis in range(-len(after), 0)}
+        outer_of_positions = outer_if_adjacent
+    else:
+        outer_of_positions = product(before[: axes.position])
 
-    batch = found.get((outside_batch, grid.batch))
-    position = found.get((outside_positions, axes.length))
-    merged = found.get((outside_batch, product((grid.batch, axes.length))))
+    # By its outer size and its own.
+    result_axes = {(product(after[:axis]), after[axis]): axis for axis in range(-len(after), 0)}
+    batch = result_axes.get((outer_of_batch, grid.batch))
+    position = result_axes.get((outer_of_positions, axes.length))
+    merged = result_axes.get((outer_of_batch, product((grid.batch, axes.length))))
     if grid.batch != 1 and batch and position:
         moved = axes._replace(batch=batch, position=position)
-    elif merged and outside_positions == product((outside_batch, grid.batch)):
+    elif merged and outer_of_positions == outer_if_adjacent:
         moved = axes._replace(batch=None, position=merged)
     else:
         return None
@@ -246,37 +278,41 @@ def _expanded(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | Non
 def _with_sizes(
     method: str, shape: Sequence[Size], axes: Axes, operands: dict[Node, Axes]
 ) -> RowWise | None:
+    """A call of `method` with the packed form of `shape`, whose other sizes must be fixed."""
     sizes = list(shape)
-    for axis in axes.places:
+    for axis in axes.dims:
         sizes[axis] = -1 if axis == axes.position else 1
     if all(isinstance(size, int) and size != 0 for size in sizes):
-        return RowWise(axes, operands, (method, sizes))
+        return RowWise(axes, operands, MethodCall(method, sizes))
     return None
 
 
-def spelled_out(index: object, rank: int) -> list[Any] | None:
+def full_index(index: object, rank: int) -> list[Any] | None:
     """An index of numbers, slices and new axes, with an item for every axis. None for any other."""
     items = list(index) if isinstance(index, tuple) else [index]
     if not all(x is None or x is ... or type(x) in (int, slice) for x in items):
         return None
-    rest = [_WHOLE] * (rank - sum(x is not None and x is not ... for x in items))
-    at = items.index(...) if ... in items else len(items)
-    items[at : at + 1] = rest
-    return items
+    given = [x for x in items if x is not None and x is not ...]
+    rest = [_WHOLE] * (rank - len(given))
+    if ... not in items:
+        return items + rest
+    ellipsis = items.index(...)
+    return items[:ellipsis] + rest + items[ellipsis + 1 :]
 
 
 def _indexed(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
     rank = len(shape_of(source))
-    items = spelled_out(node.args[1], rank)
+    items = full_index(node.args[1], rank)
     if items is None or node.args[0] is not source:
         return None
-    taken = [place for place, item in enumerate(items) if item is not None]
-    kept = [place for place, item in enumerate(items) if type(item) is not int]
-    if any(taken[axis] not in kept for axis in axes.places):
+    # For each axis of the source, and for each of the result, the position of its item.
+    source_items = [position for position, item in enumerate(items) if item is not None]
+    result_items = [position for position, item in enumerate(items) if type(item) is not int]
+    if any(source_items[axis] not in result_items for axis in axes.dims):
         return None
-    moved = axes.moved(lambda axis: kept.index(taken[axis]) - len(kept))
+    moved = axes.moved(lambda axis: result_items.index(source_items[axis]) - len(result_items))
 
-    positions = items[taken[axes.position]]
+    positions = items[source_items[axes.position]]
     length = shape_of(node)[moved.position]
     if length != shape_of(source)[axes.position]:
         is_merged = axes.batch is None and grid.batch != 1
@@ -284,20 +320,20 @@ def _indexed(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None
             return None
         window = (*axes.window, (positions.start, positions.stop, positions.step))
         moved = moved._replace(length=length, window=window)
-    for axis in axes.places:
-        items[taken[axis]] = _WHOLE
-    return RowWise(moved, {source: axes}, ("__getitem__", tuple(items)))
+    for axis in axes.dims:
+        items[source_items[axis]] = _WHOLE  # The gather has cut the window out already.
+    return RowWise(moved, {source: axes}, MethodCall("__getitem__", tuple(items)))
 
 
 def _loss(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
     labels = argument(node, 1, "target")
     rank = len(shape_of(source))
     classes = 1 - rank
-    if argument(node, 0, "input") is not source or rank < 2 or classes in axes.places:
+    if argument(node, 0, "input") is not source or rank < 2 or classes in axes.dims:
         return None
     if not is_tensor(labels) or fake_value(labels).dtype != torch.int64:
         return None
-    moved = axes.moved(lambda axis: axis + (axis < classes))
+    moved = _after_dropping(axes, [classes])
     return RowWise(moved if shape_of(node) else None, {source: axes, labels: moved})
 
 
