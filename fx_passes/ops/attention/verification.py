@@ -5,6 +5,7 @@ with softmax written out on the host. The facts read from a mask are compared wi
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -35,13 +36,18 @@ class Checks(NamedTuple):
     verify: str = "off"
     strict: bool = False
 
-    def passes(self, key: Hashable, what: str, mismatch: Callable[[], str | None]) -> bool:
-        """Looks for a mismatch if a check is due, and tells the user of one."""
+    def verdict(self, key: Hashable, mismatch: Callable[[], str | None]) -> str | None:
+        """What is wrong with the mode that `key` names. It is looked for if a check is due."""
         is_due = key not in verdicts or (self.verify == "always" and verdicts[key] is None)
         if is_due and self.verify != "off" and not vendor.is_capturing():
             with real_tensors():
                 verdicts[key] = mismatch()
-        if (found := verdicts.get(key)) is None:
+        return verdicts.get(key)
+
+    def passes(self, key: Hashable, what: str, mismatch: Callable[[], str | None]) -> bool:
+        """Whether nothing is wrong. Otherwise the user is told that a dense mask is used."""
+        found = self.verdict(key, mismatch)
+        if found is None:
             return True
         if self.strict:
             raise VerificationError(f"ascend backend: {what} differs from eager: {found}")
@@ -54,7 +60,13 @@ def checked(call: Call, checks: Checks) -> Call:
     if checks.verify == "off" or _is_as_in_eager(call.facts):
         return call
     what = f"attention with {call.facts.name}"
-    if checks.passes(_mode_of(call), what, lambda: _mismatch_in_mode(call)):
+    mismatch = functools.partial(_mismatch_in_mode, call)
+    if call.facts.form is Form.BIAS:  # No dense mask can stand in for it.
+        if found := checks.verdict(_mode_of(call), mismatch):
+            remedy = "Compile with options={'disable': ['written_out_attention']}."
+            raise VerificationError(f"ascend backend: {what} differs from eager: {found}. {remedy}")
+        return call
+    if checks.passes(_mode_of(call), what, mismatch):
         return call
     return dataclasses.replace(call, uses_dense_mask=True)
 

@@ -132,6 +132,17 @@ def test_a_wrong_gradient_is_caught():
 
 
 @pytest.mark.usefixtures("fresh_verdicts")
+def test_a_wrong_bias_raises_even_without_strict_since_no_mask_can_replace_it():
+    def biased(q, k, v, bias):
+        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+    right = simulated._Call.loaded
+    wrong = mock.patch.object(simulated._Call, "loaded", lambda *x: right(*x) * 1.1)
+    with wrong, pytest.raises(RuntimeError, match=r"an added mask differs.*written_out_attention"):
+        compiled(biased, strict=False)(*operands(), AHEAD.float().npu())
+
+
+@pytest.mark.usefixtures("fresh_verdicts")
 def test_a_mask_that_is_misread_is_caught():
     args = *operands(), MODES["band mode"].npu()
     misread = reading.Reading(Facts(band=CAUSAL), has_empty_rows=False)
