@@ -156,6 +156,9 @@ class Known:
                 if is_on_host:
                     arguments = map_aggregate(arguments, _on_host)
                 copies[node] = graph.create_node(node.op, node.target, *arguments)
+                if is_on_host and _is_transfer(node):
+                    # On the host it would give its operand itself, and a write would change that.
+                    copies[node] = graph.call_method("clone", (copies[node],))
         graph.output(map_arg(values, copy_of))
         return Prelude(GraphModule({}, graph), positions, is_on_host)
 
@@ -211,6 +214,12 @@ def _nodes_in(value: Any) -> list[Node]:
 
 def _is_size(node: Node) -> bool:
     return type(fake_value(node)) in (int, torch.SymInt)
+
+
+def _is_transfer(node: Node) -> bool:
+    if match.kind(node) != "cast" or not is_plain(node):
+        return False
+    return bool(fake_value(node).device != fake_value(node.args[0]).device)
 
 
 def _on_host(argument: Any) -> Any:

@@ -5,6 +5,7 @@ import copy
 import padding_cases as cases
 import pytest
 import torch
+import torch.nn.functional as F
 from attention_support import fused_calls
 from device_support import simulated_only
 from padding_cases import Model, batch_of, check_padding
@@ -97,3 +98,20 @@ def test_a_users_own_capture_serves_other_labels():
     labels.copy_(labels.flip(0))
     graph.replay()
     torch.testing.assert_close(result.cpu(), loss(hidden, weight, labels).cpu())
+
+
+def test_labels_that_are_changed_on_the_device_stay_as_they_were_on_the_host():
+    def loss(hidden, weight, labels):
+        labels = labels.to(hidden.device)
+        labels -= 1
+        return F.cross_entropy(F.linear(hidden, weight), labels, ignore_index=-1)
+
+    hidden = torch.randn(24, 16).npu()
+    weight = torch.randn(600, 16).npu()
+    labels = torch.arange(24).masked_fill(torch.arange(24) % 3 > 0, 0)
+    given = labels.clone()
+    with reporting() as report:
+        got = compiled(loss, **QUICK)(hidden, weight, given)
+    assert given.equal(labels)
+    torch.testing.assert_close(got.cpu(), loss(hidden, weight, labels).cpu())
+    assert "the head runs on the rows that the loss needs" in cases.padding_notes(report())
