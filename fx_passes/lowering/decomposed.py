@@ -24,7 +24,6 @@ _CONTINUOUS = (
     aten.celu,
     aten.deg2rad,
     aten.elu,
-    aten.frac,
     aten.hardsigmoid,
     aten.hardswish,
     aten.hardtanh,
@@ -38,6 +37,7 @@ _CONTINUOUS = (
     aten.softshrink,
 )
 _DISCONTINUOUS = (
+    aten.frac,
     aten.hardshrink,
     aten.hardsigmoid_backward,
     aten.heaviside,

@@ -77,7 +77,7 @@ for _name in ("floor", "ceil", "trunc", "round"):
 
 formula(absolute, aten.abs)
 formula(lambda x: 1 / x, aten.reciprocal)
-formula(_sign, aten.sign, aten.sgn)
+formula(_sign, aten.sign, aten.sgn, is_continuous=False)
 formula(_fmax, aten.fmax)
 formula(_fmin, aten.fmin)
 formula(partial(apply, "maximum"), aten.clamp_min)

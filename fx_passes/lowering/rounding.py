@@ -4,7 +4,8 @@ Eager rounds after every operator. A kernel that does not is quicker and nearer 
 but in some places the rounding is part of the meaning. After `y = x * 3` in bfloat16:
 
 - `y == y.amax()` must find the maximum, even in a backward that computes `y` again. So all that
-  leads to a comparison is rounded, and has eager's very bits.
+  leads to a comparison is rounded, and has eager's very bits. The same holds for any other
+  discontinuous operator, such as `sign`, `sort` or a cast to an integer.
 - `y - x` may be nothing but low bits, and a caller who is given `y` may subtract it later. So what
   is subtracted or returned is rounded, though what leads to it need not be.
 """
@@ -18,6 +19,19 @@ from ..graph.nodes import aten, is_alias, packet_of, tensors_of
 from . import rules
 
 _HALVES = (torch.float16, torch.bfloat16)
+# These run in eager, and choose elements by their order, as `argmax` does.
+_SELECTIONS = (
+    aten.argsort,
+    aten.bucketize,
+    aten.cummax,
+    aten.cummin,
+    aten.kthvalue,
+    aten.median,
+    aten.mode,
+    aten.searchsorted,
+    aten.sort,
+    aten.topk,
+)
 _IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ipow", "setitem")
 
 
@@ -46,7 +60,18 @@ def _has_half_result(node: Node) -> bool:
 def _needs_exact_operands(node: Node) -> bool:
     # An update may be too small to survive the store, as a compensated sum expects.
     is_update = node.target is aten.copy_.default
-    return is_update or rules.is_listed(node.target, rules.EXACT_OPERANDS)
+    if is_update or rules.is_listed(node.target, rules.EXACT_OPERANDS):
+        return True
+    return packet_of(node) in _SELECTIONS or _gives_whole_numbers(node)
+
+
+def _gives_whole_numbers(node: Node) -> bool:
+    """Whether it is discontinuous only by its arguments, as a cast to an integer type is."""
+    if not rules.rule_for(node.target):
+        return False
+    if node.kwargs.get("rounding_mode") is not None:
+        return True
+    return any(not result.is_floating_point() for result in tensors_of(node))
 
 
 def _subtracts(node: Node) -> bool:

@@ -166,6 +166,31 @@ def test_all_that_leads_to_the_update_of_an_input_is_rounded():
     check(fn, torch.randn(256).to(BF16), torch.randn(256).to(BF16), tol=0)
 
 
+def test_all_that_leads_to_a_discontinuous_operator_is_rounded():
+    operators = [
+        torch.sign,
+        torch.sgn,
+        torch.frac,
+        torch.Tensor.long,
+        torch.Tensor.bool,
+        lambda y: y.sum(1, dtype=torch.int64),
+        lambda y: torch.zeros(y.shape, dtype=torch.int32).copy_(y),
+        lambda y: torch.div(y, torch.full(y.shape, 0.25), rounding_mode="floor"),
+        lambda y: y.sort(stable=True).indices,
+        lambda y: y.topk(3).values,
+    ]
+
+    def fn(xs, shift):
+        # An input for each, or one operator's rounding would serve them all.
+        return [operator(x * 3 + shift) for operator, x in zip(operators, xs)]
+
+    x = (torch.randn(8, 32) * 20).to(BF16)
+    shift = -(x * 3) + torch.randint(3, x.shape)  # Eager's sums are whole, and many are 0.
+    xs = [x.clone() for _ in operators]
+    for got, expected in zip(compiled(fn)(xs, shift), fn(xs, shift), strict=True):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 def test_both_sides_of_a_difference_are_rounded(dtype):
     def fn(x, y, product):
