@@ -7,6 +7,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from engines_job import watching_logits
 from torch import nn
 
 import torch_ascend_backend as ascend
@@ -108,9 +109,47 @@ def an_overflow_is_found_in_fewer_launches():
         assert launches <= eager_launches - 45  # It has eight gradients, of seven launches each.
 
 
+class LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(600, WIDTH)
+        self.head = nn.Linear(WIDTH, 600)
+
+    def forward(self, tokens):
+        return {"logits": self.head(self.embedding(tokens).tanh())}
+
+
+def policy_loss(engine, tokens):
+    logits = engine(tokens)["logits"] / 0.7
+    return -logits.log_softmax(-1).gather(-1, tokens[..., None]).mean()
+
+
+def trained_with(loss_of, backward):
+    engine = engine_for(LanguageModel(), gradient_accumulation_steps=2)
+    before = weights_of(engine)
+    for start in range(4):
+        tokens = torch.arange(20).view(2, 10) + start + 7 * dist.get_rank()
+        backward(engine, loss_of(engine, tokens.npu()))
+        engine.step()
+    return weights_of(engine) - before
+
+
+def a_loss_of_the_users_own_takes_the_head_in():
+    """After a bare `loss.backward()`, DeepSpeed scales the gradient of the logits."""
+    torch._dynamo.reset()
+    compiled = torch.compile(policy_loss, backend="ascend", options={"strict": True})
+    for backward in (deepspeed.DeepSpeedEngine.backward, lambda _, loss: loss.backward()):
+        with watching_logits() as logits:
+            got = trained_with(compiled, backward)
+        torch.testing.assert_close(got, trained_with(policy_loss, backward), rtol=1e-4, atol=1e-6)
+        assert (logits.deferred, logits.computed) == (4, 0)
+
+
 if __name__ == "__main__":
     torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("hccl")
+    a_loss_of_the_users_own_takes_the_head_in()
     ranks_with_one_order_train()
     an_overflow_is_found_in_fewer_launches()
     ranks_with_different_orders_change_no_weight()

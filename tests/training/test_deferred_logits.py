@@ -18,10 +18,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch_ascend_backend._deferred import graphs
 from torch_ascend_backend._deferred.logits import DeferredLogits
 
-pytestmark = [
-    pytest.mark.skipif(torch.__version__ < "2.13", reason="logits are not deferred"),
-    pytest.mark.filterwarnings("ignore:FSDP2-wrapped module .* returned a view"),  # As in eager.
-]
+# Eager gives this warning too.
+pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module .* returned a view")
 slow = pytest.mark.slow
 CLASSES = 600
 WIDTH = 8

@@ -73,7 +73,7 @@ def test_without_checkpoints_a_block_keeps_no_gathered_weight(eager_and_ours):
     assert ours["bytes saved"] <= eager["bytes saved"]
 
 
-@comparing("line", "policy", ["ddp:all", "fsdp1:all", "fsdp2:lora", "fsdp2_head:all"])
+@comparing("line", "policy", ["ddp:all", "fsdp1:all", "fsdp2:lora", "fsdp2_head:all", "zero2:all"])
 def test_a_loss_of_the_users_own_takes_the_head_in(eager_and_ours):
     _, ours = eager_and_ours
     assert ours["deferred"] and not ours["computed"]

@@ -1,4 +1,4 @@
-"""Carries a model's head out through DDP or FSDP, to the graph that holds the user's loss.
+"""Carries a model's head out through DDP, FSDP or ZeRO-2, to the graph that holds the user's loss.
 
     @torch.compile(backend="ascend")
     def loss(batch):

@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from .._codegen.program import Compiled
-from .._torch_private import StorageWeakRef, layers, subclasses
+from .._torch_private import StorageWeakRef, add_input, layers, subclasses
 from ..fx_passes.graph import modules
 from ..fx_passes.graph.nodes import fake_value, tensors_of
 from . import edits
@@ -142,7 +142,7 @@ def _put_head_in(graph: Graph, node: Node, logits: Any) -> list[Tensor]:
         for name, shape, like in zip(("hidden", "weight", "bias"), shapes, logits.operands):
             example = fake.detach().new_empty(shape, dtype=like.dtype)
             example.requires_grad_(like.requires_grad)
-            operands.append(subclasses.add_input(graph, f"{node.name}_{name}", example))
+            operands.append(add_input(graph, f"{node.name}_{name}", example))
 
     before = set(graph.nodes)
     with graph.inserting_before(first_call):

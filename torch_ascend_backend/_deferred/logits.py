@@ -92,7 +92,12 @@ class DeferredLogits(Tensor):
 
     @torch.compiler.disable
     def register_hook(self, hook: Callable[..., Any]) -> Any:
-        if not engine_outputs.ignores_the_gradient(hook):
+        if engine_outputs.scales_the_gradient(hook):
+            # The head is linear, so the gradients of its operands can be scaled instead.
+            for operand in self.operands or ():
+                if operand.requires_grad:
+                    operand.register_hook(hook)
+        elif not engine_outputs.ignores_the_gradient(hook):
             self.compute()
         return super().register_hook(hook)
 

@@ -48,6 +48,7 @@ else:
 
 aot_autograd = COMPILING.needs("torch._dynamo.backends.common:aot_autograd")
 TracingContext = COMPILING.needs("torch._guards:TracingContext")
+ConstantSource = COMPILING.needs("torch._dynamo.source:ConstantSource")
 tree_leaves = COMPILING.needs("torch.utils._pytree:tree_leaves")
 tree_map = COMPILING.needs("torch.utils._pytree:tree_map")
 tree_map_only = COMPILING.needs("torch.utils._pytree:tree_map_only")
@@ -168,6 +169,16 @@ def shapes_of(module: GraphModule) -> Shapes:
         return int(size.xreplace(hints))
 
     return Shapes(proves, estimate)
+
+
+def add_input(graph: Graph, name: str, example: object) -> Node:
+    """Add to one of Dynamo's graphs an input that Dynamo does not know of."""
+    node = graph.placeholder(name)
+    node.target = node.name  # Which FX has made unique.
+    node.meta["example_value"] = example
+    # torch 2.7 wants a different source for each input, though it has no use for this one.
+    node._dynamo_source = ConstantSource(node.name)  # type: ignore[attr-defined]
+    return node
 
 
 def copy_graph_marks(original: Graph, copy: Graph, nodes: dict[Node, Node]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from . import FakeTensor, TracingContext, aot_settings, without_autocast
+from . import ConstantSource, FakeTensor, TracingContext, aot_settings, without_autocast
 from .features import COMPILING, MANY_TENSORS, REPEATED_LAYERS
 
 enable_python_dispatcher = COMPILING.needs("torch._dispatch.python:enable_python_dispatcher")
@@ -27,7 +27,6 @@ LOG_USAGE = REPEATED_LAYERS.needs("torch._C:_log_api_usage_once")
 _set_conj = REPEATED_LAYERS.needs("torch._C:_set_conj")
 _set_neg = REPEATED_LAYERS.needs("torch._C:_set_neg")
 
-_ConstantSource = MANY_TENSORS.needs("torch._dynamo.source:ConstantSource")
 _FakeTensorMode = MANY_TENSORS.needs("torch._subclasses.fake_tensor:FakeTensorMode")
 
 
@@ -121,7 +120,7 @@ def stand_ins(typical: int = 1 << 24) -> Callable[[bool, torch.Tensor], torch.Te
     """Makes a fake vector, or else one number, like a model. Its length is no graph's symbol."""
     env = ShapeEnv()
     mode = _FakeTensorMode(shape_env=env)
-    symbol = env.create_symbol(typical, _ConstantSource("length"), DimDynamic.DYNAMIC)
+    symbol = env.create_symbol(typical, ConstantSource("length"), DimDynamic.DYNAMIC)
     length = env.create_symintnode(symbol, hint=typical)
 
     def like(is_flat: bool, model: torch.Tensor) -> torch.Tensor:

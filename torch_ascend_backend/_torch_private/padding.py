@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from . import TracingContext
+from . import ConstantSource, TracingContext, add_input
 from .features import PADDING
 
-_ConstantSource = PADDING.needs("torch._dynamo.source:ConstantSource")
 _KERNEL = "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu"
 attention_on_cpu = PADDING.needs(_KERNEL)
 attention_gradient_on_cpu = PADDING.needs(f"{_KERNEL}_backward")
@@ -25,18 +24,14 @@ class GuardedSize(Exception):
 def new_size(name: str, hint: int, like: Tensor) -> torch.SymInt:
     """A size of 2 or more, among the symbols of the fake tensor `like`."""
     env = like.fake_mode.shape_env  # type: ignore[attr-defined]
-    symbol = env.create_symbol(hint, _ConstantSource(name), DimDynamic.DYNAMIC)
+    symbol = env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
     return env.create_symintnode(symbol, hint=hint)  # type: ignore[no-any-return]
 
 
 def new_input(graph: Graph, name: str, value: object) -> Node:
     """After all the others."""
     with graph.inserting_after(max(graph.find_nodes(op="placeholder"))):
-        node = graph.placeholder(name)
-    node.target = node.name
-    node.meta["example_value"] = value
-    node._dynamo_source = None  # type: ignore[attr-defined]
-    return node
+        return add_input(graph, name, value)
 
 
 @contextlib.contextmanager

@@ -3,18 +3,18 @@
 import sys
 import traceback
 from collections.abc import Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Node, map_arg
 
 from . import InstructionTranslator, frames
 from .features import Feature
 from .layers import enable_python_dispatcher
 
-DEFERRED_LOGITS = Feature("logits that pass through DDP or FSDP exist whole", since="2.13")
+DEFERRED_LOGITS = Feature("logits that pass through DDP, FSDP or ZeRO exist whole")
 
 no_torch_function = DEFERRED_LOGITS.needs("torch._C:_disabled_torch_function_impl")
 without_dispatch = DEFERRED_LOGITS.needs("torch._C:_DisableTorchDispatch")
@@ -51,26 +51,24 @@ def _stack_under(backend: str) -> list[FrameType] | None:
     """A way to ask torch which compiled function is running would retire this search."""
     stack: list[FrameType] = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        code = frame.f_code
-        if code.co_name == "compile_wrapper" and code.co_filename.startswith(frames.TORCH_FOLDER):
+        if _is_compile_wrapper(frame.f_code):
             is_ours = frames.may_fall_back(frame.f_locals.get("callback"), backend)
             return stack if is_ours else None
         stack.append(frame)
     return None
 
 
+def _is_compile_wrapper(code: CodeType) -> bool:
+    """torch 2.7 names it `_fn`, like several other wrappers, which hold no callback."""
+    has_its_name = code.co_name in ("compile_wrapper", "_fn")
+    is_torchs = code.co_filename.startswith(frames.TORCH_FOLDER)
+    return has_its_name and is_torchs and "callback" in code.co_freevars
+
+
 @DEFERRED_LOGITS.or_else(lambda: True)
 def has_traced_a_hook() -> bool:
     """Whether the frame hooks one of its inputs, which Dynamo does after the graph has run."""
     return bool(InstructionTranslator.current_tx().output.side_effects.tensor_hooks)
-
-
-def add_input(graph: Graph, name: str, example: Tensor) -> Node:
-    """To one of Dynamo's graphs. Like those that DDP's optimizer adds, it has no source."""
-    node = graph.placeholder(name)
-    node.meta["example_value"] = example
-    node._dynamo_source = None  # type: ignore[attr-defined]
-    return node
 
 
 def work_out_example(node: Node) -> None:
