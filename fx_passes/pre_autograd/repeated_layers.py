@@ -129,7 +129,8 @@ def _joined(segments: Sequence[Segment]) -> list[Node]:
 def _seams(segments: list[Segment], context: Context) -> set[int]:
     """Where layers begin and end: those of the run that saves most, and then those beside it."""
     known: dict[Hashable, int] = {}
-    letters = [known.setdefault(form_of(x, context.attributes), len(known)) for x in segments]
+    forms = [form_of(segment, context.attributes) for segment in segments]
+    letters = [known.setdefault(form, len(known)) for form in forms]
     counts = [sum(_node_count(node, context) for node in segment) for segment in segments]
     seams: set[int] = set()
     pending = [(0, len(segments))]
@@ -138,7 +139,9 @@ def _seams(segments: list[Segment], context: Context) -> set[int]:
         repeat = _best_repeat(letters[low:high], counts[low:high])
         if repeat is None:
             continue
-        first, end, period = low + repeat.start, low + repeat.end, repeat.period
+        first = low + repeat.start
+        end = low + repeat.end
+        period = repeat.period
         starts = range(first, min(first + period, end - 2 * period + 1))  # Two layers must fit.
         costs = {start: _seam_cost(segments[start : start + period], context) for start in starts}
         found = range(min(starts, key=costs.__getitem__), end + 1, period)
@@ -153,7 +156,8 @@ def _best_repeat(letters: list[int], counts: list[int]) -> _Repeat | None:
     best_saving = _SMALLEST_SAVING - 1
     for period in range(1, min(len(letters) // 2, _LONGEST_PERIOD) + 1):
         start = 0
-        for repeats, run in itertools.groupby(map(operator.eq, letters, letters[period:])):
+        recurs = map(operator.eq, letters, letters[period:])  # For each letter, a period later.
+        for repeats, run in itertools.groupby(recurs):
             length = len(list(run))
             if repeats and length >= period:
                 layer = sum(counts[start : start + period])

@@ -167,8 +167,12 @@ def _require_package(target: object, origin: str | None) -> None:
 def _sharing(inputs: Sequence[object]) -> list[int]:
     """For each tensor, the position of the first one with the same storage."""
     firsts: dict[int, int] = {}
-    stored = ((n, x) for n, x in enumerate(inputs) if isinstance(x, Tensor) and has_storage(x))
-    return [firsts.setdefault(x.untyped_storage()._cdata, position) for position, x in stored]
+    sharing = []
+    for position, value in enumerate(inputs):
+        if isinstance(value, Tensor) and has_storage(value):
+            storage = value.untyped_storage()._cdata
+            sharing.append(firsts.setdefault(storage, position))
+    return sharing
 
 
 def _software(devices: set[torch.device], options: Options) -> list[object]:

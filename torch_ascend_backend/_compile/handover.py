@@ -28,6 +28,8 @@ from ..fx_passes.pre_autograd.layers.turns import TURNS_LEFT, nodes_without_grad
 def mark_turns(captured: GraphModule) -> list[int]:
     """The positions of the weights among the inputs, in the order in which eager hands them over.
 
+    A weight's *turn* is its place in that order.
+
     The placeholders are marked too, so that `repeated_layers` cuts only where it keeps this order.
     """
     if not ranks.is_one_of_many():
@@ -36,8 +38,11 @@ def mark_turns(captured: GraphModule) -> list[int]:
     positions = {id(nodes.fake_value(node)): position for position, node in enumerate(inputs)}
     outputs = captured.graph.output_node().all_input_nodes
     values = tree_leaves([nodes.fake_value(node) for node in (*outputs, *inputs)])
-    weights = map(backward_order.weight_of, backward_order.in_running_order(values))
-    turns = [positions[id(x)] for x in weights if x is not None and id(x) in positions]
+    turns = []
+    for node in backward_order.in_running_order(values):
+        weight = backward_order.weight_of(node)
+        if weight is not None and id(weight) in positions:
+            turns.append(positions[id(weight)])
     for turns_left, position in enumerate(reversed(turns)):
         inputs[position].meta[TURNS_LEFT] = turns_left
     return turns

@@ -133,9 +133,18 @@ def _attention(
     cast = sys.modules[_UTILITIES].fa_peft_integration_check
     operands = cast(query_states, key_states, value_states, target_dtype)
     is_causal = is_causal and not (use_top_left_mask and length == 1)
-    batch_facts = attention_mask, position_ids, cu_seq_lens_q, cu_seq_lens_k
-    settings = dropout, softmax_scale, bool(is_causal), _is_level_at_the_end(), _checks_if_ours()
-    return _flash_attention(*operands, *batch_facts, *settings)
+    return _flash_attention(
+        *operands,
+        attention_mask,
+        position_ids,
+        cu_seq_lens_q,
+        cu_seq_lens_k,
+        dropout,
+        softmax_scale,
+        bool(is_causal),
+        _is_bottom_right_aligned(),
+        _checks_if_ours(),
+    )
 
 
 def _mask_in_place_of(original: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
@@ -174,8 +183,8 @@ def _may_put_off_looking() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _is_level_at_the_end() -> bool:
-    """A variable can make causal masks start level at the first token instead."""
+def _is_bottom_right_aligned() -> bool:
+    """Whether a causal mask's diagonal ends at the last key. A variable can make it top left."""
     return not sys.modules[_ON_NPU].is_npu_fa2_top_left_aligned_causal_mask()
 
 

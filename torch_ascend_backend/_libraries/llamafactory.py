@@ -1,8 +1,8 @@
 """LLaMA-Factory. Tested with 0.9.5."""
 
-# Functions of whole logits: the module that calls each, its name there, and another spelling to
-# compile in its place, if any.
+from .losses import Loss
+
 LOSSES = (
-    ("llamafactory.train.dpo.trainer", "get_batch_logps", None),
-    ("llamafactory.train.kto.trainer", "get_batch_logps", None),
+    Loss("llamafactory.train.dpo.trainer", "get_batch_logps"),
+    Loss("llamafactory.train.kto.trainer", "get_batch_logps"),
 )

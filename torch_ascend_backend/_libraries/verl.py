@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .losses import Loss
+
 
 def log_probabilities(logits: Tensor, labels: Tensor) -> Tensor:
     """In place of CANN's cross entropy, which writes and saves a second tensor of that size."""
@@ -29,6 +31,4 @@ class _LogProbabilities(torch.autograd.Function):
         return (grads[0].float().unsqueeze(-1) * slope).to(logits.dtype), None
 
 
-# Functions of whole logits: the module that calls each, its name there, and another spelling to
-# compile in its place, if any.
-LOSSES = (("verl.utils.torch_functional", "logprobs_from_logits_torch_npu", log_probabilities),)
+LOSSES = (Loss("verl.utils.torch_functional", "logprobs_from_logits_torch_npu", log_probabilities),)

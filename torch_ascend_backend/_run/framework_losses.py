@@ -15,15 +15,15 @@ def compile_all() -> None:
 
     Each is replaced in its module, until its framework has a hook for the loss.
     """
-    for library in (llamafactory, verl):
-        for module_name, name, spelling in library.LOSSES:
-            theirs = getattr(sys.modules.get(module_name), name, None)
-            if theirs is not None and not hasattr(theirs, "compiled_loss"):
-                setattr(sys.modules[module_name], name, _compiled(theirs, spelling or theirs))
+    for loss in (*llamafactory.LOSSES, *verl.LOSSES):
+        module = sys.modules.get(loss.module)
+        theirs = getattr(module, loss.name, None)
+        if theirs is not None and not hasattr(theirs, "compiled_loss"):
+            setattr(module, loss.name, _compiled(theirs, loss.replacement))
 
 
-def _compiled(theirs: Function, spelling: Function) -> Function:
-    loss = CompiledLoss(spelling, _compiler())
+def _compiled(theirs: Function, replacement: Function | None) -> Function:
+    loss = CompiledLoss(replacement or theirs, _compiler())
 
     @functools.wraps(theirs)
     def compiled(*args: Any, **kwargs: Any) -> Any:

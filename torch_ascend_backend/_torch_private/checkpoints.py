@@ -2,8 +2,8 @@
 
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, NamedTuple
 
 from .features import Feature
@@ -95,8 +95,7 @@ def _nodes_in_their_forward() -> Iterator[Any]:
     """
     if _has_forward_gradients():  # They are off inside every such forward.
         return
-    frame: FrameType | None = sys._getframe()
-    while frame := frame and frame.f_back:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
         if code.co_name == "forward" and code.co_varnames[:1] == ("ctx",):
             yield frame.f_locals["ctx"]

@@ -14,8 +14,15 @@ _PicklerOptions = GRAPH_CACHE.needs("torch.fx._graph_pickler:Options")
 _FakeTensorMode = GRAPH_CACHE.needs("torch._subclasses.fake_tensor:FakeTensorMode")
 
 # All of a node's `meta` that the passes read. Some of the rest cannot be pickled.
-_NOTES: tuple[str, ...] = ("val", "stack_trace", "seq_nr", "is_gradient_acc", "unbacked_bindings")
-_NOTES += ("recompute", "ascend_reusable")
+_NOTES = (
+    "val",
+    "stack_trace",
+    "seq_nr",
+    "is_gradient_acc",
+    "unbacked_bindings",
+    "recompute",
+    "ascend_reusable",
+)
 
 
 def formula_of(node: Node) -> Hashable:

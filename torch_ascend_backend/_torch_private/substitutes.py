@@ -53,10 +53,17 @@ def options_being_compiled() -> Mapping[str, Any] | None:
     settings: Mapping[str, Any] = {}
     while not isinstance(backend, types.FunctionType | types.NoneType):
         settings = getattr(backend, "kwargs", settings)
-        names = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
-        backend = next(filter(None, (getattr(backend, name, None) for name in names)), None)
-    is_ours = backend is not None and backend.__module__ == _BACKEND_MODULE
-    return settings.get("options") or {} if is_ours else None
+        backend = _wrapped_by(backend)
+    if backend is None or backend.__module__ != _BACKEND_MODULE:
+        return None
+    return settings.get("options") or {}
+
+
+def _wrapped_by(wrapper: object) -> object:
+    for name in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn"):
+        if inner := getattr(wrapper, name, None):
+            return inner
+    return None
 
 
 @torch.compiler.assume_constant_result

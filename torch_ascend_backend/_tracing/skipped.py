@@ -64,7 +64,8 @@ def known(met: Collection[object], reached: Iterable[object]) -> list[Uncompiled
 
 def note(attempt: frames.Attempt) -> None:
     endings = [*attempt.breaks, attempt.failure] if attempt.failure else attempt.breaks
-    left = [uncompiled for ending in endings if (uncompiled := _left_by(ending, attempt))]
+    outcomes = [_left_by(ending, attempt) for ending in endings]
+    left = [uncompiled for uncompiled in outcomes if uncompiled is not None]
     if not left:
         return
     if attempt.failure:

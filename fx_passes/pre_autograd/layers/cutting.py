@@ -28,19 +28,23 @@ def is_work(node: Node) -> bool:
 
 
 def can_cut(graph: Graph) -> bool:
-    """Not if an input changes, a size or a float is found as it runs, or unknown state is set."""
-    for node in graph.nodes:
-        values = tree_leaves(nodes.fake_value(node))
-        if node.op == "call_module" or node.meta.get("unbacked_bindings"):
-            return False
+    return not any(map(_needs_the_whole_graph, graph.nodes))
+
+
+def _needs_the_whole_graph(node: Node) -> bool:
+    if node.op == "call_module":
+        return True
+    if node.meta.get("unbacked_bindings"):  # A size that depends on data.
+        return True
+    values = tree_leaves(nodes.fake_value(node))
+    if not all(map(marks.is_plain, values)):
+        return True
+    if node.op == "placeholder":
         # The first weight in a buffer may seem changed. If it really is, compiling its piece shows.
         is_weight = isinstance(nodes.fake_value(node), torch.nn.Parameter)
-        is_input = node.op == "placeholder" and not is_weight
-        is_changed = is_input and any(map(marks.was_changed, values))
-        sets_state = is_work(node) and not node.all_input_nodes and not nodes.tensors_of(node)
-        if is_changed or sets_state or not all(map(marks.is_plain, values)):
-            return False
-    return True
+        return not is_weight and any(map(marks.was_changed, values))
+    # A call that reads no node and gives no tensor sets some state that we do not follow.
+    return is_work(node) and not node.all_input_nodes and not nodes.tensors_of(node)
 
 
 def cut(graph: Graph, parts: Sequence[list[Node]], context: Context) -> Graph | None:
@@ -76,15 +80,17 @@ def cut(graph: Graph, parts: Sequence[list[Node]], context: Context) -> Graph | 
 
 def _with_modes(part: list[Node], is_last: bool) -> list[Node]:
     """`part`, with the changes of autocast and grad mode that come before each of its nodes."""
-    node = part[-1]
-    while is_last and node.next.op != "output":
-        node = node.next
-    backwards = []
-    while node.op != "root" and (node >= part[0] or not is_work(node)):
-        if is_work(node) or node.target in marks.MODES:
-            backwards.append(node)
+    node = part[0]
+    while node.prev.op != "root" and not is_work(node.prev):
         node = node.prev
-    return backwards[::-1]
+    # The last part also takes the changes that come after it.
+    end = node.graph.output_node() if is_last else part[-1].next
+    found = []
+    while node is not end:
+        if is_work(node) or node.target in marks.MODES:
+            found.append(node)
+        node = node.next
+    return found
 
 
 class _Modes:
