@@ -21,7 +21,8 @@ needs_setup = pytest.mark.skipif(
     not installation.is_set_up(), reason="run `ascend-backend simulate --setup` first"
 )
 needs_compiler = pytest.mark.skipif(
-    not installation.has_compiler(), reason="needs `simulate --setup` on Python 3.10 or 3.11"
+    not (installation.is_set_up() and installation.has_compiler()),
+    reason="needs `simulate --setup` on Python 3.10 or 3.11",
 )
 outside_simulator = pytest.mark.skipif(session.is_simulated(), reason="under the simulator")
 

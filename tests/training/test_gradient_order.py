@@ -92,13 +92,17 @@ class Product(torch.autograd.Function):
         return (gradient,) * 4
 
 
-def test_weights_that_one_operator_reads():
+@pytest.mark.parametrize("has_a_break", [False, True])
+def test_weights_that_one_operator_reads(has_a_break):
     """Eager's order is then that of a heap."""
     w = weights(10)
 
     def loss():
         x = Product.apply(w[0].sin(), w[1], w[2], w[3])
-        return F.linear(x, torch.cat(list(w[4:]))).sum()
+        if has_a_break:
+            torch._dynamo.graph_break()
+        joined = torch.cat([w[position] for position in range(4, 10)])
+        return F.linear(x, joined).sum()
 
     check_order(w, loss)
 

@@ -1,6 +1,7 @@
 """Seeded random training programs, on the host. tests/npu has others."""
 
 import pytest
+import torch
 from fuzz_training import check_seeds, compare, shrunk
 from random_training import Program
 
@@ -26,6 +27,7 @@ def test_a_wrong_update_is_noticed_and_its_program_shrunk(monkeypatch):
     assert "update" in small and "listing" not in small
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="a checkpoint is not stopped early")
 def test_a_checkpointed_block_whose_late_result_is_a_view():
     """The side output is a linear layer's, which is computed after the forward's pause."""
     choices = {"side": "votes", "side_use": "in the loss", "checkpoints": "non-reentrant"}

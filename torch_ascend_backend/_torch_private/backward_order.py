@@ -45,7 +45,7 @@ def in_running_order(values: Iterable[object]) -> list[Node]:
 
     def push_if_ready(node: Node) -> None:
         if not waits_for[node]:
-            heapq.heappush(ready, _Task(-node._sequence_nr(), node))
+            heapq.heappush(ready, _Task(-_number_in_eager(node), node))
 
     for node in nodes:
         push_if_ready(node)
@@ -56,6 +56,11 @@ def in_running_order(values: Iterable[object]) -> list[Node]:
             waits_for[earlier] -= 1
             push_if_ready(earlier)
     return order
+
+
+def _number_in_eager(node: Node) -> int:
+    """A fake input's history is one `Error` node, made at its first use. The real one is older."""
+    return -1 if type(node).__name__ == "Error" else node._sequence_nr()
 
 
 @GRADIENT_ORDER.or_else(list)

@@ -16,6 +16,9 @@ _KERNEL = "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu"
 attention_on_cpu = PADDING.needs(_KERNEL)
 attention_gradient_on_cpu = PADDING.needs(f"{_KERNEL}_backward")
 
+# Without a bound, a slice to the end makes torch 2.7 ask whether the size is the largest int64.
+_LARGEST_SIZE = 2**48
+
 
 class GuardedSize(Exception):
     """Tracing assumed something of a size that Dynamo cannot check."""
@@ -25,6 +28,7 @@ def new_size(name: str, hint: int, like: Tensor) -> torch.SymInt:
     """A size of 2 or more, among the symbols of the fake tensor `like`."""
     env = like.fake_mode.shape_env  # type: ignore[attr-defined]
     symbol = env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
+    env.constrain_symbol_range(symbol, 2, _LARGEST_SIZE)
     return env.create_symintnode(symbol, hint=hint)  # type: ignore[no-any-return]
 
 
