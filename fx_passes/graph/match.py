@@ -67,6 +67,7 @@ _KINDS = {name: kind for kind, names in _SYNONYMS.items() for name in names}
 # The functions of `operator` that change their first argument.
 _AUGMENTED = re.compile(r"setitem|i(add|sub|(mat)?mul|(true|floor)div|mod|pow|and|x?or|[lr]shift)")
 _TORCH_MODULES = ("torch", "_operator")
+_NAMESPACES = ("aten", "prims", "npu", "ascend")  # Of `torch.ops`.
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or")
 # These change what the operator means, so a pattern must ask for them.
 _MODIFIERS = ("alpha", "rounding_mode", "out")
@@ -82,13 +83,20 @@ def kind(node: object) -> str | None:
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return None
     target = packet_of(node) or node.target
-    module = getattr(target, "__module__", None) or "torch"
-    if node.op == "call_function" and module.partition(".")[0] not in _TORCH_MODULES:
+    if node.op == "call_function" and not _is_torchs(target):
         return None
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     if name == "copy":
         return "overwrite"  # ATen's takes the values of its second argument.
     return _KINDS.get(name, name)
+
+
+def _is_torchs(function: object) -> bool:
+    """Not a user's operator, which may do anything although it is called `gelu`."""
+    module = getattr(function, "__module__", None) or "torch"
+    if module.startswith("torch._ops."):
+        return module.rpartition(".")[2] in _NAMESPACES
+    return module.partition(".")[0] in _TORCH_MODULES
 
 
 def is_in_place(node: Node) -> bool:

@@ -5,7 +5,9 @@ them in the order in which they run, follows a value across a body's edge, and k
 are written to. `add` traces new work into any of them.
 """
 
+import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import torch
@@ -82,6 +84,35 @@ class Scopes:
     def is_returned(self, node: Node) -> bool:
         """Whether the tensor's memory leaves the graph, or a body."""
         return storage_of(node) in self._returned
+
+    def is_seen_twice(self, node: Node) -> bool:
+        """Whether the caller holds its memory in two tensors, among the inputs and the results."""
+        return is_plain(node) and self._holders[storage_of(node)] > 1
+
+    @functools.cached_property
+    def _holders(self) -> Counter[Hashable]:
+        output = self.nodes[-1]
+        held = {*output.all_input_nodes, *_inputs(output.graph)}
+        return Counter(storage_of(x) for x in held if is_plain(x))
+
+    def is_in_no_grad_region(self, node: Node) -> bool:
+        """Whether gradients are off where it runs, although they are on elsewhere."""
+        return bool(self._with_grad) and node not in self._with_grad
+
+    @functools.cached_property
+    def _with_grad(self) -> set[Node]:
+        found = set()
+        modes = [torch.is_grad_enabled()]  # With one more inside each `inference_mode`.
+        for node in self.nodes:
+            if node.target is layers.SET_GRAD:
+                modes[-1] = bool(node.args[0])
+            elif node.target is layers.ENTER_INFERENCE:
+                modes.append(not node.args[0])
+            elif node.target is layers.EXIT_INFERENCE:
+                modes.pop()
+            if modes[-1]:
+                found.add(node)
+        return found
 
     def caller_of(self, body: Graph) -> Node:
         return self._callers[body]
@@ -244,7 +275,8 @@ def readers(node: Node) -> list[Node]:
 def reads_values(node: Node) -> bool:
     """Whether it looks at more than its first operand's shape and type."""
     kind = match.kind(node) or ""
-    return kind not in ("size", "new_zeros", "new_ones", "new_full") and not kind.endswith("_like")
+    is_new = kind in ("new_empty", "new_zeros", "new_ones", "new_full") or kind.endswith("_like")
+    return not is_new and kind != "size"
 
 
 def _drop_unread_sizes(node: Node) -> None:

@@ -336,6 +336,14 @@ def masked_token_losses(logits, batch):
     return losses.sqrt().masked_fill(~batch["is_token"], 0).mean()
 
 
+def edited_token_losses(logits, batch):
+    """They are changed in place, and then meet another window."""
+    labels = batch["tokens"].masked_fill(~batch["is_token"], -100)
+    losses = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
+    losses[:, 0] = 0
+    return (logits[:, 1:, 0].sigmoid() * losses * batch["is_token"][:, 1:]).mean()
+
+
 def two_masks(logits, batch):
     """Each term needs other rows, in another window."""
     totals = torch.where(batch["advantages"] > 0, logits.logsumexp(-1), 0.0)
@@ -370,5 +378,9 @@ LOSSES = spellings(squares, cross_entropy, shifted_cross_entropy, smoothed_cross
 LOSSES |= spellings(policy_gradient, entropy, z_loss, distillation, categorical, several_positives)
 # These need only some rows.
 MASKED_LOSSES = spellings(
-    shifted_cross_entropy, masked_policy_gradient, masked_token_losses, two_masks
+    shifted_cross_entropy,
+    masked_policy_gradient,
+    masked_token_losses,
+    edited_token_losses,
+    two_masks,
 )

@@ -15,7 +15,7 @@ A *window* is a slice of the positions, such as `[:, :-1]`. Each stage but the b
 and has all the needed rows within it.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -58,6 +58,8 @@ class Analysis:
     refusals: dict[Node, str] = field(default_factory=dict)  # For the other attentions: why.
     needs: dict[Node, Need] = field(default_factory=lambda: defaultdict(frozenset))
     stages: dict[Node, Stage] = field(default_factory=dict)  # Of the nodes that are packed.
+    # Losses that may be packed though all their rows are read. Every reader gets them unpacked.
+    whole_losses: set[Node] = field(default_factory=set)
 
     @property
     def output(self) -> Node:
@@ -161,7 +163,7 @@ def _follow_rows(node: Node, analysis: Analysis) -> None:
         rule = _rule_of_attention(node, analysis)
     else:
         rule = _rule_of(node, analysis)
-    if rule and _is_safe_from_writes(node, rule, analysis.scopes):
+    if rule and _may_work_on_copies(node, rule, analysis.scopes):
         analysis.rules[node] = rule
         if rule.axes:
             analysis.axes[node] = rule.axes
@@ -218,13 +220,25 @@ def _rule_of(node: Node, analysis: Analysis) -> RowWise | None:
     return rule
 
 
-def _is_safe_from_writes(node: Node, rule: RowWise, scopes: Scopes) -> bool:
+def _may_work_on_copies(node: Node, rule: RowWise, scopes: Scopes) -> bool:
     """Packing makes copies, so a write must not be meant for anyone who reads the original."""
-    if not all(map(is_plain, value_operands(node))):
+    operands = value_operands(node)
+    if not all(map(is_plain, operands)) or _keeps_gradient_under_no_grad(node, scopes):
         return False
     if match.is_in_place(node) and not _is_unshared(node.all_input_nodes[0]):
         return False
-    return all(scopes.is_settled(x, since=node) or _is_unshared(x) for x in rule.operands)
+    # A later write such as `squeeze_` has also changed the traced shape, which the rule has read.
+    computed = [x for x in operands if scopes.outer(x).op != "placeholder"]
+    watched = [*rule.operands, *computed]
+    return all(scopes.is_settled(x, since=node) or _is_unshared(x) for x in watched)
+
+
+def _keeps_gradient_under_no_grad(node: Node, scopes: Scopes) -> bool:
+    """There `x += 1` and `x.float()` can give `x` itself, with its history. A copy has none."""
+    if not scopes.is_in_no_grad_region(node):
+        return False
+    result = fake_value(node)
+    return any(fake_value(x) is result and result.requires_grad for x in value_operands(node))
 
 
 def _is_unshared(node: Node) -> bool:
@@ -250,24 +264,39 @@ def _axes_if_hidden_state(node: Node, analysis: Analysis) -> Axes | None:
 
 def _mark_results_needed(analysis: Analysis, may_be_zeros: bool) -> None:
     output = analysis.output
-    inputs = output.graph.find_nodes(op="placeholder")
-    visible = {*output.all_input_nodes, *inputs}
-    tensors_per_storage = Counter(storage_of(x) for x in visible if is_plain(x))
+    may_have_zeros = _with_rows_of_attentions(analysis) if may_be_zeros else set()
     for result in output.all_input_nodes:
         if result not in analysis.axes:
             continue
         # Unpacking gives a new tensor, so the result must have shared its memory with none.
-        is_alone = is_plain(result) and tensors_per_storage[storage_of(result)] == 1
-        if may_be_zeros and is_alone and result not in inputs:
+        is_new = is_plain(result) and result.op != "placeholder"
+        if result in may_have_zeros and is_new and not analysis.scopes.is_seen_twice(result):
             analysis.needs[result] |= {Condition(output, analysis.axes[result])}
         else:
             analysis.needs[result] |= {AllRows(output)}
+
+
+def _with_rows_of_attentions(analysis: Analysis) -> set[Node]:
+    """The nodes whose rows can be followed to or from an attention, so its mask applies to them.
+
+    Any other may have the batch's shape by chance, as the patches of an image can.
+    """
+    links = list(analysis.origins.items())
+    for node, rule in analysis.rules.items():
+        links += [(node, x) for x, axes in rule.operands.items() if analysis.axes.get(x) == axes]
+    neighbours = defaultdict(list)
+    for node, operand in links:
+        neighbours[node].append(operand)
+        neighbours[operand].append(node)
+    return nodes.reached(analysis.attentions, lambda node: neighbours[node])
 
 
 def _mark_operands_needed(node: Node, analysis: Analysis) -> None:
     """Pass on what is needed of the node, which is complete by now, to its operands."""
     needs = analysis.needs
     if node in analysis.origins:
+        if node.op == "placeholder" and not analysis.scopes.is_settled(node, since=node):
+            needs[node] |= {AllRows(node)}  # Rows gathered before the call would miss the write.
         needs[analysis.origins[node]] |= needs[node]
         return
     if node.op == "output" or analysis.scopes.is_checkpoint(node):
@@ -287,7 +316,8 @@ def _mark_operands_needed(node: Node, analysis: Analysis) -> None:
             continue
         if condition:
             # A loss gives 0 for a row with no label, as unpacking does, so it can be packed itself.
-            needs[node] = frozenset([condition, *_conditions_in(needs[node])])
+            needs[node] = frozenset([condition])
+            analysis.whole_losses.add(node)
         if rule and axes and rule.operands.get(operand) == axes:
             needs[operand] |= _simplified(needs[node])
         else:

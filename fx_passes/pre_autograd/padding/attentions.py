@@ -122,6 +122,8 @@ def _scale_if_packable(node: Node, query: Operand, key: Operand, value: Operand)
     # On other rows dropout would draw other numbers, and so would all that draws after it.
     if dropout != 0 or isinstance(scale, Node) or key.heads != value.heads:
         return None
+    if scale is not None and scale <= 0:  # type: ignore[operator]
+        return None  # The CPU's causal kernel scales the -inf of its mask too, and gives NaN.
     values = query.value, key.value, value.value
     dtype = fake_value(node).dtype
     if is_on_npu(node):

@@ -110,12 +110,13 @@ def _of_mask(operand: Node, axes: Axes, node: Node, known: Known) -> Condition |
 
 def _keeps_zeros(node: Node, scopes: Scopes) -> bool:
     """Whether it is 0 just where its operand is, and remains so."""
-    kind = match.kind(node)
-    if kind not in ("expand", "copy", "cast"):
+    if match.kind(node) not in ("expand", "copy", "cast") or not node.args:
         return False
     source = node.all_input_nodes[0]
-    may_round_to_zero = kind == "cast" and fake_value(source).is_floating_point()
-    return not may_round_to_zero and scopes.stays_equal(node, source)
+    dtype = fake_value(node).dtype
+    # A narrower type can make 0 of 0.5, or of 256.
+    is_wide_enough = torch.promote_types(fake_value(source).dtype, dtype) == dtype
+    return (is_wide_enough or dtype == torch.bool) and scopes.stays_equal(node, source)
 
 
 def has_one_value_a_row(mask: Node, axes: Axes) -> bool:
@@ -134,8 +135,8 @@ def _of_labels(scores: Node, loss: Node, rule: RowWise, known: Known) -> Conditi
 
 def _of_index(operand: Node, axes: Axes, node: Node, known: Known) -> Condition | None:
     """For `hidden[sequences, positions]`, with any slices of the features after those."""
-    # The result may be a view. A write through it would not reach the operand's packed rows.
-    if not known.scopes.is_settled(operand, since=node):
+    # The result may be a view. A write through it, here or by the caller, would change only a copy.
+    if not known.scopes.is_settled(operand, since=node) or known.scopes.is_seen_twice(node):
         return None
     index = node.args[1]
     if node.args[0] is not operand or not isinstance(index, tuple) or len(index) < 2:

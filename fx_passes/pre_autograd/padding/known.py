@@ -80,7 +80,7 @@ class Known:
         if not all(operand in self._nodes for operand in node.all_input_nodes):
             return False
         if isinstance(value, Tensor):
-            if value.requires_grad or self.scopes.has_hidden_writer(node):
+            if not is_plain(node) or value.requires_grad or self.scopes.has_hidden_writer(node):
                 return False
             if not self._unknown_writers.isdisjoint(self.scopes.writers(node)):
                 return False
@@ -109,7 +109,8 @@ class Known:
         if _is_size(node):
             return size_of(fake_value(node))
         is_written = is_plain(node) and self.scopes.writers(node)
-        if node.op == "placeholder" or is_written:
+        # An operand's number stands for its last value, and this node may have read an earlier one.
+        if node.op == "placeholder" or is_written or not self.has(node.all_input_nodes, node):
             return node
         arguments = map_arg((node.args, node.kwargs), lambda x: f"%{self.value_number(x)}")
         return node.target, repr(arguments)

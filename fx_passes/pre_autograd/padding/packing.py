@@ -9,6 +9,7 @@ import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
@@ -44,20 +45,22 @@ class Packer:
         self._inputs = inputs
         self._scopes = analysis.scopes
         self._context = context
-        self._twins: dict[Node, Node] = {}
+        self._twins: dict[Node, Node] = {}  # Packed nodes read these instead of the originals.
+        self._twins_of_whole_losses: dict[Node, Node] = {}
         self._gathered: dict[Hashable, Node] = {}
         self._fakes: dict[Hashable, Tensor] = {}
         self._window_shapes = _shapes_inside_windows(analysis)
 
     def add_twins(self) -> None:
         for node in self._scopes.nodes:
-            if node.target is layers.SET_GRAD:
-                self._gathered.clear()  # What is gathered with gradients off passes on none.
-            elif node.op == "output" and node is not self._analysis.output:
+            if node.op == "output" and node is not self._analysis.output:
                 # A checkpoint's body hands its rows on packed.
                 node.args = tree_map_only(Node, lambda x: self._twins.get(x, x), node.args)
             elif node in self._analysis.stages and (twin := self._twin_of(node)):
-                self._twins[node] = twin
+                if node in self._analysis.whole_losses:
+                    self._twins_of_whole_losses[node] = twin
+                else:
+                    self._twins[node] = twin
 
     def retire_originals(self) -> None:
         for node in reversed(self._scopes.nodes):
@@ -154,7 +157,7 @@ class Packer:
         """It draws at the padded shape, so that a seed gives eager's masks."""
         axes = self._analysis.axes[node]
         original = node.all_input_nodes[0]
-        order = memory_order(original, self._context.shapes)
+        order = self._memory_order(original)
         index, extent = self._index_and_extent(axes, self._analysis.stages[node], node)
 
         def build(x: Tensor, index: Tensor, extent: Tensor) -> Tensor:
@@ -178,7 +181,8 @@ class Packer:
         twin = self._twins.get(node)
         if twin and self._analysis.stages[node] == stage:
             return twin
-        key = node, axes, stage
+        # What is gathered with gradients off passes on none.
+        key = node, axes, stage, self._scopes.is_in_no_grad_region(user)
         if key not in self._gathered:
             self._gathered[key] = self._gather(node, axes, stage, user)
         return self._gathered[key]
@@ -223,9 +227,10 @@ class Packer:
             if self._scopes.argument_for(node) and tensors_of(node) and not node.users:
                 self._scopes.drop_input(node)
             return
-        if node in self._twins and node.users:
-            node.replace_all_uses_with(self._unpacked(node))
-        if not node.users and (node in self._twins or self._is_removable(node)):
+        twin = self._twins.get(node) or self._twins_of_whole_losses.get(node)
+        if twin and node.users:
+            node.replace_all_uses_with(self._unpacked(node, twin))
+        if not node.users and (twin or self._is_removable(node)):
             node.graph.erase_node(node)
 
     def _is_removable(self, node: Node) -> bool:
@@ -235,13 +240,12 @@ class Packer:
         is_view = match.kind(node) in ("size", "reshape", "expand") or is_sliced(node)
         return is_view or node in self._analysis.rules or node in self._analysis.known
 
-    def _unpacked(self, node: Node) -> Node:
+    def _unpacked(self, node: Node, twin: Node) -> Node:
         """The twin's rows among zeros, with the shape and the strides that `node` has."""
-        twin = self._twins[node]
         axes = self._analysis.axes.get(node)
         if axes is None:  # A loss that is summed up.
             return twin
-        order = memory_order(node, self._context.shapes)
+        order = self._memory_order(node)
 
         def build(packed: Tensor, index: Tensor, extent: Tensor) -> Tensor:
             batch = extent.size(0)
@@ -252,6 +256,12 @@ class Packer:
 
         given = self._index_and_extent(axes, self._analysis.stages[node], node)
         return add(node, node, build, twin, *given)[0]
+
+    def _memory_order(self, node: Node) -> list[int]:
+        """That of a copy, in which an expanded axis keeps its place although its stride is 0."""
+        value = fake_value(node)
+        with layers.calling_on_fakes(value):
+            return memory_order(torch.empty_like(value), self._context.shapes)
 
 
 def _shapes_inside_windows(analysis: Analysis) -> dict[Window, tuple[object, object]]:

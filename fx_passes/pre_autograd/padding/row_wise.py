@@ -20,6 +20,7 @@ from ....kernels.ir import Size
 from ....kernels.ir.sizes import product
 from ...graph import match
 from ...graph.nodes import argument, fake_value, is_tensor, shape_of, tensors_of
+from ...graph.scopes import reads_values
 from .axes import Axes, Grid, size_at
 
 POINTWISE = {
@@ -74,10 +75,9 @@ def kind_of(node: Node) -> str:
 
 def value_operands(node: Node) -> list[Node]:
     """The tensors whose values it reads, and not those that give only a type or a shape."""
-    kind = match.kind(node) or ""
-    if kind == "size" or kind.startswith("new_") or kind.endswith("_like"):
+    if not reads_values(node):
         return []
-    if kind in ("cast", "reshape", "expand"):
+    if match.kind(node) in ("cast", "reshape", "expand"):
         return node.all_input_nodes[:1]
     return [x for x in node.all_input_nodes if tensors_of(x)]
 
@@ -143,8 +143,8 @@ def dropout_rate(node: Node) -> float | None:
 
 def _on_last_axes(node: Node, source: Node, axes: Axes, count: int) -> RowWise | None:
     """For an operator that mixes the last `count` axes of its first operand, and has weights."""
-    is_only_first = node.args[:1] == (source,) and source not in node.args[1:]
-    if is_only_first and max(axes.dims) < -count:
+    others = [*node.args[1:], *node.kwargs.values()]
+    if node.args[:1] == (source,) and source not in others and max(axes.dims) < -count:
         return RowWise(axes, {source: axes})
     return None
 
@@ -175,9 +175,9 @@ def _matmul(node: Node, source: Node, axes: Axes, grid: Grid) -> RowWise | None:
     if len(node.args) != operand_count or match.is_in_place(node):
         return None
     *bias, left, right = node.args
-    if source not in (left, right) or left is right:
-        return None
     weight = right if source is left else left
+    if source not in (left, right) or weight in (source, *bias):
+        return None
     summed_axis = -1 if source is left else -2
     if summed_axis in axes.dims:
         return None
