@@ -135,6 +135,20 @@ def test_rows_are_gathered_again_after_a_region(region):
 
 
 @slow
+def test_a_checkpoint_turns_gradients_on_again():
+    def program(hidden, weight, labels, real):
+        def body(hidden):
+            with torch.enable_grad():
+                return attended(hidden, causal(real))
+
+        with torch.no_grad():
+            hidden = checkpoint(body, hidden, use_reentrant=False)
+        return loss_of(hidden, weight, labels)
+
+    assert skips_rows(program)
+
+
+@slow
 def test_a_gradient_that_is_taken_inside_the_graph():
     def program(hidden, weight, labels, real):
         return torch.func.grad(lambda x: loss_of(x, weight.detach(), labels))(hidden.detach())
@@ -165,6 +179,15 @@ def test_rows_that_are_also_the_weight():
     def program(hidden, weight, labels, real):
         rows = attended(hidden, causal(real)).flatten(0, 1)
         return (F.linear(rows, weight=rows).sum(-1) * real.flatten()).sum()
+
+    skips_rows(program)
+
+
+@slow
+def test_rows_that_are_also_the_index():
+    def program(hidden, weight, labels, real):
+        signs = (attended(hidden, causal(real)) > 0).long()
+        return signs[:, 0, signs]
 
     skips_rows(program)
 

@@ -295,8 +295,8 @@ def _mark_operands_needed(node: Node, analysis: Analysis) -> None:
     """Pass on what is needed of the node, which is complete by now, to its operands."""
     needs = analysis.needs
     if node in analysis.origins:
-        if node.op == "placeholder" and not analysis.scopes.is_settled(node, since=node):
-            needs[node] |= {AllRows(node)}  # Rows gathered before the call would miss the write.
+        if not _may_be_handed_on_packed(node, analysis.scopes):
+            needs[node] |= {AllRows(node)}
         needs[analysis.origins[node]] |= needs[node]
         return
     if node.op == "output" or analysis.scopes.is_checkpoint(node):
@@ -322,6 +322,13 @@ def _mark_operands_needed(node: Node, analysis: Analysis) -> None:
             needs[operand] |= _simplified(needs[node])
         else:
             needs[operand] |= {AllRows(node)}
+
+
+def _may_be_handed_on_packed(node: Node, scopes: Scopes) -> bool:
+    """A copy made at a checkpoint's edge misses the body's writes, and its `enable_grad`."""
+    if not scopes.is_settled(node, since=node):
+        return False
+    return not (scopes.is_in_no_grad_region(node) and fake_value(node).requires_grad)
 
 
 def _operands_with_rows(node: Node, analysis: Analysis) -> list[Node]:

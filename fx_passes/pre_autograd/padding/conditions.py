@@ -139,7 +139,9 @@ def _of_index(operand: Node, axes: Axes, node: Node, known: Known) -> Condition 
     if not known.scopes.is_settled(operand, since=node) or known.scopes.is_seen_twice(node):
         return None
     index = node.args[1]
-    if node.args[0] is not operand or not isinstance(index, tuple) or len(index) < 2:
+    if not isinstance(index, tuple) or len(index) < 2:
+        return None
+    if node.args[0] is not operand or operand in index:
         return None
     shape = shape_of(operand)
     has_batch_first = shape[0] == 1 if known.grid.batch == 1 else axes.batch == -len(shape)
