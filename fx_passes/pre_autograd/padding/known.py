@@ -18,7 +18,7 @@ from ...._torch_private import tensors
 from ....kernels.ir import Size
 from ...graph import match, nodes
 from ...graph.nodes import fake_value, shape_of, size_of
-from ...graph.scopes import Scopes, is_plain
+from ...graph.scopes import Scopes, is_plain, storage_of
 from ..attention.recipes import REPEATABLE
 from .axes import Grid
 from .row_wise import kind_of
@@ -157,8 +157,8 @@ class Known:
                 if is_on_host:
                     arguments = map_aggregate(arguments, _on_host)
                 copies[node] = graph.create_node(node.op, node.target, *arguments)
-                if is_on_host and _is_transfer(node):
-                    # On the host it would give its operand itself, and a write would change that.
+                if is_on_host and _is_copy(node) and self.scopes.writers(node):
+                    # On the host it may give its operand itself, and the write would change that.
                     copies[node] = graph.call_method("clone", (copies[node],))
         graph.output(map_arg(values, copy_of))
         return Prelude(GraphModule({}, graph), positions, is_on_host)
@@ -217,10 +217,11 @@ def _is_size(node: Node) -> bool:
     return type(fake_value(node)) in (int, torch.SymInt)
 
 
-def _is_transfer(node: Node) -> bool:
-    if match.kind(node) != "cast" or not is_plain(node):
+def _is_copy(node: Node) -> bool:
+    """Whether it has copied its operand, as `to`, `contiguous` and `reshape` do only at times."""
+    if match.kind(node) not in ("cast", "copy", "reshape") or not is_plain(node):
         return False
-    return bool(fake_value(node).device != fake_value(node.args[0]).device)
+    return storage_of(node) != storage_of(node.all_input_nodes[0])
 
 
 def _on_host(argument: Any) -> Any:

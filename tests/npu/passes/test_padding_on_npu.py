@@ -115,3 +115,19 @@ def test_labels_that_are_changed_on_the_device_stay_as_they_were_on_the_host():
     assert given.equal(labels)
     torch.testing.assert_close(got.cpu(), loss(hidden, weight, labels).cpu())
     assert "the head runs on the rows that the loss needs" in cases.padding_notes(report())
+
+
+@slow
+def test_a_dense_copy_of_strided_labels_is_a_copy_on_the_host_too():
+    def loss(hidden, weight, labels):
+        later = labels.contiguous()
+        later[:12] = -100
+        logits = F.linear(hidden, weight)
+        return F.cross_entropy(logits, later) + F.cross_entropy(logits, labels)
+
+    labels = torch.arange(48).masked_fill(torch.arange(48) % 3 > 0, -100).npu()[::2]
+    given = torch.randn(24, 16).npu(), torch.randn(600, 16).npu(), labels
+    with reporting() as report:
+        got = compiled(loss, **QUICK)(*given)
+    torch.testing.assert_close(got.cpu(), loss(*given).cpu())
+    assert "the head runs on the rows that the loss needs" in cases.padding_notes(report())
