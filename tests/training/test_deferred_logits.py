@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import io
 import os
+import weakref
 from unittest import mock
 
 import pytest
@@ -238,6 +240,27 @@ def test_returned_logits_serve_as_any_tensor():
                 logits = run()
                 assert logits.operands is not None
                 torch.testing.assert_close(use(logits), use(model(tokens)["logits"]))
+
+
+def test_no_reference_cycle_keeps_a_models_outputs():
+    """Each call looks along the stack for the model's wrapper."""
+    model = ddp(Model())
+    outputs = []
+
+    def loss_of(tokens):
+        logits = model(tokens)["logits"]
+        torch.compiler.disable(lambda: outputs.append(weakref.ref(logits)))()
+        return picked(logits, tokens)
+
+    step = compiled(loss_of)
+    tokens = torch.randint(CLASSES, (3, 5))
+    step(tokens).backward()
+    gc.disable()
+    try:
+        step(tokens).backward()
+        assert outputs[-1]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_second_model_of_the_same_class_is_deferred_too():

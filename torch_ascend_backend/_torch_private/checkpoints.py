@@ -1,11 +1,10 @@
 """What a checkpoint around the call that is being compiled, or run, needs of torch."""
 
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from . import frames
 from .features import Feature
 from .tensors import is_in_backward
 
@@ -95,7 +94,7 @@ def _nodes_in_their_forward() -> Iterator[Any]:
     """
     if _has_forward_gradients():  # They are off inside every such forward.
         return
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in frames.running():
         code = frame.f_code
         if code.co_name == "forward" and code.co_varnames[:1] == ("ctx",):
             yield frame.f_locals["ctx"]

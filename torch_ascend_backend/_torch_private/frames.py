@@ -7,6 +7,7 @@ A callback that was given the frame and its outcome would retire most of this mo
 
 import contextlib
 import inspect
+import itertools
 import re
 import sys
 import traceback
@@ -179,24 +180,36 @@ def _contained() -> Iterator[None]:
 @FRAMES.or_else(bool)
 def is_whole_function(module: GraphModule) -> bool:
     """Whether the graph that is being compiled is all of what was given to `torch.compile`."""
-    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    codes = [frame.f_code for frame in stack]
-    entry = _CatchErrorsWrapper.__call__.__code__
-    if entry not in codes or graph_break_of(module):
+    stack = _stack_from_dynamos_entry()
+    if not stack or graph_break_of(module):
         return False
-    return _is_outermost(stack[codes.index(entry) + 1 :])
+    return _is_outermost(stack[1:])
+
+
+def running() -> Iterator[FrameType]:
+    """Python's frames, from the caller's own outwards.
+
+    Do not keep the first of them. A frame that holds itself is a reference cycle, which keeps the
+    variables of all its callers, such as a model's logits, until Python next collects garbage.
+    """
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def _stack_from_dynamos_entry() -> list[FrameType]:
+    """Outwards. It is empty unless Dynamo is compiling a frame."""
+    entry = _CatchErrorsWrapper.__call__.__code__
+    return list(itertools.dropwhile(lambda frame: frame.f_code is not entry, running()))
 
 
 @FRAMES.or_else(lambda: None)
 def _frame_for(backend: str) -> tuple[Any, list[FrameType]] | None:
     """The frame that Dynamo is compiling for `backend`, and its callers from the innermost."""
-    entry = _CatchErrorsWrapper.__call__.__code__
-    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    for depth, frame in enumerate(stack):
-        if frame.f_code is entry:
-            wrapper, compiled = (frame.f_locals[name] for name in entry.co_varnames[:2])
-            return (compiled, stack[depth + 1 :]) if may_fall_back(wrapper, backend) else None
-    return None  # The callbacks also run when a backward is compiled.
+    stack = _stack_from_dynamos_entry()
+    if not stack:  # The callbacks also run when a backward is compiled.
+        return None
+    entry, *callers = stack
+    wrapper, compiled = (entry.f_locals[name] for name in entry.f_code.co_varnames[:2])
+    return (compiled, callers) if may_fall_back(wrapper, backend) else None
 
 
 def may_fall_back(compiler: Any, backend: str) -> bool:

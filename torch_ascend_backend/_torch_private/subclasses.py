@@ -1,9 +1,7 @@
 """What a tensor subclass with no memory needs, and how it tells who is about to receive it."""
 
-import sys
-import traceback
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -33,28 +31,32 @@ def without_memory(kind: type, shape: Sequence[int], dtype: torch.dtype, device:
 
 def is_under(backend: str) -> bool:
     """Whether the innermost function from `torch.compile` that is running is for `backend`."""
-    return _stack_under(backend) is not None
+    return _calls_under(backend) is not None
 
 
 def module_calls_under(backend: str) -> list[ModuleCall]:
     """Those that are under way inside that function, the outermost first."""
     calls = []
     has_a_caller = False
-    for frame in reversed(_stack_under(backend) or []):
-        if frames.calls_a_module(frame):
-            calls.append(ModuleCall(frame.f_locals["self"], has_a_caller))
-        has_a_caller |= not frame.f_code.co_filename.startswith(frames.TORCH_FOLDER)
+    for code, module in reversed(_calls_under(backend) or []):
+        if module is not None:
+            calls.append(ModuleCall(module, has_a_caller))
+        has_a_caller |= not code.co_filename.startswith(frames.TORCH_FOLDER)
     return calls
 
 
-def _stack_under(backend: str) -> list[FrameType] | None:
-    """A way to ask torch which compiled function is running would retire this search."""
-    stack: list[FrameType] = []
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+def _calls_under(backend: str) -> list[tuple[CodeType, nn.Module | None]] | None:
+    """The code of each, from the innermost, and the module if it is a module's call.
+
+    A way to ask torch which compiled function is running would retire this search.
+    """
+    calls: list[tuple[CodeType, nn.Module | None]] = []
+    for frame in frames.running():
         if _is_compile_wrapper(frame.f_code):
             is_ours = frames.may_fall_back(frame.f_locals.get("callback"), backend)
-            return stack if is_ours else None
-        stack.append(frame)
+            return calls if is_ours else None
+        module = frame.f_locals["self"] if frames.calls_a_module(frame) else None
+        calls.append((frame.f_code, module))
     return None
 
 
