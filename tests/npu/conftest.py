@@ -42,7 +42,6 @@ _EXPECTED = [
     Expected(f"{_WORKLOAD}[bert]", *_COUNTS),
     Expected(f"{_WORKLOAD}[gpt2]", *_COUNTS),
     Expected(f"{_WORKLOAD}[llama]", *_COUNTS, release="2.7"),
-    Expected(f"{_STEP}[llama]", *_COUNTS, release="2.7"),
     Expected(f"{_STEP}[gpt2]", *_COUNTS, release="2.9"),
     Expected("test_each_direction_is_one_launch", *_FILLS),
     Expected("test_graph_runs_only_at_replay", *_FILLS),

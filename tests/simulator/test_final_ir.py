@@ -23,7 +23,7 @@ oldest_compiler = pytest.mark.parametrize("verdicts", ["8.5"], indirect=True)
 @pytest.fixture
 def verdicts(request, monkeypatch):
     """As `simulate --final-ir --cann`. Gives the compiler's verdict on each launch."""
-    if not installation.has_compiler(request.param):
+    if not (installation.is_set_up(request.param) and installation.has_compiler(request.param)):
         pytest.skip(f"needs `simulate --setup --cann {request.param}`")
     monkeypatch.setenv("_TORCH_ASCEND_SIMULATED_CANN", request.param)
     monkeypatch.setattr(session, "mode", lambda: "final-ir")
