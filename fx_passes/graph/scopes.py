@@ -28,6 +28,11 @@ _PURE = {
     *("masked_fill", "where", "and_", "or_", "invert", "logical_not", "logical_and"),
     *("eq", "ne", "le", "lt", "ge", "gt"),
 }
+# These change a tensor's shape, strides or history in place, and so those of its traced value.
+_IN_PLACE_VIEWS = {
+    *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"),
+    *("as_strided_", "resize_", "resize_as_", "set_", "detach_"),
+}
 
 Build = Callable[..., object]  # Tensor code to trace. It gives a tensor or several.
 
@@ -69,6 +74,19 @@ class Scopes:
         """Whether neither is written to once `node` has been made from `source`."""
         return self.is_settled(node, since=node) and self.is_settled(source, since=node)
 
+    def stands_for(self, node: Node, source: Node) -> bool:
+        """Whether a view or a copy stays equal to its `source`, and passes gradients on to it.
+
+        `requires_grad` does not tell: a view that was taken under `no_grad` keeps its source's.
+        """
+        if not self.stays_equal(node, source):
+            return False
+        return not (self.is_in_no_grad_region(node) and fake_value(source).requires_grad)
+
+    def keeps_traced_shape(self, node: Node) -> bool:
+        """Whether its traced shape holds throughout. After `t_()` it is only the last."""
+        return not any(match.kind(writer) in _IN_PLACE_VIEWS for writer in self.writers(node))
+
     def has_hidden_writer(self, node: Node) -> bool:
         """Whether its version counts more writes than `writers` finds, such as a custom op's."""
         return layers.times_changed(fake_value(node)) > len(self.writers(node))
@@ -84,6 +102,10 @@ class Scopes:
     def is_returned(self, node: Node) -> bool:
         """Whether the tensor's memory leaves the graph, or a body."""
         return storage_of(node) in self._returned
+
+    def is_exposed(self, node: Node) -> bool:
+        """Whether the graph or its caller may write to it."""
+        return self.is_returned(node) or not self.is_settled(node)
 
     def is_seen_twice(self, node: Node) -> bool:
         """Whether the caller holds its memory in two tensors, among the inputs and the results."""
@@ -108,6 +130,26 @@ class Scopes:
                 modes[-1] = bool(node.args[0])
             elif node.target is layers.ENTER_INFERENCE:
                 modes.append(not node.args[0])
+            elif node.target is layers.EXIT_INFERENCE:
+                modes.pop()
+            if modes[-1]:
+                found.add(node)
+        return found
+
+    def is_in_inference_region(self, node: Node) -> bool:
+        """Whether the graph has entered `inference_mode` where it runs.
+
+        No view may be added there, until AOTAutograd can trace one of a tensor from outside.
+        """
+        return node in self._in_inference
+
+    @functools.cached_property
+    def _in_inference(self) -> set[Node]:
+        found = set()
+        modes = [False]
+        for node in self.nodes:
+            if node.target is layers.ENTER_INFERENCE:
+                modes.append(bool(node.args[0]))
             elif node.target is layers.EXIT_INFERENCE:
                 modes.pop()
             if modes[-1]:

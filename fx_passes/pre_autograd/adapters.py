@@ -40,6 +40,10 @@ def _groups(graph: Graph, scopes: Scopes) -> list[list[Node]]:
     """The first layers of the adapters that could share a matmul."""
     if not any(map(_is_adapter, scopes.nodes)):
         return []
+
+    def is_copy(node: Node) -> bool:
+        return match.is_same_values(node) and scopes.stands_for(node, node.all_input_nodes[0])
+
     dependants = _dependants(graph)
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     mode = 0
@@ -47,7 +51,7 @@ def _groups(graph: Graph, scopes: Scopes) -> list[list[Node]]:
         # Autocast and the like begin and end at calls that give no value.
         if node.op == "call_function" and fake_value(node) is None:
             mode += 1
-        if not _is_adapter(node):
+        if not (_is_adapter(node) and _may_use_views(node, scopes)):
             continue
         outputs = dependants.get(fake_value(node).grad_fn, 0)
         if fake_value(node).requires_grad and not outputs:
@@ -55,7 +59,7 @@ def _groups(graph: Graph, scopes: Scopes) -> list[list[Node]]:
         x, weight = node.all_input_nodes
         values = map(fake_value, (x, weight, node))
         types = tuple((value.dtype, value.requires_grad) for value in values)
-        source = match.source(x, match.is_same_values)
+        source = match.source(x, is_copy)
         groups[source, mode, types, outputs].append(node)
     return list(groups.values())
 
@@ -83,8 +87,14 @@ def _dependants(graph: Graph) -> dict[object, int]:
 def _operands_stay_unchanged(adapters: list[Node], scopes: Scopes) -> bool:
     """Whether nothing writes to them from the first adapter on, where all will now be read."""
     operands = (operand for node in adapters for operand in node.all_input_nodes)
-    read = (x for operand in operands for x in match.sources(operand, match.is_same_values))
-    return all(scopes.is_settled(x, since=adapters[0]) for x in read)
+    return all(scopes.is_settled(x, since=adapters[0]) for x in operands)
+
+
+def _may_use_views(first: Node, scopes: Scopes) -> bool:
+    """The new layers read views, and give one, to which autograd would forbid some writes."""
+    (second,) = first.users
+    is_inference = any(map(scopes.is_in_inference_region, (first, second)))
+    return not (is_inference or scopes.is_exposed(second))
 
 
 def _is_bare_linear(node: Node) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, compiled, leaf
+from support import assert_same, check, compiled, leaf, observe
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -92,6 +92,70 @@ def test_an_adapter_that_the_loss_does_not_depend_on_gets_no_gradient(fn):
     tree_leaves(compiled(fn)(leaf(5, 32), adapters))[0].backward()
     has_gradient = [weight.grad is not None for pair in adapters for weight in pair]
     assert has_gradient == [True, True, False, False]
+
+
+def adapter(x, weights):
+    return F.linear(F.linear(x, weights[0]), weights[1])
+
+
+def copy_changed(x, first, second):
+    copy = x.clone()
+    copy[:, 0] = 0
+    return adapter(x, first) * adapter(copy, second)
+
+
+def source_changed(x, first, second):
+    x = x.sin()
+    copy = x.clone()
+    x.mul_(2)
+    return adapter(x, first) * adapter(copy, second)
+
+
+def view_without_gradient(x, first, second):
+    with torch.no_grad():
+        view = x.view_as(x)
+    return adapter(view, first) * adapter(x, second)
+
+
+def result_reshaped_in_place(x, first, second):
+    return adapter(x, first).unsqueeze_(-1) * adapter(x, second)[..., None]
+
+
+def frozen_result_added_to(x, first, second):
+    with torch.no_grad():
+        result, other = adapter(x, first), adapter(x, second)
+    result += x[..., :16]
+    return result * other
+
+
+def frozen_result_added_to_by_the_caller(x, first, second):
+    with torch.no_grad():
+        result, other = adapter(x, first), adapter(x, second)
+    return torch.compiler.disable(lambda a, b: a.add_(b))(result, x[..., :16]) * other
+
+
+def under_inference_mode(x, first, second):
+    with torch.inference_mode():
+        result = adapter(x, first) * adapter(x, second)
+    return result.clone() * x[..., :16]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fn",
+    [
+        copy_changed,
+        source_changed,
+        view_without_gradient,
+        result_reshaped_in_place,
+        frozen_result_added_to,
+        frozen_result_added_to_by_the_caller,
+        under_inference_mode,
+    ],
+)
+def test_writes_and_modes_around_adapters_keep_eagers_results(fn):
+    args = leaf(2, 5, 32), *pairs(2, 2)
+    assert_same(observe(compiled(fn), args), observe(fn, args))
 
 
 def test_a_cast_is_done_again_after_a_matmul():

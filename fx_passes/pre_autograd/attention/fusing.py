@@ -51,13 +51,15 @@ def fuse_each(kind: str, fuse: Fuser, what: str, graph: Graph, context: Context)
 
 
 def replace(found: Attention, scopes: Scopes, context: Context) -> str | None:
-    """Says what the operator was given. None, with the graph unchanged, if the mask is unfit."""
+    """Says what the operator was given. None, with the graph unchanged, if it cannot be used."""
+    if not _can_be_rearranged(found, scopes):
+        return None
     key, value = layouts.with_grouped_heads(found.key, found.value, scopes)
     found = dataclasses.replace(found, key=key, value=value)
     result = found.result
     # One query is laid out alike both ways, and the keys in a cache are BNSD.
     is_one_query = shape_of(found.query.value)[2] == 1
-    copies = [] if is_one_query else layouts.copies_into_bsnd(result)
+    copies = [] if is_one_query else layouts.copies_into_bsnd(result, scopes)
     layout = BSND if copies else BNSD
     mask = masks.operands_for(found.masking, _scores_of(found, layout), scopes, context)
     if mask is None:
@@ -99,6 +101,15 @@ def replace(found: Attention, scopes: Scopes, context: Context) -> str | None:
     return f"{found.query.heads} heads{groups}, {layout_name}, {mask.description}"
 
 
+def _can_be_rearranged(found: Attention, scopes: Scopes) -> bool:
+    """Whether views of its tensors may be added, with the shapes that were traced."""
+    tensors = [operand.node for operand in (found.result, found.query, found.key, found.value)]
+    tensors += [mask for mask, _ in found.masking.terms]
+    if scopes.is_in_inference_region(found.result.node):
+        return False
+    return all(map(scopes.keeps_traced_shape, tensors))
+
+
 def _scores_of(found: Attention, layout: Order) -> Scores:
     batch, _, queries, _ = found.query.value.shape
     shape = [batch, found.query.heads, queries, found.key.value.size(2)]
@@ -129,28 +140,27 @@ def _hand_over(
 ) -> None:
     """Gives the operator's result to the old result's users.
 
-    The operator saves its result. So where eager made a tensor that nothing had saved, and someone
-    may write to that, it is still a copy.
+    The operator saves its result, and autograd forbids some writes to a view. So where eager made
+    a tensor of its own that nothing had saved, and someone may write to that, it is still a copy.
     """
     result = found.result
     old = result.node
-
-    def is_exposed(node: Node) -> bool:
-        """Whether the graph or its caller may write to it."""
-        return scopes.is_returned(node) or not scopes.is_settled(node)
+    needs_copy = found.is_written_out and scopes.is_exposed(old)
 
     def as_before(x: Tensor) -> Tensor:
-        if found.is_written_out and fake_value(old).requires_grad and is_exposed(old):
-            x = x.clone()
-        x = x.permute(layout) if result.has_heads else x.squeeze(1)
-        return x.permute(layouts.inverse(result.order))
+        if result.order != layout:
+            x = x.permute(layout) if result.has_heads else x.squeeze(1)
+            x = x.permute(layouts.inverse(result.order))
+        return x.clone() if needs_copy else x
 
     views = [copy.all_input_nodes[0] for copy in copies]
     for copy, view in zip(copies, views):
-        source = fused
-        if is_exposed(copy):
-            (source,) = add(old, old, lambda x: x.clone(), fused)
-        copy.replace_input_with(view, source)
+        copy.replace_input_with(view, fused)
+        if scopes.is_exposed(copy):
+            users = list(copy.users)
+            (own,) = add(copy.next, copy, lambda x: x.clone(), copy)
+            for user in users:
+                user.replace_input_with(copy, own)
     (new,) = add(old, old, as_before, fused)
     old.replace_all_uses_with(new)
     scopes.remove(old)

@@ -97,7 +97,7 @@ def _unrepeated(operand: Operand, scopes: Scopes) -> Operand | None:
     source = node.args[0] if node.args else None
     if not (operand.has_heads and isinstance(source, Node) and is_tensor(source)):
         return None
-    if not scopes.stays_equal(node, source):
+    if not scopes.stands_for(node, source):
         return None
     if permutation := _permutation_of(node):
         order = tuple(permutation[axis] for axis in operand.order)
@@ -128,7 +128,7 @@ def _before_expanding(operand: Operand, scopes: Scopes) -> Operand | None:
     heads = single.all_input_nodes[0]
     if not (_has_heads(single, operand, groups, 1) and _has_heads(heads, operand, groups)):
         return None
-    is_unchanged = all(scopes.stays_equal(node, node.args[0]) for node in (*chain, single))
+    is_unchanged = all(scopes.stands_for(node, node.args[0]) for node in (*chain, single))
     return Operand(heads, operand.order) if is_unchanged else None
 
 
@@ -139,24 +139,25 @@ def _has_heads(node: Node, like: Operand, *heads: object) -> bool:
     return shape_of(node) == (*shape[:axis], *heads, *shape[axis + 1 :])
 
 
-def copies_into_bsnd(result: Operand) -> list[Node]:
+def copies_into_bsnd(result: Operand, scopes: Scopes) -> list[Node]:
     """The calls that copy the result into BSND, through any views. Empty if it has another use."""
-    uses = list(_uses(result))
+    uses = list(_uses(result, scopes))
     if None in uses:
         return []
     return [use for use in uses if use]
 
 
-def _uses(result: Operand) -> Iterator[Node | None]:
+def _uses(result: Operand, scopes: Scopes) -> Iterator[Node | None]:
     """For each use of the result, the call if it is a copy into BSND, and else None."""
     for user in readers(result.node):
-        is_first_argument = user.args[:1] == (result.node,)
+        is_faithful = user.args[:1] == (result.node,) and scopes.stands_for(user, result.node)
         makes_dense = match.kind(user) in ("copy", "reshape") and nodes.is_contiguous(user)
         permutation = _permutation_of(user) if match.kind(user) != "copy" else None
-        if is_first_argument and result.order == BSND and makes_dense:
-            yield user
-        elif is_first_argument and permutation and result.has_heads:
+        if is_faithful and result.order == BSND and makes_dense:
+            # With one head it is a view, whose memory the caller may be given twice.
+            yield None if scopes.is_seen_twice(user) else user
+        elif is_faithful and permutation and result.has_heads:
             order = tuple(inverse(permutation)[axis] for axis in result.order)
-            yield from _uses(Operand(user, order))
+            yield from _uses(Operand(user, order), scopes)
         else:
             yield None

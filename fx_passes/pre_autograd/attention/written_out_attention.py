@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...graph import Context, match
-from ...graph.nodes import argument, fake_value, is_tensor, shape_of
+from ...graph.nodes import argument, fake_value, is_contiguous, is_tensor, shape_of
 from ...graph.scopes import Scopes, is_plain, readers, reads_values
 from ...ops.attention import vendor
 from ...ops.attention.dense import HIDING
@@ -24,6 +24,7 @@ from .layouts import Operand
 from .masks import Masking, Term
 
 _PRODUCTS = ("matmul", "bmm", "einsum")
+_WIDE = (torch.float32, torch.float64)
 _MOST_HEADS = 256  # CANN's documented limit.
 _FILL_VALUE_AT = {"full": 1, "new_full": 2, "full_like": 1, "tensor": 0, "scalar_tensor": 0}
 
@@ -56,6 +57,10 @@ def _fuse(softmax: Node, scopes: Scopes, context: Context) -> str | None:
     found = _attention(first, second, steps) if first and second else None
     if first is None or found is None:
         return None
+
+    work = [first, *steps.nodes, found.result.node]
+    if len(set(map(scopes.is_in_no_grad_region, work))) > 1:
+        return None  # The operator has a gradient for all of its steps or for none.
 
     # The operator reads all of these where the second product stood.
     read = [*first.all_input_nodes, *steps.addends]
@@ -314,10 +319,11 @@ def _attention(first: Node, second: Node, steps: _Steps) -> Attention | None:
     query, key = query_and_key
     value, result = value_and_result
 
-    trains = fake_value(query.node).requires_grad or fake_value(key.node).requires_grad
-    if fake_value(second).requires_grad and fake_value(weights).requires_grad != trains:
-        return None  # A part of it ran under `no_grad`.
+    if not is_contiguous(result.value):
+        return None  # An `einsum` chose other strides than the operator's, on which views may rely.
     dtype = fake_value(second).dtype
+    if any(fake_value(node).dtype not in (dtype, *_WIDE) for node in steps.nodes):
+        return None  # It rounds on purpose, as training for quantisation does.
     if fake_value(first).dtype != dtype or shape_of(weights) != shape_of(first):
         return None
     if not _fits(query.value, key.value, value.value, dtype):
