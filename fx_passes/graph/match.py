@@ -131,12 +131,15 @@ def _keeps_type(node: Node) -> bool:
 
 
 def is_cast(node: object) -> bool:
-    """From one floating type to another, or the same, on one device."""
+    """From one floating type to another, or the same, on one device.
+
+    Not to or from float8, which is quantisation and no mere rounding.
+    """
     if not (isinstance(node, Node) and kind(node) == "cast" and is_tensor(node)):
         return False
     result = fake_value(node)
     operand = fake_value(node.args[0])
-    are_floats = result.is_floating_point() and operand.is_floating_point()
+    are_floats = all(x.is_floating_point() and x.itemsize > 1 for x in (result, operand))
     return are_floats and result.device == operand.device
 
 

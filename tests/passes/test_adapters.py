@@ -134,6 +134,11 @@ def frozen_result_added_to_by_the_caller(x, first, second):
     return torch.compiler.disable(lambda a, b: a.add_(b))(result, x[..., :16]) * other
 
 
+def input_in_float8(x, first, second):
+    x = x.detach().to(torch.float8_e4m3fn).float()
+    return adapter(x, first) * adapter(x, second)
+
+
 def under_inference_mode(x, first, second):
     with torch.inference_mode():
         result = adapter(x, first) * adapter(x, second)
@@ -150,6 +155,7 @@ def under_inference_mode(x, first, second):
         result_reshaped_in_place,
         frozen_result_added_to,
         frozen_result_added_to_by_the_caller,
+        input_in_float8,
         under_inference_mode,
     ],
 )

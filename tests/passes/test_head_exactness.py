@@ -57,6 +57,15 @@ def test_it_is_rewritten_and_agrees(fn):
     assert "head_and_loss" in {rewrite.pass_name for rewrite in report.rewrites}
 
 
+@slow
+def test_probabilities_are_quantised_before_they_are_summed():
+    def fn(scores):
+        return scores.softmax(-1).to(torch.float8_e4m3fn).float().sum(-1)
+
+    scores = torch.randn(6, CLASSES)
+    torch.testing.assert_close(compiled(fn)(scores), fn(scores))
+
+
 def sinkhorn(h, w, b, labels):
     scores = w @ w.flip(0).T / 4
     for _ in range(2):
