@@ -91,10 +91,16 @@ def _operands_stay_unchanged(adapters: list[Node], scopes: Scopes) -> bool:
 
 
 def _may_use_views(first: Node, scopes: Scopes) -> bool:
-    """The new layers read views, and give one, to which autograd would forbid some writes."""
+    """The new layers read views, and give one.
+
+    Autograd forbids writing to a view that was made without gradients, as a returned one may be.
+    """
     (second,) = first.users
-    is_inference = any(map(scopes.is_in_inference_region, (first, second)))
-    return not (is_inference or scopes.is_exposed(second))
+    if any(map(scopes.is_in_inference_region, (first, second))):
+        return False
+    if scopes.is_returned(second) or not scopes.keeps_traced_shape(second):
+        return False
+    return scopes.is_settled(second) or not scopes.is_in_no_grad_region(second)
 
 
 def _is_bare_linear(node: Node) -> bool:
@@ -148,6 +154,8 @@ def _merge(adapters: list[Node], scopes: Scopes) -> None:
         (second,) = node.users
         width = fake_value(second).shape[-1]
         (new,) = add(second, second, widen, rows, second.args[1], x, width)
+        # Later views and updates in place are known by the memory of this fake value.
+        new.meta["example_value"] = fake_value(second)
         second.replace_all_uses_with(new)
         second.graph.erase_node(second)
         scopes.remove(node)
