@@ -285,3 +285,13 @@ def test_an_unknown_operator_runs_between_kernels_and_later_calls_are_silent():
         torch.testing.assert_close(run(*args), fn(*args))
     assert len(report().kernels) >= 2
     assert any("descending" in operator.op for operator in report().eager_ops)
+
+
+def test_asking_whether_a_device_has_autocast_breaks_no_graph():
+    """As the linear layer of ZeRO-3 does at each call."""
+
+    def fn(x):
+        return x.sin() * 2 if torch.amp.is_autocast_available(x.device.type) else x
+
+    x = torch.randn(3)
+    torch.testing.assert_close(torch.compile(fn, backend="ascend", fullgraph=True)(x), fn(x))

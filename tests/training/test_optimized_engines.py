@@ -22,6 +22,8 @@ if importlib.util.find_spec("deepspeed"):
     ENGINES += ["zero2", "zero3", "zero3_offload"]
 JOBS = [f"{engine}:{weights}" for engine in ENGINES for weights in ("all", "lora")]
 HAS_TRL = importlib.util.find_spec("trl") is not None
+# The layers, the last norm, the rotary angles and the loss. torch 2.7 fixes the first length.
+GRAPHS = 4 if torch.__version__ >= "2.8" else 8
 
 
 def comparing(way, recipe, jobs):
@@ -61,7 +63,7 @@ def eager_and_ours(runs, results):
 @comparing("optimize", None, JOBS)
 def test_it_trains_as_in_eager_and_gains(eager_and_ours):
     eager, ours = eager_and_ours
-    assert ours["graphs"] == 4  # The layers, the last norm, the rotary angles and the loss.
+    assert ours["graphs"] == GRAPHS
     assert ours["launches"] <= 0.5 * eager["launches"]
     assert ours["flops"] <= eager["flops"]
 
@@ -69,7 +71,7 @@ def test_it_trains_as_in_eager_and_gains(eager_and_ours):
 @comparing("optimize", "saving", ["fsdp1_flat:all", "fsdp2:all", "zero3:all", "zero3:lora"])
 def test_without_checkpoints_a_block_keeps_no_gathered_weight(eager_and_ours):
     eager, ours = eager_and_ours
-    assert ours["graphs"] == 4
+    assert ours["graphs"] == GRAPHS
     assert ours["bytes saved"] <= eager["bytes saved"]
 
 
@@ -84,5 +86,5 @@ def test_a_loss_of_the_users_own_takes_the_head_in(eager_and_ours):
 )
 def test_trls_head_is_compiled(eager_and_ours):
     eager, ours = eager_and_ours
-    assert ours["graphs"] == 4  # The head takes the place of the loss.
+    assert ours["graphs"] == GRAPHS  # The head takes the place of the loss.
     assert ours["launches"] <= 0.5 * eager["launches"]

@@ -119,6 +119,15 @@ def log_while_tracing(methods: Collection[str], applies: Callable[[], bool]) -> 
     _LoggerVariable.call_method = call_method
 
 
+def take_autocast_devices_as_constant() -> None:
+    """ZeRO-3's linear asks for them, at which an older Dynamo cuts the graph in every layer.
+
+    torch 2.13 traces the question, so dropping the releases before it retires this.
+    """
+    if torch.__version__ < "2.13":
+        torch.compiler.assume_constant_result(torch.amp.is_autocast_available)
+
+
 def take_foreach_devices_as_constant() -> None:
     """torch_npu's version asks the device for its name, which would cut every optimizer's graph.
 

@@ -30,6 +30,7 @@ def install() -> None:
     if not features.COMPILING.is_available:
         return
     _once(operators.fix_traced_division)
+    _once(dynamo_hooks.take_autocast_devices_as_constant)
     _once(sharded_gradients.leave_off_fake_tensors)
     if features.OPTIMIZER_STEPS.is_available:
         _once(optimizers.install)
