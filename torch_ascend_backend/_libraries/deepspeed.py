@@ -14,14 +14,6 @@ from torch import nn
 from .._common.imports import after_import
 
 
-def gather_as_a_whole(block: nn.Module) -> None:
-    """Have ZeRO-3 gather the block's weights at once, and put no hooks on its parts.
-
-    This is the mark of DeepSpeed's `set_z3_leaf_module`, which may not have been imported yet.
-    """
-    vars(block)["_z3_leaf"] = True
-
-
 def gathers_part_by_part(module: nn.Module) -> bool:
     """Whether ZeRO-3 has hooks inside the module, each of which would cut its graph."""
     first_part = next(module.children(), None)

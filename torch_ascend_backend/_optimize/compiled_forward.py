@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._libraries import deepspeed, fsdp, hugging_face_blocks
+from .._libraries import deepspeed, deepspeed_leaves, fsdp, hugging_face_blocks
 from ..fx_passes.pre_autograd.padding import live_rows
 from . import padding
 from .compiler import Compiler, Function
@@ -29,6 +29,10 @@ class CompiledForward:
         self._block = hugging_face_blocks.Block(module, recorded)
 
     def __call__(self, forward: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        enter = functools.partial(self._enter, forward, module, kwargs=kwargs)
+        return deepspeed_leaves.call(module, enter, args)
+
+    def _enter(self, forward: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or deepspeed.gathers_part_by_part(module):
             kwargs.pop(padding.KEYWORD, None)
             return forward(module, *args, **kwargs)

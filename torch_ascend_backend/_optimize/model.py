@@ -7,7 +7,7 @@ from torch import nn
 
 from .._common import overrides
 from .._common.notices import warn_once
-from .._libraries import deepspeed, hugging_face, hugging_face_blocks, hugging_face_images
+from .._libraries import deepspeed_leaves, hugging_face, hugging_face_blocks, hugging_face_images
 from .._options import parse_options
 from . import forwards, losses, padding, trl_head, zero_overflow
 from .compiled_forward import CompiledForward
@@ -39,7 +39,8 @@ def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
     for unit in units:
         _compile_unit(unit.module, CompiledForward(unit.module, compiler, packing, recorded))
     for block in blocks:
-        deepspeed.gather_as_a_whole(block)
+        if forwards.is_replaced(block):
+            deepspeed_leaves.mark(block)
         _leave_loops_over_images(block)
     if blocks:
         for owner in _owners_of_losses(model):

@@ -1,4 +1,4 @@
-"""What each rank of test_zero2_engines.py runs, on the real DeepSpeed."""
+"""What each rank of test_zero_engines.py runs, on the real DeepSpeed."""
 
 import math
 import os
@@ -146,6 +146,42 @@ def a_loss_of_the_users_own_takes_the_head_in():
         assert (logits.deferred, logits.computed) == (4, 0)
 
 
+class PairBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, pair=None, *, x=None):
+        return self.linear(pair[0] if pair else x).tanh()
+
+
+class PairModel(nn.Module):
+    """No block is given a positional tensor."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(PairBlock() for _ in range(2))
+
+    def forward(self, x):
+        return self.blocks[1](x=self.blocks[0]((x, None))).square().sum()
+
+
+def zero3_waits_for_the_gradients_of_a_block_whose_inputs_need_none():
+    def losses_of(model):
+        engine = engine_for(model, zero_optimization={"stage": 3})
+        losses = []
+        for _ in range(3):
+            loss = engine(torch.ones(2, WIDTH).npu() + dist.get_rank())
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+        return losses
+
+    optimized = ascend.optimize(PairModel(), {"strict": True})
+    assert losses_of(optimized) == pytest.approx(losses_of(PairModel()), rel=1e-5)
+
+
 if __name__ == "__main__":
     torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("hccl")
@@ -153,3 +189,4 @@ if __name__ == "__main__":
     ranks_with_one_order_train()
     an_overflow_is_found_in_fewer_launches()
     ranks_with_different_orders_change_no_weight()
+    zero3_waits_for_the_gradients_of_a_block_whose_inputs_need_none()
