@@ -21,15 +21,13 @@ from torch import Tensor, nn
 
 from .._common.imports import after_import
 
-_IS_OURS = "_ascend_leaf"
+_IS_LEAF = "_z3_leaf"  # The mark of `set_z3_leaf_module`, which may not have been imported yet.
 _HAS_ANCHOR = "_ascend_has_anchor"  # On a block, from its hook until its forward begins.
 
 
 def mark(block: nn.Module) -> None:
     """Its `forward` must then go through `call`."""
-    vars(block)["_z3_leaf"] = True  # As `set_z3_leaf_module` does, which may not be imported yet.
-    vars(block)[_IS_OURS] = True
-    _follow_engines()
+    vars(block)[_IS_LEAF] = True
 
 
 def call(block: nn.Module, forward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
@@ -47,25 +45,33 @@ def call(block: nn.Module, forward: Callable[[tuple[Any, ...]], Any], args: tupl
 
 
 @functools.cache
-def _follow_engines() -> None:
-    after_import("deepspeed", _wrap_constructor)
+def hook_under_zero3(is_ours: Callable[[nn.Module], bool]) -> None:
+    """Hook each leaf whose `forward` goes through `call`, once an engine has taken its model.
+
+    Until then a model holds nothing of ours, and so pickles as a plain one.
+    """
+
+    def wrap_constructor(deepspeed: ModuleType) -> None:
+        original = deepspeed.DeepSpeedEngine.__init__
+
+        @functools.wraps(original)
+        def construct(engine: Any, *args: Any, **kwargs: Any) -> None:
+            original(engine, *args, **kwargs)
+            if engine.zero_optimization_stage() == 3:
+                for module in engine.module.modules():
+                    if vars(module).get(_IS_LEAF) and is_ours(module):
+                        _hook(module, engine.device)
+
+        deepspeed.DeepSpeedEngine.__init__ = construct
+
+    after_import("deepspeed", wrap_constructor)
 
 
-def _wrap_constructor(deepspeed: ModuleType) -> None:
-    """Until an engine takes it, the model holds no hook of ours, and so pickles as a plain one."""
-    original = deepspeed.DeepSpeedEngine.__init__
-
-    @functools.wraps(original)
-    def construct(engine: Any, *args: Any, **kwargs: Any) -> None:
-        original(engine, *args, **kwargs)
-        if engine.zero_optimization_stage() == 3:
-            hook = functools.partial(_add_anchor, engine.device)
-            for module in engine.module.modules():
-                # One model may be given to several engines in turn.
-                if vars(module).pop(_IS_OURS, False):
-                    module.register_forward_pre_hook(hook, prepend=True)
-
-    deepspeed.DeepSpeedEngine.__init__ = construct
+def _hook(block: nn.Module, device: torch.device) -> None:
+    """Once, though a model may be given to several engines in turn."""
+    present = [getattr(hook, "func", None) for hook in block._forward_pre_hooks.values()]
+    if _add_anchor not in present:
+        block.register_forward_pre_hook(functools.partial(_add_anchor, device), prepend=True)
 
 
 @torch.compiler.disable

@@ -38,6 +38,7 @@ def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
     recorded = hugging_face_blocks.recorded_outputs(model)
     for unit in units:
         _compile_unit(unit.module, CompiledForward(unit.module, compiler, packing, recorded))
+    deepspeed_leaves.hook_under_zero3(forwards.is_replaced)
     for block in blocks:
         if forwards.is_replaced(block):
             deepspeed_leaves.mark(block)
