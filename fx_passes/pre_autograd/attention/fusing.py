@@ -158,9 +158,9 @@ def _hand_over(
         copy.replace_input_with(view, fused)
         if scopes.is_exposed(copy):
             users = list(copy.users)
-            (own,) = add(copy.next, copy, lambda x: x.clone(), copy)
+            (writable,) = add(copy.next, copy, lambda x: x.clone(), copy)
             for user in users:
-                user.replace_input_with(copy, own)
+                user.replace_input_with(copy, writable)
     (new,) = add(old, old, as_before, fused)
     old.replace_all_uses_with(new)
     scopes.remove(old)
