@@ -24,6 +24,14 @@ from . import forms
 from .forms import RescaledSum, RowPiece, RunningMax, applied, made_finite, rebuilt_nest
 
 
+def can_unroll(nest: LoopNest, row: Axis) -> bool:
+    """Each piece gets an offset of its own, and a finished kernel cannot compute a symbolic one."""
+    positions = [value.at for value in nest.all_values() if isinstance(value, Load | Index)]
+    positions += [write.at for write in nest.all_writes()]
+    along_row = [at for at in positions if row in at.axes]
+    return all(isinstance(at.offset, int) and isinstance(at.stride(row), int) for at in along_row)
+
+
 def with_row_unrolled(nest: LoopNest, row: Axis, length: int) -> LoopNest:
     """The loops along `row` unrolled, so that only what a later loop needs is a whole row."""
     starts = range(0, row.size, length)

@@ -17,7 +17,7 @@ from ...ir import ITEM_BYTES, Accumulate, Axis, Kernel, Load, LoopNest, Spare
 from ...ir.sizes import ceil_div, round_up
 from ..chips import Chip
 from .launch_sizes import Sizes
-from .long_rows import with_online_softmax, with_row_unrolled
+from .long_rows import can_unroll, with_online_softmax, with_row_unrolled
 from .picks import with_picks
 from .shared_rows import share_rows
 from .tile import Tiling
@@ -134,7 +134,7 @@ def _forms_that_may_hold_rows(nest: LoopNest, setting: _Setting) -> Iterator[Til
     yield nest, setting._replace(chip=roomier).tiling(nest)
 
     row = nest.lane
-    if row is None or not isinstance(row.size, int):
+    if row is None or not isinstance(row.size, int) or not can_unroll(nest, row):
         return
     if row.size * ITEM_BYTES["float32"] >= chip.buffer_bytes:  # Not even one row would fit.
         return
