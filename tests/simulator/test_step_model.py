@@ -94,8 +94,8 @@ def test_small_launches_wait_for_the_host_unless_they_are_replayed():
     with record_launches() as replayed:
         graph.replay()
     assert one_by_one.seconds == pytest.approx(100 * 12e-6)
-    # An older torch_npu adds two fills.
-    assert replayed.seconds == pytest.approx(100 * 2e-6, rel=0.03)
+    fills = 2 if torch.__version__ < "2.10" else 0  # Which an older torch_npu adds to a replay.
+    assert replayed.seconds == pytest.approx((100 + fills) * 2e-6, rel=0.01)
 
 
 class Square(torch.autograd.Function):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from engines_job import watching_logits
+from support import reporting
 from torch import nn
 
 import torch_ascend_backend as ascend
@@ -36,6 +37,10 @@ def gathered(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def ran_a_kernel(launches):
+    return any(not name.startswith(("aclnn", "aclrt", "Hccl", "hccl")) for name in launches)
 
 
 class TwoOutputs(nn.Module):
@@ -98,6 +103,7 @@ def step_with(bad_value, optimizes):
             engine.optimizer.averaged_gradients[0][3].view(-1)[5] = value
         with record_launches() as launches:
             engine.step()
+    assert ran_a_kernel(launches) == optimizes
     return engine.optimizer.overflow, len(launches)
 
 
@@ -152,7 +158,7 @@ class PairBlock(nn.Module):
         self.linear = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, pair=None, *, x=None):
-        return self.linear(pair[0] if pair else x).tanh()
+        return self.linear(pair[0] if pair else x).tanh().sin()
 
 
 class PairModel(nn.Module):
@@ -179,7 +185,10 @@ def zero3_waits_for_the_gradients_of_a_block_whose_inputs_need_none():
         return losses
 
     optimized = ascend.optimize(PairModel(), {"strict": True})
-    assert losses_of(optimized) == pytest.approx(losses_of(PairModel()), rel=1e-5)
+    with reporting() as report:
+        losses = losses_of(optimized)
+    assert report().kernels
+    assert losses == pytest.approx(losses_of(PairModel()), rel=1e-5)
 
 
 if __name__ == "__main__":

@@ -71,10 +71,11 @@ def test_it_trains_as_in_eager_and_gains(eager_and_ours):
 
 
 @comparing("optimize", "saving", ["fsdp1_flat:all", "fsdp2:all", "zero3:all", "zero3:lora"])
-def test_without_checkpoints_a_block_keeps_no_gathered_weight(eager_and_ours):
+def test_without_checkpoints_a_block_keeps_no_gathered_weight(runs, eager_and_ours):
     eager, ours = eager_and_ours
     # With LoRA the first block's input needs no gradient, which takes a graph of its own.
-    assert GRAPHS <= ours["graphs"] <= GRAPHS * 5 // 4
+    most_graphs = GRAPHS * 5 // 4 if ":lora:" in runs[1] else GRAPHS
+    assert GRAPHS <= ours["graphs"] <= most_graphs
     assert ours["bytes saved"] <= eager["bytes saved"]
 
 
