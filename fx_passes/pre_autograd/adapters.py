@@ -18,8 +18,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
 
+from ..._torch_private import backward_order
 from ..graph import Context, match
 from ..graph.nodes import argument, fake_value, shape_of, tensors_of
 from ..graph.scopes import Scopes, add, is_plain
@@ -67,11 +69,13 @@ def _groups(graph: Graph, scopes: Scopes) -> list[list[Node]]:
 def _dependants(graph: Graph) -> dict[object, int]:
     """For each node of autograd's graph, a bit for each output whose gradient passes through it.
 
-    Tracing left that graph on the fake values. An input that is changed is an output too.
+    Tracing left that graph on the fake values. An input that is changed is an output too, and so
+    is each input of an `autograd.Function`, whose backward may give None for any one of them.
     """
     ends = [*graph.output_node().all_input_nodes, *graph.find_nodes(op="placeholder")]
     values = [value for node in ends for value in tensors_of(node)]
     histories = [value.grad_fn for value in values if value.grad_fn is not None]
+    histories += _inputs_of_functions(values)
     dependants: dict[object, int] = defaultdict(int)
     for number, history in enumerate(histories):
         bit = 1 << number
@@ -82,6 +86,13 @@ def _dependants(graph: Graph) -> dict[object, int]:
                 dependants[step] |= bit
                 pending += [earlier for earlier, _ in step.next_functions]
     return dependants
+
+
+def _inputs_of_functions(values: list[Tensor]) -> list[Any]:
+    """The nodes to which the user's own backwards behind these values hand gradients."""
+    steps = backward_order.nodes_behind(values, lambda _: True)
+    functions = [step for step in steps if isinstance(step, BackwardCFunction)]
+    return [earlier for function in functions for earlier in backward_order.fed_by(function)]
 
 
 def _operands_stay_unchanged(adapters: list[Node], scopes: Scopes) -> bool:

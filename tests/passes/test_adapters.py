@@ -164,6 +164,28 @@ def test_writes_and_modes_around_adapters_keep_eagers_results(fn):
     assert_same(observe(compiled(fn), args), observe(fn, args))
 
 
+class Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gate):
+        return x * gate
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2, None
+
+
+def test_an_adapter_to_which_a_function_gives_no_gradient_keeps_none():
+    def fn(x, first, second, gate):
+        return Gated.apply(adapted(x, [first, second]), adapted(x, [gate]))
+
+    x = leaf(2, 5, 32)
+    first, second, gate = pairs(2, 2, 4)
+    report = check(fn, x, first, second, gate, eager=None)
+    assert rewrites(report, "adapters") == ["2 adapters share their first matmul"]
+    compiled(fn)(x, first, second, gate).sum().backward()
+    assert [weight.grad for weight in gate] == [None, None]
+
+
 def test_a_cast_is_done_again_after_a_matmul():
     def fn(x, weight):
         wide = x.float()
